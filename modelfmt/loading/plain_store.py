@@ -32,6 +32,8 @@ class PlainStore(Store):
             if format_ != REPORT:
                 self._sources[source.base_name] = source
                 self._open_data_files(program)
+            for warning in dict.fromkeys(program.warnings):
+                warn(f"{source.name}: {warning}")
         except BaseException:
             self.close()
             raise
@@ -85,7 +87,7 @@ class PlainStore(Store):
         return [source for source in (self.source, *self._sources.values()) if source]
 
     def _open_data_files(self, program: Program) -> None:
-        needed = dict.fromkeys(program.data_files, 0)
+        needed = {name: program.data_file_sizes.get(name, 0) for name in program.data_files}
         for weight in (weight for submodel in program.submodels for weight in submodel.weights):
             if weight.file is not None and weight.offset is not None:
                 needed[weight.file] = max(needed[weight.file], weight.offset + weight.size)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
+from modelfmt.model.values import EMPTY
 
 ROLES = ("other", "program", "data", "labels")
 
@@ -58,3 +59,7 @@ class Program(NamedTuple):
     """At least one, uniquely named; the first is the default."""
     data_files: Sequence[str] = ()
     """The files beside it that hold its weights, by their relative names."""
+    data_file_sizes: Mapping[str, int] = EMPTY
+    """The least size of a data file, where it holds more than the plain weights show."""
+    warnings: Sequence[str] = ()
+    """What the reader repaired or assumed. Each is shown once, with the file's name."""
