@@ -16,6 +16,7 @@ from modelfmt.loading.meter import Meter, Progress
 from modelfmt.model.names import check_file_names
 from modelfmt.packing.attachments import PathLike, add_attachment, find_attachments
 from modelfmt.packing.copying import bytes_to_copy, copy_part, plan_cuts
+from modelfmt.packing.destination import require_replaceable
 from modelfmt.packing.parts import OpenPart, Part, open_part, settle_names
 from modelfmt.packing.settings import apply_settings
 from modelfmt.report.spec import SpecLike
@@ -63,6 +64,7 @@ def pack(
         with atomic_write(output, sync=sync) as file, ExitStack() as cleanup:
             opened = [open_part(part, cleanup) for part in parts]
             _protect_inputs(parts, opened, attachments.values(), output)
+            require_replaceable(output)
             settle_names(opened)
             _apply(opened, set or {}, model)
             names = _file_names(opened, attachments)

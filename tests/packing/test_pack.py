@@ -115,6 +115,35 @@ def test_an_input_is_never_overwritten_unless_it_is_a_container(tmp_path):
     assert (tmp_path / "m.tflite").read_bytes() == TFLITE.read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("first.onnx", ONNX.read_bytes()),
+        ("renamed.bin", TFLITE.read_bytes()),
+        ("cut.bin", ONNX.read_bytes()[:200]),
+        ("named_only", b"GGUF"),
+        ("opaque.HMM", b"a program"),
+        ("kernel.bin", (FIXTURES / "birds.hmm").read_bytes()),
+        ("weights.bin", np.arange(16, dtype=np.float32).tobytes()),
+        ("m.onnx.data", bytes(64)),
+        ("report.json", (FIXTURES / "birds.json").read_bytes()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_model_that_is_no_container_is_not_replaced(name, content):
+    Path(name).write_bytes(content)
+    assert_refused(modelfmt_cli("pack", "-o", name, ONNX), name, "not a container", code=2)
+    assert Path(name).read_bytes() == content
+
+
+def test_a_container_or_a_placeholder_is_replaced():
+    old = (FIXTURES / "birds.bin").read_bytes()
+    damaged = [old[:5], old[:999], b"?" + old[1:], old.replace(b"\n", b"\r\n")]
+    for content in (old, *damaged, b"", b"to do\n", "to do".encode("utf-16"), bytes(4096)):
+        Path("out.bin").write_bytes(content)
+        assert pack(ONNX)["files"][0]["name"] == ONNX.name
+
+
 def test_set_gives_text_but_for_counts_and_json():
     settings = ["version=1.10", "core_num=2", "device=3", 'tags:=["a", 1]', "note=a=b"]
     found = pack(FIXTURES / "llm.bin", "--model", "decode", *(f"--set={s}" for s in settings))
