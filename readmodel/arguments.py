@@ -9,6 +9,7 @@ from typing import NamedTuple
 from modelfmt.errors import UsageError
 from modelfmt.terminal.running import Parser
 from modelfmt.version import VERSION
+from modelfmt.wire.source import STDIN, STDOUT, descriptor_of
 
 PROGRAM = "readmodel"
 DEFAULT_MODEL = "model.bin"
@@ -48,7 +49,8 @@ def build_parser() -> Parser:
         "paths",
         nargs="*",
         metavar="MODEL",
-        help=f"a container, a vendor's file, a JSON report or a URL (default: ./{DEFAULT_MODEL})",
+        help="a container, a vendor's file, a JSON report, a URL, or - for standard input "
+        f"(default: ./{DEFAULT_MODEL})",
     )
     parser.add_argument("-v", "--version", action="version", version=f"{PROGRAM} {VERSION}")
     for section, text in _SECTIONS.items():
@@ -62,7 +64,7 @@ def build_parser() -> Parser:
         nargs="?",
         const="",
         metavar="PATH",
-        help="save all that --all shows (default: <model's file name>.json)",
+        help="save all that --all shows; - is standard output (default: <model's file name>.json)",
     )
     parser.add_argument("--pretty", action="store_true", help="tables for people, not JSON")
     parser.add_argument("--html", metavar="PATH", help="also write one self-contained page")
@@ -74,7 +76,7 @@ def parse(arguments: Sequence[str]) -> Request:
     models, save_json = args.paths or [], args.save_json
     # The word after the flag may be the model. `--save_json=PATH` is never that.
     is_separate_word = any(flag in arguments for flag in _SAVE_FLAGS)
-    if save_json and is_separate_word and not models and not save_json.lower().endswith(".json"):
+    if save_json and is_separate_word and not models and not _is_an_output(save_json):
         models, save_json = [save_json], ""
     if not models and not os.path.lexists(DEFAULT_MODEL):
         raise UsageError(
@@ -86,3 +88,7 @@ def parse(arguments: Sequence[str]) -> Request:
     return Request(
         models or [DEFAULT_MODEL], sections, args.model, save_json, args.pretty, args.html
     )
+
+
+def _is_an_output(word: str) -> bool:
+    return word.lower().endswith(".json") or descriptor_of(word, dash=STDOUT) not in (None, STDIN)

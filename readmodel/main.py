@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from modelfmt.loading.store import Store
 from modelfmt.report.render import Json
 from modelfmt.terminal.output import format_json, print_json
 from modelfmt.terminal.running import BAD_FILE, FILE_ERRORS, OK, complain, run_command
-from modelfmt.wire.source import display_name
+from modelfmt.wire.source import STDOUT, display_name
 from readmodel import saving
 from readmodel.arguments import PROGRAM, Request, parse
 
@@ -29,12 +28,16 @@ def _run(request: Request) -> int:
     targets = _json_targets(request)
     outputs = list(dict.fromkeys(targets.values()))
     if request.html is not None:
-        if os.path.realpath(request.html) in map(os.path.realpath, outputs):
+        if saving.destination(request.html) in map(saving.destination, outputs):
             raise UsageError(f"--html and --save_json would both write {request.html}")
         outputs.append(request.html)
     saving.require_replaceable(outputs, request.models)
+    # A report or page that is saved to standard output takes the place of what would be printed.
+    prints = STDOUT not in map(saving.destination, outputs)
+    if request.pretty and not prints:
+        raise UsageError("--pretty needs standard output; save to a file instead")
     if len(request.models) > 1:
-        return _inspect_several(request, targets)
+        return _inspect_several(request, targets, prints)
     with open_store(request.models[0]) as store:
         for path in targets.values():
             saving.save(path, format_json(_full_report(store, request)) + "\n")
@@ -42,11 +45,12 @@ def _run(request: Request) -> int:
             from readmodel.html.page import render_page
 
             saving.save(request.html, render_page(store, request.model))
-        _show(store, request)
+        if prints:
+            _show(store, request)
     return OK
 
 
-def _inspect_several(request: Request, targets: dict[str, str]) -> int:
+def _inspect_several(request: Request, targets: dict[str, str], prints: bool) -> int:
     """JSON Lines, in which a file that fails does not stop the others."""
     code, saved = OK, []
     for model in request.models:
@@ -57,14 +61,15 @@ def _inspect_several(request: Request, targets: dict[str, str]) -> int:
                     saved.append(name | _full_report(store, request))
                 elif targets:
                     saving.save(targets[model], format_json(_full_report(store, request)) + "\n")
-                _show(store, request, name)
+                if prints:
+                    _show(store, request, name)
         except BrokenPipeError:
             raise
         except (*FILE_ERRORS, UnknownNameError) as error:
             code, failure = BAD_FILE, name | {"error": explain(error)}
             saved.append(failure)
             complain(PROGRAM, failure["error"])
-            if not request.pretty:
+            if prints and not request.pretty:
                 print_json(failure, one_line=True)
     if request.save_json:
         saving.save(request.save_json, "".join(json.dumps(report) + "\n" for report in saved))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -14,9 +15,11 @@ from modelfmt.model.model import Model
 from modelfmt.report.merge import merge
 from modelfmt.report.render import SECTIONS, STANDING_SECTIONS
 from modelfmt.report.schemas import conform
-from modelfmt.wire.text import read_json
+from modelfmt.wire.text import parse_json, read_json
 
 SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+
+_LOOKS_LIKE_JSON = re.compile(r'^\s*\{|"')
 
 
 class Described(NamedTuple):
@@ -29,18 +32,28 @@ class Described(NamedTuple):
 class Spec:
     document: Mapping[str, Any]
     file: str | None
+    """The path that it was read from, if any."""
+    label: str | None
+    """What messages call it."""
 
     @classmethod
     def load(cls, spec: SpecLike, file: str | None = None) -> Spec:
-        """From a path, or from JSON that is already parsed."""
-        file = file if isinstance(spec, Mapping) else os.fspath(spec)
-        with naming(file):
-            document = _copy(spec if isinstance(spec, Mapping) else read_json(spec), 0)
+        """From a path, from `-` for standard input, from JSON text, or from parsed JSON."""
+        if isinstance(spec, Mapping):
+            given, label = spec, file
+        elif isinstance(spec, str) and _LOOKS_LIKE_JSON.search(spec) and not os.path.lexists(spec):
+            with naming(label := "--spec"):
+                given = parse_json(spec)
+        else:
+            given, label = read_json(spec), os.fspath(spec)
+            file = None if spec == "-" else label
+        with naming(label):
+            document = _copy(given, 0)
             if not looks_like_report(document):
                 raise SpecError("", "expected a report: an object with info, input, output, ...")
             _drop_payload(document)
             conform(document, "report", allow_unknown_keys=True)
-        return cls(document, file)
+        return cls(document, file, label)
 
     def describe(
         self, known: Sequence[Model] = (), fixed: Collection[str] = (), target: str | None = None
@@ -50,7 +63,7 @@ class Spec:
         With `models` it gives those only. Without, it adds to one of the known: `target`, else the
         one that it names, else the default.
         """
-        with naming(self.file):
+        with naming(self.label):
             if self.document.get("models"):
                 models = self._each(known, fixed)
                 overview = self._overview(models[0][1])

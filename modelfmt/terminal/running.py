@@ -8,17 +8,19 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from modelfmt.errors import ModelError, ModelWarning, UsageError, explain
 from modelfmt.terminal.output import print_line
+from modelfmt.wire.source import STDIN, descriptor_of
 
 OK, GATE_SAID_NO, USAGE, BAD_FILE = range(4)
 _BY_SIGNAL = 128
 _SIGPIPE = 13
 _MACOS_OPEN_MAX = 10240  # its hard limit is infinite, but a soft one may not be
+_INPUT_FLAGS = ("spec", "policy", "config", "labels")
 
 FILE_ERRORS = (ModelError, OSError, MemoryError)
 
@@ -31,12 +33,31 @@ class Parser(argparse.ArgumentParser):
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Take flags before, between and after the other words, which `parse_args` does not."""
         has_subcommands = any(action.nargs == argparse.PARSER for action in self._actions)
-        if has_subcommands or "--" in arguments:
-            return self.parse_args(arguments)
-        return self.parse_intermixed_args(arguments)
+        in_order = has_subcommands or "--" in arguments
+        args = self.parse_args(arguments) if in_order else self.parse_intermixed_args(arguments)
+        _read_stdin_once(getattr(args, name, None) for name in self._input_arguments())
+        return args
+
+    def _input_arguments(self) -> set[str]:
+        """The arguments that may name a file to read, also those of subcommands."""
+        names = set(_INPUT_FLAGS)
+        for action in self._actions:
+            if isinstance(action.choices, dict):
+                names.update(*(parser._input_arguments() for parser in action.choices.values()))
+            elif not action.option_strings:
+                names.add(action.dest)
+        return names
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see '{self.prog} --help'")
+
+
+def _read_stdin_once(values: Iterable[object]) -> None:
+    """Refuse arguments that name standard input twice, be it as `-` or as `NAME=-`."""
+    words = (word for value in values for word in (value if isinstance(value, list) else [value]))
+    paths = (word.rpartition("=")[2] for word in words if isinstance(word, str))
+    if sum(descriptor_of(path) == STDIN for path in paths) > 1:
+        raise UsageError("standard input can be read only once; give the others as files")
 
 
 class _Terminated(BaseException):
@@ -81,9 +102,9 @@ def complain(program: str, message: object) -> None:
 
 def _replace_closed_streams() -> None:
     """Python has None for a stream that the caller closed, as with `2>&-`."""
-    for name in ("stdout", "stderr"):
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115 (for the process's life)
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 (for the process's life)
 
 
 def _allow_many_open_files() -> None:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
+
+from modelfmt.wire.source import STDERR, STDIN, STDOUT, descriptor_of
 
 _BUFFER_BYTES = 64 << 10  # a larger one only makes more writes pay for a copy
 _DISK_ERRORS = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
@@ -18,12 +21,13 @@ def atomic_write(path: str | os.PathLike[str], *, sync: bool = True) -> Iterator
     """Write beside `path`, then take its place. On any failure, what was there stays.
 
     On Linux the new file has no name until it is complete, so even a kill leaves nothing behind.
+    A stream, or the file behind a standard stream, is refused: its other content would be lost.
     """
     target = os.path.realpath(path)  # write through a link, as `open` would
     folder = os.path.dirname(target)
     temporary = os.path.join(folder, f".modelfmt-{os.urandom(8).hex()}.tmp")
     with _blaming(path):
-        mode = _mode_to_keep(path)
+        old = _file_to_replace(path)
         unnamed = _open_unnamed(folder)
         file = open(temporary, "xb", _BUFFER_BYTES) if unnamed is None else unnamed  # noqa: SIM115
     try:
@@ -31,13 +35,13 @@ def atomic_write(path: str | os.PathLike[str], *, sync: bool = True) -> Iterator
             yield file
         with _blaming(path):
             file.flush()
+            if old is not None:
+                _inherit(file.fileno(), old)
             if sync:
                 os.fsync(file.fileno())
             if unnamed is not None:
                 _link(file.fileno(), temporary)
             file.close()  # Windows does not rename an open file
-            if mode is not None:
-                os.chmod(temporary, mode)
             os.replace(temporary, target)
     except BaseException:
         with suppress(OSError):
@@ -47,6 +51,18 @@ def atomic_write(path: str | os.PathLike[str], *, sync: bool = True) -> Iterator
         raise
     if sync:
         _sync_folder(folder)
+
+
+def stream_at(path: str | os.PathLike[str]) -> int | None:
+    """The open stream that an output's path names, or that is redirected to the file there."""
+    if (descriptor := descriptor_of(path, dash=STDOUT)) is not None:
+        return descriptor
+    for descriptor in (STDOUT, STDERR, STDIN):
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            if stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.stat(path)):
+                return descriptor
+    return None
 
 
 @contextmanager
@@ -69,16 +85,30 @@ def _blaming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def _mode_to_keep(path: str | os.PathLike[str]) -> int | None:
+def _file_to_replace(path: str | os.PathLike[str]) -> os.stat_result | None:
+    """The status of the file at `path`, if there is one. Anything but a file is refused."""
+    advice = "give the path of a file to write"
+    if stream_at(path) is not None:
+        raise OSError(errno.EINVAL, f"this is a stream, or one is redirected to it; {advice}")
+    if not os.path.basename(path) or os.path.isdir(path):
+        raise OSError(errno.EISDIR, f"this is a folder; {advice}")
     try:
-        mode = os.stat(os.path.realpath(path)).st_mode if os.path.basename(path) else stat.S_IFDIR
+        status = os.stat(os.path.realpath(path))
     except FileNotFoundError:
         return None
-    if stat.S_ISDIR(mode):
-        raise OSError(errno.EISDIR, "this is a folder; give the path of a file to write")
-    if not stat.S_ISREG(mode):
-        raise OSError(errno.EINVAL, "this is a pipe or a device; give the path of a file to write")
-    return stat.S_IMODE(mode)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, f"this is a pipe or a device; {advice}")
+    return status
+
+
+def _inherit(descriptor: int, old: os.stat_result) -> None:
+    """Give the new file the old one's group, permissions and owner, as far as we may."""
+    if sys.platform != "win32":
+        with suppress(OSError):  # any member of a group may give a file to it
+            os.fchown(descriptor, -1, old.st_gid)
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        with suppress(OSError):  # only root may give a file away
+            os.fchown(descriptor, old.st_uid, -1)
 
 
 def _open_unnamed(folder: str) -> BinaryIO | None:

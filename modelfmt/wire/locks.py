@@ -6,13 +6,24 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+from modelfmt.errors import UsageError
+from modelfmt.wire.source import descriptor_of
+
+
+def locked(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+    """Wait for the right to change the file at `path`, and hold it."""
+    if descriptor_of(path) is not None:
+        raise UsageError(f"{os.fspath(path)}: a stream cannot be edited; give the path of a file")
+    return _locked(path)
+
 
 if sys.platform == "win32":
     import msvcrt
 
     @contextmanager
-    def locked(path: str | os.PathLike[str]) -> Iterator[None]:
+    def _locked(path: str | os.PathLike[str]) -> Iterator[None]:
         # An open file cannot be replaced here, so the lock is on a neighbour.
         lock_path = os.path.realpath(path) + ".lock"
         try:
@@ -36,7 +47,7 @@ else:
     import fcntl
 
     @contextmanager
-    def locked(path: str | os.PathLike[str]) -> Iterator[None]:
+    def _locked(path: str | os.PathLike[str]) -> Iterator[None]:
         while True:
             descriptor = _open_to_lock(path)
             try:

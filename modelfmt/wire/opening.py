@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import os
 
-from modelfmt.wire.source import FileSource, Location, MemorySource, Source, is_url
+from modelfmt.wire.source import (
+    FileSource,
+    Location,
+    MemorySource,
+    Source,
+    StreamSource,
+    descriptor_of,
+    is_url,
+)
 
 
 def open_source(location: Location) -> Source:
@@ -14,4 +22,6 @@ def open_source(location: Location) -> Source:
         from modelfmt.wire.remote import open_url
 
         return open_url(os.fspath(location))
+    if (descriptor := descriptor_of(location)) is not None:
+        return StreamSource(descriptor, os.fspath(location))
     return FileSource(location)

@@ -1,4 +1,4 @@
-"""Where bytes come from: a file, memory or a URL, behind one interface."""
+"""Where bytes come from: a file, a stream, memory or a URL, behind one interface."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol, TypeAlias, overload
+from typing import BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, overload
 
 from modelfmt.errors import (
     DamagedFileError,
@@ -23,6 +23,8 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 Location: TypeAlias = str | os.PathLike[str] | Buffer
 
 BLOCK_BYTES = 4 << 20
+STDIN, STDOUT, STDERR = range(3)
+_MAX_LINKS = 40  # Linux follows no more
 
 
 class Bytes(Protocol):
@@ -85,7 +87,7 @@ class Source(ABC):
 
     def sibling(self, name: str) -> Source:
         """The file that a model refers to by a relative name. `OSError` if it is not there."""
-        raise FileNotFoundError(2, "a model given as bytes has no folder to find it in", name)
+        raise FileNotFoundError(2, "the model has no folder to find it in", name)
 
     def close(self) -> None:  # noqa: B027 (not every source holds a resource)
         """Release what is held open."""
@@ -121,19 +123,13 @@ class MemorySource(Source):
         return self._data[offset : offset + size]
 
 
-class FileSource(Source):
-    path: str
+class _OpenFile(Source):
+    """A regular file, which may have no path."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.name = self.path = os.fspath(path)
-        status = os.stat(self.path)  # before opening, which would wait for ever on a pipe
-        if not stat.S_ISREG(status.st_mode):
-            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
-            error = ModelError(f"this is {kind}; give the path of a model file")
-            error.file = self.name
-            raise error
-        self._file = open(self.path, "rb", buffering=0)  # noqa: SIM115 (closed by `close`)
-        self.size = os.fstat(self._file.fileno()).st_size
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self.name = name
+        self._file = file
+        self.size = os.fstat(file.fileno()).st_size
         self._mapping: memoryview | None = None
         self._seeking = threading.Lock()
 
@@ -169,15 +165,6 @@ class FileSource(Source):
             self._mapping = mapping
         return mapping[offset : offset + size]
 
-    def sibling(self, name: str) -> Source:
-        folder = os.path.dirname(self.path)
-        path = os.path.join(folder, name)
-        # A model hub's cache links all of a model's files to one folder of blobs: that is home too.
-        homes = (os.path.realpath(folder), os.path.dirname(os.path.realpath(self.path)))
-        if not any(is_inside(home, os.path.realpath(path)) for home in homes):
-            raise UnsupportedFileError(f"it refers to {name!r}, which leaves the model's folder")
-        return FileSource(path)
-
     def close(self) -> None:
         self._mapping = None  # unmapped when the last view of it goes
         self._file.close()
@@ -188,6 +175,83 @@ class FileSource(Source):
         with self._seeking:
             self._file.seek(offset)
             return self._file.read(min(size, 1 << 30))
+
+
+class FileSource(_OpenFile):
+    path: str
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        status = os.stat(self.path)  # before opening, which would wait for ever on a pipe
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+            error = ModelError(f"this is {kind}; give the path of a model file")
+            error.file = self.path
+            raise error
+        super().__init__(open(self.path, "rb", buffering=0), self.path)  # noqa: SIM115
+
+    def sibling(self, name: str) -> Source:
+        folder = os.path.dirname(self.path)
+        path = os.path.join(folder, name)
+        # A model hub's cache links all of a model's files to one folder of blobs: that is home too.
+        homes = (os.path.realpath(folder), os.path.dirname(os.path.realpath(self.path)))
+        if not any(is_inside(home, os.path.realpath(path)) for home in homes):
+            raise UnsupportedFileError(f"it refers to {name!r}, which leaves the model's folder")
+        return FileSource(path)
+
+
+class StreamSource(_OpenFile):
+    """What is left of an open stream, such as standard input.
+
+    A redirected file is read where it lies. A pipe is first copied to a temporary file.
+    """
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        import shutil
+        import tempfile
+
+        with open_stream(descriptor, name, "rb") as stream:
+            if stream.isatty():
+                raise UsageError(f"{name} is a terminal; pipe or redirect a model into it")
+            if stat.S_ISREG(os.fstat(descriptor).st_mode) and stream.tell() == 0:
+                whole = os.dup(descriptor)
+            else:
+                with tempfile.TemporaryFile() as copy:
+                    shutil.copyfileobj(stream, copy)
+                    whole = os.dup(copy.fileno())
+        super().__init__(open(whole, "rb", buffering=0), name)  # noqa: SIM115
+
+    @property
+    def base_name(self) -> str:
+        return "stdin" if self.name == "-" else super().base_name
+
+
+def descriptor_of(path: str | os.PathLike[str], dash: int = STDIN) -> int | None:
+    """The open stream that a path stands for, as `/dev/stdout` and `/dev/fd/3` do; else None.
+
+    The string `-` stands for `dash`. A file of that name is `./-`, or `Path("-")`.
+    """
+    if path == "-":
+        return dash
+    for _ in range(_MAX_LINKS):  # not `realpath`, which would go on to the file behind the stream
+        folder, name = os.path.split(path)
+        if name.isascii() and name.isdigit():
+            tables = map(os.path.realpath, ("/dev/fd", "/proc/self/fd", "/proc/thread-self/fd"))
+            if os.path.realpath(folder) in tables and os.path.lexists(path):
+                return int(name)
+        try:
+            path = os.path.join(folder, os.readlink(path))
+        except OSError:
+            break
+    return None
+
+
+def open_stream(descriptor: int, name: str, mode: Literal["rb", "wb"]) -> BinaryIO:
+    """The stream at its present position. Closing the result leaves the stream open."""
+    try:
+        return open(descriptor, mode, closefd=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, name) from None
 
 
 def is_inside(folder: str, path: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, naming
 from modelfmt.limits import MAX_TEXT_BYTES
-from modelfmt.wire.source import display_name, is_url
+from modelfmt.wire.source import STDIN, display_name, is_url, open_stream
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -58,11 +58,12 @@ def refuse_failed_download(head: bytes) -> None:
 
 
 def read_text(path: str | os.PathLike[str], *, lenient: bool = False) -> str:
-    """The text of a file, or of a pipe."""
+    """The text of a file or a pipe; `-` is standard input."""
     if is_url(path):
         with naming(display_name(path)):
             raise UnsupportedFileError("only a model can be a URL; download this file")
-    with naming(os.fspath(path)), open(path, "rb") as file:
+    name = os.fspath(path)
+    with naming(name), open_stream(STDIN, name, "rb") if path == "-" else open(path, "rb") as file:
         data = bytearray()
         while block := file.read(1 << 20):
             data += block
