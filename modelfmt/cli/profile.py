@@ -1,4 +1,4 @@
-"""`modelfmt profile`."""
+"""`modelfmt profile`: import the timings in a log, or compare two runs."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from heapq import nlargest
 from modelfmt.cli import options
 from modelfmt.errors import UsageError
 from modelfmt.model.measurements import Layer, Profile
+from modelfmt.report.render import memory_to_json, profile_to_json
+from modelfmt.runtime.profiles import Log, tool_titles
 from modelfmt.runtime.profiles.comparison import Comparison, compare
-from modelfmt.runtime.profiles.log import Log
-from modelfmt.runtime.profiles.runs import Stored, import_log, pick_runs, store_log
-from modelfmt.runtime.profiles.wording import format_fact, format_us
+from modelfmt.runtime.profiles.runs import Additions, pick_runs, read_log, store_log
+from modelfmt.runtime.profiles.times import format_fact, format_us
 from modelfmt.terminal.output import print_json, print_line, print_table
 from modelfmt.terminal.running import OK
 from modelfmt.units import format_size
@@ -24,7 +25,7 @@ _MAX_COMPARED_LAYERS = 10
 def configure(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
 
-    summary = "read the timings and memory figures in a log of the RKNN tools"
+    summary = f"read the timings and memory figures in a log of {tool_titles()}"
     importing = actions.add_parser("import", help=summary, description=summary)
     importing.add_argument("log", metavar="LOG")
     importing.add_argument("--into", metavar="FILE", help="store them in this container")
@@ -54,12 +55,12 @@ def run(args: Namespace) -> int:
 def _import(args: Namespace) -> None:
     if args.model is not None and args.into is None:
         raise UsageError("--model needs --into FILE")
-    log = import_log(args.log)
-    stored = None if args.into is None else store_log(log, args.into, args.model)
+    log = read_log(args.log)
+    additions = None if args.into is None else store_log(log, args.into, args.model)
     if args.json:
-        print_json(log.to_json())
-    elif stored:
-        print_line(f"{args.into}: {_stored_in_words(stored)}")
+        print_json(_log_to_json(log))
+    elif additions:
+        print_line(f"{args.into}: {_describe_additions(additions)}")
     else:
         _print_log(log)
 
@@ -72,11 +73,19 @@ def _compare(args: Namespace) -> None:
         _print_comparison(comparison)
 
 
-def _stored_in_words(stored: Stored) -> str:
-    changes = [f"stored {counted(stored.runs, 'run')}"] if stored.runs else []
-    if stored.memory_parts:
-        changes.append(f"filled {listed(stored.memory_parts)} in mem_usage")
+def _describe_additions(additions: Additions) -> str:
+    changes = [f"stored {counted(additions.runs, 'run')}"] if additions.runs else []
+    if additions.memory_parts:
+        changes.append(f"filled {listed(additions.memory_parts)} in mem_usage")
     return "; ".join(changes) or "the log adds nothing to what it holds"
+
+
+def _log_to_json(log: Log) -> dict[str, object]:
+    memory = None
+    if log.mem_usage is not None:
+        memory = {**memory_to_json(log.mem_usage), "reported": log.memory_figures}
+    profiles = [profile_to_json(profile) for profile in log.profiles]
+    return {"profiles": profiles, "mem_usage": memory, "warnings": log.warnings}
 
 
 def _print_log(log: Log) -> None:
@@ -128,11 +137,11 @@ def _print_comparison(comparison: Comparison) -> None:
             print_line()
             print_line(f"Unmatched in {side}:")
             _print_layers(nlargest(_MAX_COMPARED_LAYERS, layers, lambda layer: layer.time_us or 0))
-            _print_rest(len(layers))
+            _print_omitted_count(len(layers))
 
 
 def _print_pairs(comparison: Comparison) -> None:
-    pairs = comparison.ranked()[:_MAX_COMPARED_LAYERS]
+    pairs = comparison.ranked_pairs()[:_MAX_COMPARED_LAYERS]
     shares = [comparison.share(pair.gap_us) for pair in pairs]
     figures: dict[str, Sequence[object]] = {
         "A us": [format_us(pair.a_us) for pair in pairs],
@@ -144,20 +153,20 @@ def _print_pairs(comparison: Comparison) -> None:
     columns: dict[str, Sequence[object]] = {
         str(comparison.matching.by): [pair.key for pair in pairs],
         **figures,
-        "op": [pair.described_by.op for pair in pairs],
-        "name": [pair.described_by.name for pair in pairs],
+        "op": [pair.representative.op for pair in pairs],
+        "name": [pair.representative.name for pair in pairs],
     }
     _print_columns(columns, numbers=("id", "uid", *figures))
-    _print_rest(len(comparison.matching.pairs))
+    _print_omitted_count(len(comparison.matching.pairs))
 
 
-def _print_rest(count: int) -> None:
+def _print_omitted_count(count: int) -> None:
     if count > _MAX_COMPARED_LAYERS:
         print_line(f"and {count - _MAX_COMPARED_LAYERS} more, which --json lists")
 
 
 def _print_columns(columns: dict[str, Sequence[object]], *, numbers: Sequence[str]) -> None:
-    """A table without the columns that would be empty."""
+    """Print a table without its empty columns. Those named in `numbers` are right-aligned."""
     shown = {key: cells for key, cells in columns.items() if any(c is not None for c in cells)}
     right = [index for index, key in enumerate(shown) if key in numbers]
     print_table(list(shown), zip(*shown.values(), strict=True), right=right)

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -54,6 +55,12 @@ def test_import_as_text_keeps_names_inert(tmp_path):
     assert outcome.stdout.startswith("a.log: 3,700 us (source device, debug on)\n")
     assert r"kite/\x07\u202e.../Relu_1_2" in outcome.stdout
     assert "a.log: the layers sum to 3,600 us" in outcome.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names of arbitrary bytes")
+def test_a_file_name_that_is_not_text_is_escaped(tmp_path):
+    log = shutil.copy(BOARD, tmp_path / os.fsdecode(b"run\xff.log"))
+    assert profile("import", log, "--json").json["profiles"][0]["name"] == r"run\xff.log"
 
 
 def test_a_log_is_stored_once(container, tmp_path):

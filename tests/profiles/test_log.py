@@ -4,12 +4,14 @@ import random
 import re
 import runpy
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
 from modelfmt.errors import UnsupportedFileError
-from modelfmt.runtime.profiles.log import parse_log, read_log
-from tests.support import FIXTURES
+from modelfmt.runtime.profiles import parse_log
+from modelfmt.runtime.profiles.runs import read_log
+from tests.support import FIXTURES, shared
 
 LOGS = {path.stem: path.read_text() for path in sorted((FIXTURES / "logs").glob("*.log"))}
 
@@ -192,6 +194,83 @@ def test_a_blank_time_is_not_taken_from_the_next_column():
 def test_a_first_row_that_cannot_be_read_is_reported():
     log = parse(as_csv([(CONV | {"Target": "?"}).values(), POOL.values()]))
     assert log.warnings == ["left out rows with no headings above them, at line 1"]
+
+
+# The three widths of eval_perf.csv. The toolkit splits a row at every space.
+CSV_COLUMNS = [
+    [heading for heading in CONV if heading not in dropped]
+    for dropped in ([], ["Task Size"], ["Task Size", "Regcmd Size"])
+]
+
+
+def three_rows(headings, row, heading, cell):
+    """Return three rows of layers, with `cell` put into one of them."""
+    rows = [{key: CONV[key] for key in headings} | {"ID": str(n)} for n in (1, 2, 3)]
+    rows[row][heading] = cell
+    return rows
+
+
+def toolkit_csv(rows):
+    return as_csv([" ".join(row.values()).split(" ") for row in rows])
+
+
+TABLE_FORMS = {
+    "toolkit's csv": toolkit_csv,
+    "csv with headings": lambda rows: as_csv([rows[0], *(row.values() for row in rows)]),
+    "aligned": lambda rows: table(list(rows[0]), rows),
+    "collapsed": lambda rows: collapsed(table(list(rows[0]), rows)),
+}
+
+
+def values(layer):
+    fields = {key: getattr(layer, key) for key in ("id", "op", "target", "time_us", "name")}
+    return {key: value for key, value in fields.items() if value is not None} | dict(layer.details)
+
+
+@pytest.mark.parametrize("cell", ["n/a", "N/A", "#N/A", "NaN", "null", "-", "--", "#DIV/0!", "\\"])
+@pytest.mark.parametrize("form", TABLE_FORMS)
+def test_a_cell_without_a_value_loses_nothing_else(form, cell):
+    for headings, row in product(CSV_COLUMNS, (0, 1)):
+        whole = only(TABLE_FORMS[form](three_rows(headings, 0, "ID", "1"))).layers
+        for heading in headings[1:-1]:
+            layers = only(TABLE_FORMS[form](three_rows(headings, row, heading, cell))).layers
+            assert (len(layers), layers[1 - row], layers[2]) == (3, whole[1 - row], whole[2])
+            found, expected = values(layers[row]), values(whole[row])
+            assert len(found) == len(expected) - 1, heading
+            assert found == {key: expected[key] for key in found}, heading
+
+
+@pytest.mark.parametrize("form", TABLE_FORMS)
+def test_a_row_whose_id_is_not_available_is_kept(form):
+    layers = only(TABLE_FORMS[form](three_rows(list(CONV), 0, "ID", "n/a"))).layers
+    assert [layer.id for layer in layers] == [None, 2, 3]
+
+
+@pytest.mark.parametrize("form", ["toolkit's csv", "csv with headings", "aligned"])
+def test_a_blank_last_figure_keeps_its_row(form):
+    layers = only(TABLE_FORMS[form](three_rows(CSV_COLUMNS[1], 0, "RW(KB)", ""))).layers
+    assert [(x.name, x.details.get("rw_kb")) for x in layers] == [
+        ("Conv:a", None),
+        *[("Conv:a", 6.25)] * 2,
+    ]
+
+
+@pytest.mark.parametrize("headings", CSV_COLUMNS)
+def test_a_bad_first_row_does_not_decide_the_columns_of_a_csv(headings):
+    log = parse(toolkit_csv(three_rows(headings, 0, "RW(KB)", "oops")))
+    assert [(x.id, x.details["rw_kb"]) for x in log.profiles[0].layers] == [(2, 6.25), (3, 6.25)]
+    assert log.warnings == ["left out rows with no headings above them, at line 1"]
+
+
+def test_a_missing_time_is_reported_where_no_total_would_show_it():
+    log = parse(toolkit_csv(three_rows(list(CONV), 1, "Time(us)", "n/a")))
+    assert log.warnings == ["the sum of the layers leaves out 1 layer with no time"]
+
+
+def test_the_shared_csv_with_a_missing_cell():
+    layers = read_log(shared("cases/text/na_cell.csv")).profiles[0].layers
+    assert [layer.time_us for layer in layers] == [9, 233, 61, 118, 1404, 25]
+    assert (layers[0].name, layers[0].details.get("rw_kb")) == ("InputOperator:frame", None)
 
 
 def test_a_markdown_table():

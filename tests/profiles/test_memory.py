@@ -1,8 +1,8 @@
 import pytest
 
 from modelfmt.model.memory import MemUsage
-from modelfmt.runtime.profiles.log import parse_log, read_log
-from modelfmt.runtime.profiles.memory import filled
+from modelfmt.runtime.profiles import parse_log
+from modelfmt.runtime.profiles.runs import fill_memory, read_log
 from tests.support import FIXTURES
 
 MEASURED = read_log(FIXTURES / "logs/toolkit2.log").mem_usage
@@ -32,7 +32,7 @@ def test_two_models_in_one_log():
 
 
 def test_only_what_was_unknown_is_filled():
-    usage = filled(MemUsage(kernel=10, weights=999, basis={"weights": "estimated"}), MEASURED)
+    usage = fill_memory(MemUsage(kernel=10, weights=999, basis={"weights": "estimated"}), MEASURED)
     assert (usage.kernel, usage.weights, usage.inout, usage.workspace) == (10, 999, None, (45056,))
     assert list(usage.basis.values()) == [
         "declared",
@@ -54,6 +54,6 @@ def test_only_what_was_unknown_is_filled():
     ],
 )
 def test_a_total_is_never_replaced_nor_below_its_parts(known, total):
-    usage = filled(known, MEASURED)
+    usage = fill_memory(known, MEASURED)
     assert usage.total == total
-    assert filled(usage, MEASURED) == usage
+    assert fill_memory(usage, MEASURED) == usage

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from modelfmt.runtime.profiles import parse_log
 from modelfmt.runtime.profiles.comparison import compare
-from modelfmt.runtime.profiles.log import parse_log, read_log
+from modelfmt.runtime.profiles.runs import read_log
 from tests.support import shared
 
 TIMINGS = [

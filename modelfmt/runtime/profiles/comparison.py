@@ -1,124 +1,168 @@
-"""Two runs side by side: whether that is fair, their ratio, and the layers behind the gap."""
+"""The comparison of two runs, whichever tools measured them.
+
+`compare` matches the layers of one run with those of the other, and checks whether both were
+measured under the same conditions. The `Comparison` that it returns explains the gap, which is
+always run B's time minus run A's. What is particular to a tool comes from that tool's `Parser`.
+"""
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import accumulate
 from typing import Any
 
 from modelfmt.model.measurements import Layer, Profile
 from modelfmt.model.values import thaw
-from modelfmt.runtime.profiles.fairness import Caveat, Side, caveats
-from modelfmt.runtime.profiles.matching import Matching, Pair, match_layers
-from modelfmt.runtime.profiles.times import layers_us, run_us
-from modelfmt.runtime.profiles.wording import format_us
-from modelfmt.words import listed
+from modelfmt.runtime.profiles import parser_of
+from modelfmt.runtime.profiles.times import format_fact, format_us, layers_us, run_us
+from modelfmt.words import counted, listed
 
-_PLACES = {"simulator": "the simulator", "device": "the board", "host": "the host"}
-_NOUNS = {"uid": "Uid", "id": "Layer", "name": "Layer"}
+_SOURCE_LABELS = {"simulator": "the simulator", "device": "the board", "host": "the host"}
+_SOURCE_DESCRIPTIONS = {
+    "simulator": "a simulator's estimate",
+    "device": "measured on a device",
+    "host": "measured on a host",
+}
 _MAIN_SHARE = 0.75
 _MAX_MAIN_LAYERS = 5
 
 
+def compare(profile_a: Profile, profile_b: Profile) -> Comparison:
+    """Compare two profiles. Each must have a time above zero."""
+    label_a = _SOURCE_LABELS.get(str(profile_a.context.get("source")))
+    label_b = _SOURCE_LABELS.get(str(profile_b.context.get("source")))
+    if not label_a or not label_b or label_a == label_b:
+        label_a, label_b = "run A", "run B"
+    a, b = Run(label_a, profile_a), Run(label_b, profile_b)
+    matching = _match_layers(profile_a, profile_b)
+    caveats = [
+        *_check_debug_mode(a, b),
+        *_check_source(a, b),
+        *_check_clocks(a, b),
+        *_check_cpu_fallback(a, b),
+        *_check_settings(a, b),
+        *_check_mixed_versions(a, b),
+        *_check_graph(matching),
+        *_check_totals(a, b),
+    ]
+    return Comparison(a, b, matching, sorted(caveats, key=lambda caveat: not caveat.unfair))
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One of the two profiles, with the label that messages give it."""
+
+    label: str
+    profile: Profile
+
+    @property
+    def time_us(self) -> float:
+        return run_us(self.profile) or 0
+
+    def setting(self, key: str) -> Any:
+        """Return a value from the run's context, or None if the run does not state it."""
+        return self.profile.context.get(key)
+
+    def to_json(self) -> dict[str, Any]:
+        context = thaw(self.profile.context)
+        return {"name": self.profile.name, "total_us": self.time_us, "context": context}
+
+
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    a: Side
-    b: Side
+    """Two runs, their matched layers, and the caveats, of which the unfair ones come first."""
+
+    a: Run
+    b: Run
     matching: Matching
     caveats: Sequence[Caveat]
-    a_us: float
-    b_us: float
 
     @property
     def gap_us(self) -> float:
-        return self.b_us - self.a_us
+        return self.b.time_us - self.a.time_us
 
-    @property
-    def unmatched_gap_us(self) -> float:
-        return (layers_us(self.matching.only_b) or 0) - (layers_us(self.matching.only_a) or 0)
+    def share(self, part_us: float) -> float | None:
+        """Return a part of the gap as a fraction, which is negative if it goes the other way."""
+        return part_us / self.gap_us if self.gap_us else None
 
-    def share(self, gap_us: float) -> float | None:
-        """A part of the gap as a fraction of it; negative for a part that goes the other way."""
-        return gap_us / self.gap_us if self.gap_us else None
-
-    def ranked(self) -> list[Pair]:
-        """The matched layers, those that add most to the gap first."""
+    def ranked_pairs(self) -> list[LayerPair]:
+        """Return the matched layers, starting with those that add most to the gap."""
         return sorted(self.matching.pairs, key=lambda pair: pair.gap_us, reverse=self.gap_us >= 0)
 
-    def main_layers(self) -> list[Pair]:
-        """The few layers that are most of the gap; none where it is spread over many."""
-        pairs = [p for p in self.ranked()[:_MAX_MAIN_LAYERS] if p.gap_us * self.gap_us > 0]
-        shares = list(accumulate(pair.gap_us / self.gap_us for pair in pairs))
-        count = 1 + sum(share < _MAIN_SHARE for share in shares)
-        return pairs[:count] if shares and shares[-1] > 0.5 else []
+    def main_layers(self) -> list[LayerPair]:
+        """Return the few layers that make up most of the gap, or none if it is spread widely."""
+        main = []
+        covered = 0.0
+        for pair in self.ranked_pairs()[:_MAX_MAIN_LAYERS]:
+            share = self.share(pair.gap_us) or 0
+            if share > 0 and covered < _MAIN_SHARE:
+                main.append(pair)
+                covered += share
+        return main if covered > 0.5 else []
 
     def summary(self) -> list[str]:
-        return [self._ratio_in_words(), *self._gap_in_words()]
+        """Return sentences that say which run was slower, and where the time went."""
+        if not self.gap_us:
+            return [f"Both took {format_us(self.a.time_us)} us."]
+        slow, fast = (self.b, self.a) if self.gap_us > 0 else (self.a, self.b)
+        ratio = (
+            f"{slow.label[0].upper()}{slow.label[1:]} took {slow.time_us / fast.time_us:.2f}x "
+            f"{fast.label}'s time ({format_us(slow.time_us)} against {format_us(fast.time_us)} us)."
+        )
+        return [ratio, *self._explain_gap()]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "fair": not any(caveat.unfair for caveat in self.caveats),
             "caveats": [asdict(caveat) for caveat in self.caveats],
             "summary": self.summary(),
-            "a": _side_to_json(self.a, self.a_us),
-            "b": _side_to_json(self.b, self.b_us),
-            "ratio": self.b_us / self.a_us,
+            "a": self.a.to_json(),
+            "b": self.b.to_json(),
+            "ratio": self.b.time_us / self.a.time_us,
             "gap_us": self.gap_us,
             "matched_by": self.matching.by,
             "main_layers": [pair.key for pair in self.main_layers()],
-            "layers": [self._pair_to_json(pair) for pair in self.ranked()],
+            "layers": [self._pair_to_json(pair) for pair in self.ranked_pairs()],
             "unmatched": {
-                "a": [_row_to_json(layer) for layer in self.matching.only_a],
-                "b": [_row_to_json(layer) for layer in self.matching.only_b],
+                "a": [_layer_to_json(layer) for layer in self.matching.only_a],
+                "b": [_layer_to_json(layer) for layer in self.matching.only_b],
             },
         }
 
-    def _ratio_in_words(self) -> str:
-        if not self.gap_us:
-            return f"Both took {format_us(self.a_us)} us."
-        slow, fast = (self.b, self.a) if self.gap_us > 0 else (self.a, self.b)
-        short, long = sorted((self.a_us, self.b_us))
-        return (
-            f"{slow.label[0].upper()}{slow.label[1:]} took {long / short:.2f}x {fast.label}'s time "
-            f"({format_us(long)} against {format_us(short)} us)."
-        )
-
-    def _gap_in_words(self) -> Iterator[str]:
-        if not self.gap_us:
-            return
-        if not self.matching.pairs:
-            reason = "no layer is in both runs" if self.matching.by else "a run lists no layers"
-            yield f"The gap cannot be traced to layers: {reason}."
-            return
+    def _explain_gap(self) -> list[str]:
+        matching = self.matching
+        if not matching.pairs:
+            reason = "no layer is in both runs" if matching.by else "a run lists no layers"
+            return [f"The gap cannot be traced to layers: {reason}."]
+        sentences = []
         if main := self.main_layers():
-            noun = _NOUNS[str(self.matching.by)]
+            noun = "Uid" if matching.by == "uid" else "Layer"
             keys = listed(sorted(pair.key for pair in main))
-            subject = f"{noun}s {keys} are" if main[1:] else f"{noun} {keys} is"
-            yield f"{subject} {self._portion(sum(pair.gap_us for pair in main))}."
-        matched = sum(pair.gap_us for pair in self.matching.pairs)
-        elsewhere = {
-            "The unmatched layers are": self.unmatched_gap_us,
-            "Time outside the layers is": self.gap_us - matched - self.unmatched_gap_us,
-        }
-        large = {subject: gap for subject, gap in elsewhere.items() if gap / self.gap_us > 0.5}
-        yield from (f"{subject} {self._portion(gap)}." for subject, gap in large.items())
-        if not main and not large:
-            yield "The gap is spread over many layers."
+            subject = f"{noun} {keys} is" if len(main) == 1 else f"{noun}s {keys} are"
+            sentences.append(f"{subject} {self._describe_part(sum(p.gap_us for p in main))}.")
+        unmatched_us = (layers_us(matching.only_b) or 0) - (layers_us(matching.only_a) or 0)
+        if unmatched_us / self.gap_us > 0.5:
+            sentences.append(f"The unmatched layers are {self._describe_part(unmatched_us)}.")
+        outside_us = self.gap_us - sum(pair.gap_us for pair in matching.pairs) - unmatched_us
+        if outside_us / self.gap_us > 0.5:
+            sentences.append(f"Time outside the layers is {self._describe_part(outside_us)}.")
+        return sentences or ["The gap is spread over many layers."]
 
-    def _portion(self, gap_us: float) -> str:
-        part, whole = format_us(abs(gap_us)), format_us(abs(self.gap_us))
-        if gap_us / self.gap_us > 1:
+    def _describe_part(self, part_us: float) -> str:
+        part, whole = format_us(abs(part_us)), format_us(abs(self.gap_us))
+        if part_us / self.gap_us > 1:
             return (
                 f"more than the whole gap ({part} against {whole} us); the rest goes the other way"
             )
-        return f"most of the gap ({part} of {whole} us, {gap_us / self.gap_us:.0%})"
+        return f"most of the gap ({part} of {whole} us, {part_us / self.gap_us:.0%})"
 
-    def _pair_to_json(self, pair: Pair) -> dict[str, Any]:
+    def _pair_to_json(self, pair: LayerPair) -> dict[str, Any]:
         return {
-            "name": pair.described_by.name,
+            "name": pair.representative.name,
             str(self.matching.by): pair.key,
-            "op": pair.described_by.op,
+            "op": pair.representative.op,
             "a_us": pair.a_us,
             "b_us": pair.b_us,
             "gap_us": pair.gap_us,
@@ -127,27 +171,230 @@ class Comparison:
         }
 
 
-def is_timed(profile: Profile) -> bool:
-    return (run_us(profile) or 0) > 0
-
-
-def compare(a: Profile, b: Profile) -> Comparison:
-    """Compare two profiles for which `is_timed` holds."""
-    side_a, side_b = map(Side, _labels(a, b), (a, b))
-    matching = match_layers(a, b)
-    found = caveats(side_a, side_b, matching)
-    return Comparison(side_a, side_b, matching, found, run_us(a) or 0, run_us(b) or 0)
-
-
-def _labels(a: Profile, b: Profile) -> tuple[str, str]:
-    """Where the runs were made, if that tells them apart."""
-    first, second = (_PLACES.get(str(profile.context.get("source"))) for profile in (a, b))
-    return (first, second) if first and second and first != second else ("run A", "run B")
-
-
-def _side_to_json(side: Side, total_us: float) -> dict[str, Any]:
-    return {"name": side.profile.name, "total_us": total_us, "context": thaw(side.profile.context)}
-
-
-def _row_to_json(layer: Layer) -> dict[str, Any]:
+def _layer_to_json(layer: Layer) -> dict[str, Any]:
     return {key: getattr(layer, key) for key in ("name", "op", "time_us", "id", "uid")}
+
+
+# Matching the layers of the two runs
+
+
+@dataclass(frozen=True, slots=True)
+class LayerPair:
+    """A layer that is in both runs. A compiler may split a layer, so each side is a list."""
+
+    key: int | str
+    a: Sequence[Layer]
+    b: Sequence[Layer]
+
+    @property
+    def a_us(self) -> float:
+        return layers_us(self.a) or 0
+
+    @property
+    def b_us(self) -> float:
+        return layers_us(self.b) or 0
+
+    @property
+    def gap_us(self) -> float:
+        return self.b_us - self.a_us
+
+    @property
+    def ratio(self) -> float | None:
+        return self.b_us / self.a_us if self.a_us else None
+
+    @property
+    def representative(self) -> Layer:
+        """The row to show for the pair. One that names its operator is preferred."""
+        return next((layer for layer in (*self.b, *self.a) if layer.op), self.b[0])
+
+
+@dataclass(frozen=True, slots=True)
+class Matching:
+    """The layers that are in both runs, and those that are in only one."""
+
+    by: str | None
+    """The field that was matched: `uid`, `id` or `name`. It is None if a run has no layers."""
+    pairs: Sequence[LayerPair]
+    only_a: Sequence[Layer]
+    only_b: Sequence[Layer]
+
+
+def _match_layers(a: Profile, b: Profile) -> Matching:
+    """Match the layers by number if both runs number them, and otherwise by name.
+
+    One run's uids may be matched with the other's ids. A run without uids, such as a simulator's,
+    gives its layers the numbers that they have in the source graph, and that is what a uid is.
+    """
+    field_a, field_b = _key_field(a), _key_field(b)
+    if "name" in (field_a, field_b):
+        field_a = field_b = "name"
+    groups_a, groups_b = _group_layers(a, field_a), _group_layers(b, field_b)
+    by = "uid" if "uid" in (field_a, field_b) else field_a
+    return Matching(
+        by=by if a.layers and b.layers else None,
+        pairs=[LayerPair(key, groups_a[key], groups_b[key]) for key in groups_a if key in groups_b],
+        only_a=[layer for layer in a.layers if _layer_key(layer, field_a) not in groups_b],
+        only_b=[layer for layer in b.layers if _layer_key(layer, field_b) not in groups_a],
+    )
+
+
+def _key_field(profile: Profile) -> str:
+    """Return the field that best identifies the run's layers."""
+    # A host's ids only count the nodes that the engine ran, so fusion or quantization shifts them.
+    fields = ("name", "id") if profile.context.get("source") == "host" else ("uid", "id")
+    return next((field for field in fields if _group_layers(profile, field)), "name")
+
+
+def _layer_key(layer: Layer, field: str) -> int | str | None:
+    """Return the value to match a layer by, or None if it has no time or no number (-1)."""
+    key: int | str | None = getattr(layer, field)
+    return None if key == -1 or layer.time_us is None else key
+
+
+def _group_layers(profile: Profile, field: str) -> dict[int | str, list[Layer]]:
+    groups: dict[int | str, list[Layer]] = {}
+    for layer in profile.layers:
+        if (key := _layer_key(layer, field)) is not None:
+            groups.setdefault(key, []).append(layer)
+    return groups
+
+
+# Checking that the two runs were measured under the same conditions
+
+
+@dataclass(frozen=True, slots=True)
+class Caveat:
+    """A condition that a reader of the comparison should know about."""
+
+    rule: str
+    message: str
+    unfair: bool = True
+    """This is False if the condition holds in both runs, or is not known to differ."""
+
+
+def _check_debug_mode(a: Run, b: Run) -> Iterator[Caveat]:
+    advice = "which slows a run; measure again with it off"
+    if a.setting("debug") and b.setting("debug"):
+        yield Caveat("debug", f"both ran with {_debug_option(a)} on, {advice}", unfair=False)
+        return
+    for run, other in ((a, b), (b, a)):
+        if run.setting("debug"):
+            yield Caveat("debug", f"{run.label} ran with {_debug_option(run)} on, {advice}")
+        elif run.setting("debug") is None and other.setting("debug") is not None:
+            message = f"{run.label} does not say whether {_debug_option(run)} was on"
+            yield Caveat("debug", message, unfair=False)
+
+
+def _debug_option(run: Run) -> str:
+    if run.setting("source") == "host":
+        return "per-layer profiling"
+    return parser_of(run.profile).debug_option
+
+
+def _check_source(a: Run, b: Run) -> Iterator[Caveat]:
+    source_a = _SOURCE_DESCRIPTIONS.get(str(a.setting("source")), a.setting("source"))
+    source_b = _SOURCE_DESCRIPTIONS.get(str(b.setting("source")), b.setting("source"))
+    if source_a and source_b and source_a != source_b:
+        yield Caveat("source", f"one time is {source_a}, and the other is {source_b}")
+    elif source_a != source_b:
+        unknown = b if source_a else a
+        yield Caveat("source", f"{unknown.label} does not say where it was measured", unfair=False)
+
+
+def _check_clocks(a: Run, b: Run) -> Iterator[Caveat]:
+    for key in _differing_keys(a, b):
+        if not key.endswith("_clock_mhz"):
+            continue
+        known = [run for run in (a, b) if run.setting(key) is not None]
+        rates = [f"{format_fact(run.setting(key))} MHz for {run.label}" for run in known]
+        message = f"the {key.removesuffix('_clock_mhz').upper()} clock is {listed(rates)}"
+        if len(known) == 2:
+            yield Caveat("clock", f"{message}; fix it at one rate and measure again")
+        else:
+            unknown = a if a.setting(key) is None else b
+            yield Caveat("clock", f"{message}, and unknown for {unknown.label}", unfair=False)
+
+
+def _check_cpu_fallback(a: Run, b: Run) -> Iterator[Caveat]:
+    """Report the layers that fell back to the CPU. It is unfair if they are known to differ."""
+    ops_a, ops_b = (Counter(layer.op for layer in _fallback_layers(run)) for run in (a, b))
+    both_have_targets = all(any(layer.target for layer in run.profile.layers) for run in (a, b))
+    for run in (a, b):
+        if layers := _fallback_layers(run):
+            count = counted(len(layers), "layer")
+            ops = list(dict.fromkeys(layer.op or "unnamed" for layer in layers))
+            message = f"in {run.label}, {count} fell back to the CPU ({listed(ops)})"
+            if (time := layers_us(layers)) is not None:
+                message += f" and took {format_us(time)} us"
+            yield Caveat("cpu_fallback", message, unfair=both_have_targets and ops_a != ops_b)
+
+
+def _fallback_layers(run: Run) -> list[Layer]:
+    layers = [layer for layer in run.profile.layers if layer.target]
+    on_cpu = [layer for layer in layers if str(layer.target).upper() == "CPU"]
+    if run.setting("source") == "host" and len(on_cpu) == len(layers):
+        return []  # The whole model was meant to run on the CPU.
+    cpu_only_ops = parser_of(run.profile).cpu_only_ops
+    return [layer for layer in on_cpu if layer.op not in cpu_only_ops]
+
+
+def _check_settings(a: Run, b: Run) -> Iterator[Caveat]:
+    """Report every other setting that both runs state differently, such as threads or versions."""
+    keys = _differing_keys(a, b)
+    for key in keys:
+        has_own_check = key in ("source", "debug") or key.endswith("_clock_mhz")
+        if has_own_check or a.setting(key) is None or b.setting(key) is None:
+            continue
+        if key.endswith("_version") and key.removesuffix("_version") in keys:
+            continue  # These are the versions of two different things, such as two engines.
+        value_a, value_b = format_fact(a.setting(key)), format_fact(b.setting(key))
+        rule = "version" if key.endswith("_version") else key
+        yield Caveat(rule, f"{key} is {value_a} for {a.label} and {value_b} for {b.label}")
+
+
+def _check_mixed_versions(a: Run, b: Run) -> Iterator[Caveat]:
+    mix_a, mix_b = _mixed_versions(a), _mixed_versions(b)
+    advice = "use the parts of one release"
+    if mix_a and mix_a == mix_b:
+        yield Caveat("version", f"both mix versions ({mix_a}); {advice}", unfair=False)
+        return
+    for run, mix in ((a, mix_a), (b, mix_b)):
+        if mix:
+            yield Caveat("version", f"{run.label} mixes versions ({mix}); {advice}")
+
+
+def _mixed_versions(run: Run) -> str | None:
+    """List the versions of the components that are released together, unless they all agree."""
+    components = parser_of(run.profile).released_together(run.profile.context)
+    versions = {
+        name: str(found) for name in components if (found := run.setting(f"{name}_version"))
+    }
+    releases = {tuple(re.findall(r"\d+", version)[:3]) for version in versions.values()}
+    if len(releases) < 2:
+        return None
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _check_graph(matching: Matching) -> Iterator[Caveat]:
+    """Report ids that stand for one operator in run A and for another in run B."""
+    changed = [p for p in matching.pairs if p.a[0].op and p.b[0].op and p.a[0].op != p.b[0].op]
+    if changed and matching.by == "id":
+        first = changed[0]
+        yield Caveat(
+            "graph",
+            "the graphs differ, so an id may not mean one layer: the operator changes at "
+            f"{counted(len(changed), 'id')}, first at {first.key} "
+            f"({first.a[0].op} against {first.b[0].op})",
+        )
+
+
+def _check_totals(a: Run, b: Run) -> Iterator[Caveat]:
+    for run in (a, b):
+        if run.profile.total_us is None:
+            message = f"{run.label} states no total, so the sum of its layers is used"
+            yield Caveat("total", message, unfair=False)
+
+
+def _differing_keys(a: Run, b: Run) -> list[str]:
+    keys = {**a.profile.context, **b.profile.context}
+    return [key for key in keys if a.setting(key) != b.setting(key)]

@@ -1,4 +1,4 @@
-"""Runs in files: adding a log's to a container, and picking the two to compare."""
+"""Runs in files: reading a log, adding its runs to a container, and picking two to compare."""
 
 from __future__ import annotations
 
@@ -6,104 +6,129 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from modelfmt.errors import UnsupportedFileError, UsageError, naming, warn
 from modelfmt.loading.detection import NotAModelError, open_store
 from modelfmt.model.measurements import Profile
-from modelfmt.model.memory import PARTS
+from modelfmt.model.memory import PARTS, MemUsage, declared_total
 from modelfmt.model.model import Model
 from modelfmt.packing.editing import update_model
-from modelfmt.runtime.profiles.comparison import is_timed
-from modelfmt.runtime.profiles.log import Log, read_log
-from modelfmt.runtime.profiles.memory import filled
+from modelfmt.runtime.profiles import Log, parse_log, tool_titles
+from modelfmt.runtime.profiles.times import run_us
 from modelfmt.wire.source import display_name, is_url
+from modelfmt.wire.text import read_text
 from modelfmt.words import counted, listed
 
 
 @dataclass
-class Stored:
-    """What a log added to a model."""
+class Additions:
+    """What a log added to a model: a number of runs, and the parts of `mem_usage` it filled."""
 
     runs: int = 0
     memory_parts: list[str] = field(default_factory=list)
 
 
-def import_log(path: str) -> Log:
-    log = read_log(path)
+def read_log(path: str | os.PathLike[str]) -> Log:
+    """Read a log from a file or a pipe, and issue its warnings. Its runs take the file's name."""
+    name = os.fsencode(Path(path).name).decode(errors="backslashreplace")
+    with naming(os.fspath(path)):
+        log = parse_log(read_text(path, lenient=True), name)
     for warning in log.warnings:
         warn(f"{path}: {warning}")
     return log
 
 
-def store_log(log: Log, file: str, model: str | None) -> Stored:
-    stored = Stored()
+def store_log(log: Log, container: str, model: str | None) -> Additions:
+    """Add the log's new runs and memory figures to the named model, or to the default one."""
+    additions = Additions()
 
-    def change(old: Model) -> Model:
-        # The same measurement is the same run, whatever its log was called.
+    def add_log(old: Model) -> Model:
+        # Names are ignored, so that a renamed copy of a log is not stored a second time.
         known = [replace(profile, name=None) for profile in old.profiles]
         added = [profile for profile in log.profiles if replace(profile, name=None) not in known]
-        memory = filled(old.mem_usage, log.mem_usage) if log.mem_usage else old.mem_usage
-        stored.runs = len(added)
-        stored.memory_parts = [
+        memory = fill_memory(old.mem_usage, log.mem_usage) if log.mem_usage else old.mem_usage
+        additions.runs = len(added)
+        additions.memory_parts = [
             part
             for part in (*PARTS, "total")
             if getattr(memory, part) != getattr(old.mem_usage, part)
         ]
         return replace(old, profiles=(*old.profiles, *added), mem_usage=memory)
 
-    update_model(file, change, model=model)
-    return stored
+    update_model(container, add_log, model=model)
+    return additions
+
+
+def fill_memory(known: MemUsage, found: MemUsage) -> MemUsage:
+    """Return `known`, with each figure that it lacks taken from `found`."""
+    sources = {part: found if getattr(known, part) is None else known for part in PARTS}
+    merged = MemUsage(
+        **{part: getattr(source, part) for part, source in sources.items()},
+        basis={**known.basis, **{part: source.basis[part] for part, source in sources.items()}},
+        total=declared_total(known),
+    )
+    # A total below the sum of the parts cannot describe the same thing as they do.
+    if known.total is None and found.total is not None and found.total >= merged.at_least:
+        basis = {**merged.basis, "total": found.basis.get("total", "declared")}
+        return replace(merged, total=found.total, basis=basis)
+    return merged
 
 
 def pick_runs(
     a: str, b: str | None, numbers: Sequence[int] | None, model: str | None
 ) -> tuple[Profile, Profile]:
-    """A run of `a` and one of `b`, or two of `a`. `numbers` count the timed runs from 1."""
+    """Return one run from each of the files `a` and `b`, or two from `a` if `b` is None.
+
+    Each file is a log, a container or a report. `numbers` chooses the two runs, counting a file's
+    timed runs from 1, and `model` names the model whose runs are taken.
+    """
     runs_a = _timed_runs(a, model)
     runs_b = runs_a if b is None else _timed_runs(b, model)
     if numbers:
-        return _numbered(a, runs_a, numbers[0]), _numbered(b or a, runs_b, numbers[1])
+        number_a, number_b = numbers
+        return _run_by_number(a, runs_a, number_a), _run_by_number(b or a, runs_b, number_b)
     if b is not None:
-        return _last(a, runs_a), _last(b, runs_b)
-    if len(runs_a) != 2:
-        advice = (
-            "pick two with --runs I J" if runs_a[1:] else "give another file to compare it with"
-        )
-        raise UsageError(f"{_holdings(a, runs_a)}; {advice}")
+        return _last_run(a, runs_a), _last_run(b, runs_b)
+    if len(runs_a) == 1:
+        raise UsageError(f"{_describe_runs(a, runs_a)}; give another file to compare it with")
+    if len(runs_a) > 2:
+        raise UsageError(f"{_describe_runs(a, runs_a)}; pick two with --runs I J")
     return runs_a[0], runs_a[1]
 
 
 def _timed_runs(location: str, model: str | None) -> list[Profile]:
-    runs = [profile for profile in _profiles(location, model) if is_timed(profile)]
+    runs = [profile for profile in _read_profiles(location, model) if (run_us(profile) or 0) > 0]
     if not runs:
         with naming(display_name(location)):
             raise UnsupportedFileError(
-                "it holds no timings; give a log of eval_perf, or a container that one was "
-                "imported into"
+                f"it holds no timings; give a timing log of {tool_titles()}, or a container that "
+                "one was imported into"
             )
     return runs
 
 
-def _profiles(location: str, model: str | None) -> Sequence[Profile]:
-    if is_url(location) or os.path.isfile(location):  # a pipe can be read only once, as a log
+def _read_profiles(location: str, model: str | None) -> Sequence[Profile]:
+    # A pipe can be read only once, so it is always taken to be a log.
+    if is_url(location) or os.path.isfile(location):
         with suppress(NotAModelError), open_store(location) as store, naming(store.source.name):
             return store.model(store.choose(model)).profiles
-    return import_log(location).profiles
+    return read_log(location).profiles
 
 
-def _numbered(location: str, runs: Sequence[Profile], number: int) -> Profile:
+def _run_by_number(location: str, runs: Sequence[Profile], number: int) -> Profile:
     if not 1 <= number <= len(runs):
-        raise UsageError(f"{_holdings(location, runs)}; there is no run {number}")
+        raise UsageError(f"{_describe_runs(location, runs)}; there is no run {number}")
     return runs[number - 1]
 
 
-def _last(location: str, runs: Sequence[Profile]) -> Profile:
-    """The last is a container's newest run, and a log's warmest."""
-    if runs[1:]:
-        warn(f"{_holdings(location, runs)}; taking the last, unless --runs I J picks another")
+def _last_run(location: str, runs: Sequence[Profile]) -> Profile:
+    """Return the last run: it is the newest in a container, and the most warmed up in a log."""
+    if len(runs) > 1:
+        warn(f"{_describe_runs(location, runs)}; taking the last, unless --runs I J picks another")
     return runs[-1]
 
 
-def _holdings(location: str, runs: Sequence[Profile]) -> str:
+def _describe_runs(location: str, runs: Sequence[Profile]) -> str:
     names = listed([f"{number}: {run.name or 'unnamed'}" for number, run in enumerate(runs, 1)])
     return f"{display_name(location)} holds {counted(len(runs), 'timed run')} ({names})"
