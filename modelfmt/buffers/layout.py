@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from modelfmt.buffers.checks import exactly, refusal
 from modelfmt.buffers.elements import Array, numpy_dtype, pack_bits, unpack_bits
 from modelfmt.buffers.placement import Placement, Region, place, unknown_layout
+from modelfmt.errors import warn
 from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import integers
 
@@ -50,6 +51,8 @@ def from_device(
     shape = _static_shape(tensor) if shape is None else integers("shape", shape)
     placement = place(tensor, shape)
     raw = _bytes_of(buffer)
+    if len(raw) == placement.native:
+        _check_not_native(tensor, placement)
     if len(raw) not in (placement.span, placement.allocated):
         expected = f"{placement.allocated} bytes"
         if placement.span != placement.allocated:
@@ -59,6 +62,27 @@ def from_device(
         return _gather(raw, placement, shape, dtype)
     count = placement.span * 8 // placement.unit
     return _gather(unpack_bits(raw, placement.unit, count), placement, shape, _BYTE).view(dtype)
+
+
+def _check_not_native(tensor: Tensor, placement: Placement) -> None:
+    """Refuse a buffer that has the size of the native layout, or warn if it may be either.
+
+    We do not read that layout unasked: it pads its planes, and no file says where.
+    """
+    order = (tensor.runtime_format or tensor.format).removeprefix("FMT_")
+    remedy = 'pass a copy of the tensor with format="FMT_NC1HWC2", and its stride and block_layout'
+    if placement.native != placement.span:
+        raise refusal(
+            tensor,
+            f"expected {placement.span} bytes of {order}, found {placement.native}, the size of "
+            f"its native NC1HWC2 layout; to read that, {remedy}",
+        )
+    if tensor.runtime_format is None:  # an output: only there does the device fill the buffer
+        warn(
+            f"tensor {tensor.name!r} has the same size in {order} and in its native NC1HWC2 "
+            f"layout; taking {order}. To confirm that, pass a copy of the tensor with "
+            f"allocated_size=None; for the native layout, {remedy}"
+        )
 
 
 def _static_shape(tensor: Tensor) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from modelfmt.model import dtypes, geometry
 from modelfmt.model.geometry import Axis
 from modelfmt.model.tensor import Tensor
 
+REPACK = "take the program out with `modelfmt extract`, and pack it again"
 _FIELDS = (
     "name", "dtype", "shape", "stride", "block_layout", "format", "runtime_format", "upper_bound",
     "allocated_size",
@@ -39,6 +40,8 @@ class Placement(NamedTuple):
     """The bits of an element."""
     span: int
     allocated: int
+    native: int | None
+    """The bytes of the same tensor in the device's native layout, which this is not."""
     gapless: bool
     """Whether the elements fill the allocated bytes."""
     row_major: bool
@@ -55,6 +58,9 @@ def place(tensor: Tensor, shape: tuple[int, ...]) -> Placement:
 def _place(fields: tuple[Any, ...], shape: tuple[int, ...]) -> Placement:
     tensor = Tensor(**dict(zip(_FIELDS, fields, strict=True)))
     check_shape(tensor, shape)
+    if geometry.omits_row_padding(tensor):
+        problem = "its stride leaves out the padding of its rows, as release 1.0 did for RKNN"
+        raise refusal(tensor, f"{problem}; {REPACK}")
     loops = geometry.axes_at(tensor, shape)
     if loops is None:
         raise unknown_layout(tensor)
@@ -65,6 +71,8 @@ def _place(fields: tuple[Any, ...], shape: tuple[int, ...]) -> Placement:
     span, allocated = geometry.sizes_at(tensor, shape, loops)
     if span > allocated:
         raise refusal(tensor, f"shape {list(shape)} needs {span} bytes; {allocated} are allocated")
+    if native := geometry.native_bytes(tensor):
+        allocated = span
     width = dtypes.BITS[tensor.dtype or ""]
     if max(allocated * 8, math.prod(filter(None, shape)) * width) > sys.maxsize:
         raise refusal(tensor, f"shape {list(shape)} in {allocated} bytes is too large for an array")
@@ -77,6 +85,7 @@ def _place(fields: tuple[Any, ...], shape: tuple[int, ...]) -> Placement:
         width=width,
         span=span,
         allocated=allocated,
+        native=native,
         gapless=math.prod(shape) * width == allocated * 8,
         row_major=len(blocks) == 1 and _is_row_major(blocks[0].loops, width),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from modelfmt.buffers.frames import (
     possible_frames,
 )
 from modelfmt.buffers.photos import Photo, load_photos
+from modelfmt.buffers.placement import REPACK
 from modelfmt.buffers.quantization import dequantize, is_quantized, quantize
 from modelfmt.errors import SpecError, warn
 from modelfmt.model import dtypes
@@ -57,8 +59,9 @@ def prepare(model: Model, image: Photo | Sequence[Photo]) -> dict[str, Array]:
         raise SpecError("", _unknown_preprocessing(model))
     photos = load_photos(image)
     arrays: dict[str, Array] = {}
-    for target in targets:
-        arrays |= target.arrays(photos)
+    for tensors, step in targets:
+        batched = [_with_whole_batch(model, tensor) for tensor in tensors]
+        arrays |= PhotoInput(batched, step).arrays(photos)
     for tensor in model.inputs:
         if tensor.name not in arrays and _looks_like_photo(tensor):
             warn(f"input {tensor.name!r} is left out, since its preprocessing is unknown")
@@ -107,6 +110,17 @@ def _tensors_of(model: Model, name: str, step: Preprocess) -> list[Tensor]:
     # Some compilers record a mean and a scale for every input, whatever it holds.
     is_image = step.color or step.resize or step.layout or possible_frames(tensor, None)
     return [tensor] if is_image else []
+
+
+def _with_whole_batch(model: Model, tensor: Tensor) -> Tensor:
+    """Release 1.0 described one sample of an RKNN input, and left the batch to `batch_num`."""
+    batch, shape = model.info.get("batch_num"), tensor.shape or ()
+    if model.info.get("format") != "rknn" or len(shape) != 4:
+        return tensor
+    if not isinstance(batch, int) or batch <= 1 or shape[0] != 1:
+        return tensor
+    warn(f"input {tensor.name!r} takes {batch} photos, but its shape is that of one; {REPACK}")
+    return replace(tensor, shape=(batch, *shape[1:]), stride=None, upper_bound=None)
 
 
 def _looks_like_photo(tensor: Tensor) -> bool:

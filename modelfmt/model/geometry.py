@@ -17,7 +17,10 @@ STRIDED_FORMATS = ("FMT_ND", "FMT_NCHW", "FMT_NHWC")
 # In these, one dimension is cut into blocks, and the index within a block varies fastest.
 INTERLEAVED_AXIS = {"FMT_NC1HWC2": 1, "FMT_NC4HW4": 1, "FMT_2N": 0, "FMT_4N": 0}
 _BLOCK_IN_NAME = {"FMT_NC4HW4": 4, "FMT_2N": 2, "FMT_4N": 4}
+CHANNEL_AXIS = {"FMT_NCHW": 1, "FMT_NHWC": 3}
 CHANNELS_LAST = (0, 2, 3, 1)
+# RKNN pads each row of an input with this many channels. It cuts any other number into blocks.
+PIXEL_CHANNELS = (1, 3, 4)
 # Of a format and a runtime format: the dimensions from outermost to innermost in memory.
 _RUNTIME_ORDERS = {
     ("FMT_NCHW", "FMT_NHWC"): CHANNELS_LAST,
@@ -81,7 +84,7 @@ def axes(tensor: Tensor) -> list[Axis] | None:
 
     None where the layout is unknown or depends on a dynamic dimension.
     """
-    if tensor.shape is None or tensor.stride is None or -1 in tensor.shape or -1 in tensor.stride:
+    if tensor.shape is None or -1 in tensor.shape:
         return None
     return axes_at(tensor, tensor.shape)
 
@@ -143,8 +146,12 @@ def _padded_lengths(tensor: Tensor, lengths: Sequence[int]) -> list[int]:
 
 def check_stride(tensor: Tensor) -> None:
     """Raise if two elements would share bytes."""
-    if loops := axes(tensor):
+    if _has_full_stride(tensor) and (loops := axes(tensor)):
         check_axes(tensor, loops)
+
+
+def _has_full_stride(tensor: Tensor) -> bool:
+    return tensor.stride is not None and -1 not in tensor.stride
 
 
 def check_axes(tensor: Tensor, loops: Sequence[Axis]) -> None:
@@ -200,10 +207,38 @@ def sizes_at(tensor: Tensor, shape: Sequence[int], loops: Sequence[Axis]) -> Siz
     return Sizes(span, padded if tensor.allocated_size is None else tensor.allocated_size)
 
 
+def native_bytes(tensor: Tensor) -> int | None:
+    """`allocated_size`, where it is the size of another layout than the one in `stride`.
+
+    An RKNN image has two forms. Its stride describes the dense one, which the runtime converts to
+    or from, and its allocated size is that of the NPU's native one. The description alone shows
+    this, so it is recognised in a report or in a container of any release too: the image is stated
+    to be dense and without blocks, and yet it has a size of its own. A `runtime_format` that
+    repeats `format` says that there is only one form.
+    """
+    shape = tensor.shape or ()
+    if tensor.allocated_size is None or tensor.block_layout != (1, 1, 1, 1) or min(shape) < 1:
+        return None
+    if tensor.format not in CHANNEL_AXIS or tensor.runtime_format == tensor.format:
+        return None
+    is_dense = tensor.stride and tensor.stride == packed_stride(tensor, _memory_order(tensor, 4))
+    is_one_pixel = math.prod(shape) == shape[CHANNEL_AXIS[tensor.format]]  # alike in any layout
+    return tensor.allocated_size if is_dense and not is_one_pixel else None
+
+
+def omits_row_padding(tensor: Tensor) -> bool:
+    """Whether this is an RKNN input as release 1.0 described it, with its padding at the end."""
+    native = native_bytes(tensor)
+    if native is None or tensor.shape is None or tensor.runtime_format != "FMT_NHWC":
+        return False
+    return tensor.shape[1] in PIXEL_CHANNELS and native != span_bytes(tensor)
+
+
 def fits_in(tensor: Tensor, size: int) -> bool:
     """Whether a weight of this description can be `size` bytes, as far as we can tell."""
     if tensor.stride is not None:
-        return (sizes := (span_bytes(tensor), allocated_bytes(tensor)))[0] is None or size in sizes
+        span = span_bytes(tensor) if _has_full_stride(tensor) else None
+        return span is None or size in (span, allocated_bytes(tensor))
     is_dense = tensor.block_layout is None and tensor.format in STRIDED_FORMATS
     return not is_dense or dense_bytes(tensor.dtype, tensor.shape) in (size, None)
 

@@ -44,8 +44,13 @@ def padding_of(tensor: Tensor) -> Padding | None:
     """
     tensor = _one_item(tensor) or tensor
     dense = geometry.dense_bytes(tensor.dtype, tensor.shape)
-    allocated = geometry.allocated_bytes(tensor)
-    if dense is None or allocated is None or allocated < dense:
+    allocated = dense if geometry.native_bytes(tensor) else geometry.allocated_bytes(tensor)
+    if (
+        dense is None
+        or allocated is None
+        or allocated < dense
+        or geometry.omits_row_padding(tensor)
+    ):
         return None
     laid_out = geometry.allocated_bytes(replace(tensor, allocated_size=None))
     if not laid_out or allocated == dense:
@@ -61,10 +66,13 @@ def buffer_size(tensor: Tensor) -> str:
     """With its padding, where that is known."""
     if item := _one_item(tensor):
         return f"{buffer_size(item)} each"
+    dense = geometry.dense_bytes(tensor.dtype, tensor.shape)
+    native = geometry.native_bytes(tensor)
+    if dense and native and native != dense:
+        return f"{format_size(dense)} ({format_size(native)} native)"
     allocated = geometry.allocated_bytes(tensor)
     if allocated is not None:
         return format_size(allocated)
-    dense = geometry.dense_bytes(tensor.dtype, tensor.shape)
     if dense is not None:
         return f"{format_size(dense)} dense"
     return "dynamic" if -1 in (tensor.shape or ()) else UNKNOWN

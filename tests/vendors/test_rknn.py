@@ -4,8 +4,9 @@ import random
 import pytest
 
 from modelfmt.errors import DamagedFileError, ModelError
+from tests.support import shared
 from tests.vendors.builders import rknn
-from tests.vendors.builders.rknn import FILTER, entry1, frame, manifest1, toolkit2
+from tests.vendors.builders.rknn import FILTER, FLOAT16, INT8, entry1, frame, manifest1, toolkit2
 from tests.vendors.reading import model, models, program, weights
 
 GRAPH = b"VPMN" + bytes(60)
@@ -83,7 +84,7 @@ def test_toolkit2_info():
 def test_toolkit2_tensors_weights_and_memory(data):
     found = model(data)
     image, scores = found.inputs[0], found.outputs[0]
-    assert (image.shape, image.stride, image.allocated_size) == ((1, 3, 4, 6), (72, 1, 18, 3), 128)
+    assert (image.shape, image.stride, image.allocated_size) == ((1, 3, 4, 6), (192, 1, 48, 3), 192)
     assert (image.format, image.runtime_format) == ("FMT_NCHW", "FMT_NHWC")
     assert (scores.dtype, scores.format, scores.stride) == ("FLOAT16", "FMT_ND", (20, 2))
     quants = {name: (q.scale, q.zero_point) for name, q in found.quant_info.items()}
@@ -111,6 +112,103 @@ def test_an_outputs_shape_is_in_the_runtimes_order(layout, format_, stride):
     assert (output.format, output.stride, output.runtime_format) == (format_, stride, None)
 
 
+# The shapes and sizes are those that RKNN-Toolkit2 2.5.0 writes for the RK3588.
+@pytest.mark.parametrize(
+    ("dtype", "shape", "native", "size", "stride"),
+    [
+        (INT8, (1, 1, 7, 30), (1, 1, 7, 30, 1), 224, (224, 1, 32, 1)),
+        (INT8, (1, 3, 7, 30), (1, 1, 7, 30, 3), 672, (672, 1, 96, 3)),
+        (INT8, (1, 4, 7, 30), (1, 1, 7, 30, 4), 896, (896, 1, 128, 4)),
+        (INT8, (2, 3, 7, 30), (2, 1, 7, 30, 3), 1344, (672, 1, 96, 3)),
+        (INT8, (1, 3, 8, 32), (1, 1, 8, 32, 3), 768, (768, 1, 96, 3)),
+        (FLOAT16, (1, 3, 7, 30), (1, 1, 7, 30, 3), 1344, (1344, 2, 192, 6)),
+        # These are padded in their channels, even where the size would suit longer rows.
+        (INT8, (1, 8, 4, 4), (1, 1, 4, 4, 16), 256, (128, 1, 32, 8)),
+        (INT8, (1, 2, 7, 30), (1, 1, 7, 30, 16), 3392, (420, 1, 60, 2)),
+        (FLOAT16, (1, 16, 7, 30), (1, 2, 7, 30, 8), 6784, (6720, 2, 960, 32)),
+    ],
+)
+def test_the_rows_of_an_input_of_1_3_or_4_channels_are_padded(dtype, shape, native, size, stride):
+    data = rknn.with_images((shape, native, size), dtype=dtype)
+    image = model(data).inputs[0]
+    assert (image.shape, image.stride, image.allocated_size) == (shape, stride, size)
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        ((1, 3, 4, 6), (1, 1, 4, 6, 3), 128),  # no whole number of pixels
+        ((1, 3, 4, 6), (1, 1, 4, 6, 3), 48),  # less than the elements
+        ((1, 3, 4, 6), (1, 1, 4, 6, 16), 384),  # blocks of channels
+        ((1, 3, 4, 6), (1, 3, 4, 6), 96),  # planes
+    ],
+)
+def test_a_padded_size_that_rows_do_not_explain_gives_no_stride(image):
+    data = rknn.with_images(image)
+    assert model(data).inputs[0].stride is None
+    (warning,) = program(data).warnings
+    assert "input 'image'; its stride is unknown" in warning
+
+
+def test_a_batch_multiplies_every_input_and_output():
+    found = model(toolkit2(slots={14: "8"}))
+    assert [(t.shape, t.stride, t.allocated_size) for t in found.inputs + found.outputs] == [
+        ((8, 3, 4, 6), (192, 1, 48, 3), 8 * 192),
+        ((8, 10), (20, 2), None),
+    ]
+
+
+def test_the_corpus_has_padded_rows_only_in_lprnet_and_needs_no_warning():
+    strides = {}
+    for path in shared("corpus/rknn").iterdir():
+        data = path.read_bytes()
+        assert not program(data).warnings, path
+        strides |= {(path.stem, t.name): t.stride for t in model(data).inputs if t.stride}
+    assert strides == {
+        ("v2_lprnet_int8_rk3588", "input"): (6912, 1, 288, 3),
+        ("v2_multi_input_rk3588", "input"): (49152, 1, 384, 3),
+        ("v2_multi_input_rk3588", "input.1"): (16384, 1, 128, 1),
+        ("v2_early_multi_input_rk356x", "input"): (49152, 1, 384, 3),
+        ("v2_early_multi_input_rk356x", "input.1"): (16384, 1, 128, 1),
+    }
+
+
+def with_input_listed_twice():
+    described = manifest1()
+    return frame(GRAPH, described | {"graph": [*described["graph"], described["graph"][-1]]})
+
+
+def with_scale(scale):
+    graph = rknn.graph()
+    graph[0][4] = rknn.tensor("inner", rknn.INNER, INT8, [1], 64, quant=([scale], [0]))
+    return toolkit2([graph])
+
+
+REPAIRS = {
+    "not UTF-8": frame(GRAPH, json.dumps(manifest1()).encode().replace(b"Tiny", b"\xff")),
+    "twice": with_input_listed_twice(),
+    "input_fmt": frame(GRAPH, manifest1(input_fmt=7)),
+    "std_value": frame(GRAPH, manifest1(std_value=["x"])),
+    "divided": toolkit2(slots={3: repr(rknn.attributes(std=[1, 0, 1]))}),
+    "channels": toolkit2(slots={3: repr(rknn.attributes(mean=[1, 2]))}),
+    "batch size": toolkit2(slots={14: "many"}),
+    "not finite": with_scale(float("nan")),
+    "buffer": toolkit2([rknn.graph(filter_buffer=9)]),
+    "unknown form": rknn.opaque(weights=99),
+}
+
+
+@pytest.mark.parametrize(("words", "data"), REPAIRS.items(), ids=REPAIRS)
+def test_what_is_repaired_or_assumed_has_one_warning(words, data):
+    (warning,) = set(program(data).warnings)
+    assert words in warning
+
+
+@pytest.mark.parametrize("data", rknn.samples().values(), ids=rknn.samples())
+def test_a_sound_file_has_no_warning(data):
+    assert not program(data).warnings
+
+
 @pytest.mark.parametrize(("swapped", "color"), [(False, "RGB"), (True, "BGR")])
 def test_toolkit2_leaves_the_channel_order_to_the_host(swapped, color):
     step = model(toolkit2(slots={3: repr(rknn.attributes(rgb2bgr=swapped))})).preprocess["image"]
@@ -126,6 +224,7 @@ def test_each_compiled_shape_is_a_model_with_the_first_ones_weights():
     data = rknn.samples()["dynamic.rknn"]
     heights = {name: found.inputs[0].shape[2] for name, found in models(data).items()}
     assert heights == {"rknn model": 4, "rknn model#1": 8}
+    assert [found.inputs[0].stride[0] for found in models(data).values()] == [192, 384]
     assert weights(data, 1) == {"filter": FILTER}
 
 

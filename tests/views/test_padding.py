@@ -1,10 +1,12 @@
 import math
 import random
 
+import numpy as np
 import pytest
 
-from modelfmt import Tensor
+from modelfmt import Tensor, buffers
 from modelfmt.model.tensor import with_packed_stride
+from modelfmt.units import format_size
 from readmodel.facts.padding import buffer_size, padding_of
 
 
@@ -73,6 +75,26 @@ def test_the_gaps_account_for_all_of_the_padding():
         filled = pytest.approx(math.prod(shape) / padded)
         assert math.prod(gap.filled for gap in padding.gaps) == filled, described
         assert padding.dense / padding.allocated == filled
+
+
+def test_a_blocked_tensor_without_a_stride_has_the_size_of_its_buffer():
+    chance = random.Random(3)
+    for _ in range(200):
+        described = tensor(
+            shape=[chance.choice([1, 2, 3, 7]) for _ in range(4)],
+            block_layout=[chance.choice([1, 2, 4]) for _ in range(4)],
+            format=chance.choice(["FMT_ND", "FMT_NCHW", "FMT_NC1HWC2", "FMT_4N"]),
+            stride=chance.choice([None, [-1] * 4]),
+        )
+        size = len(buffers.to_device(described, np.zeros(described.shape, np.int8)))
+        padding = padding_of(described)
+        assert (padding.allocated, buffer_size(described)) == (size, format_size(size))
+        assert math.prod(gap.filled for gap in padding.gaps) == pytest.approx(padding.dense / size)
+
+
+def test_the_size_of_a_native_layout_is_not_shown_as_padding():
+    output = with_packed_stride(tensor(shape=[1, 5, 4, 4], format="FMT_NCHW", allocated_size=512))
+    assert (buffer_size(output), padding_of(output).words) == ("80 B (512 B native)", "none")
 
 
 def test_a_dynamic_batch_is_shown_for_one_item():

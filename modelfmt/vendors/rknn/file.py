@@ -23,11 +23,11 @@ def read(source: Source) -> Program:
     check_text_size(text.size)
     manifest = Manifest(source.read(*text), version)
     if not manifest.is_of_toolkit1:
-        return Program(toolkit2.submodels(source, body, manifest))
+        return Program(toolkit2.submodels(source, body, manifest), warnings=manifest.warnings)
     if version == _FRAME_WITH_CUSTOM_OPERATORS and toolkit1.has_custom_operators(manifest):
         descriptions = _section(source, text.end)
         _section(source, descriptions.end)  # their libraries
-    return Program([toolkit1.submodel(source, body, manifest)])
+    return Program([toolkit1.submodel(source, body, manifest)], warnings=manifest.warnings)
 
 
 def _section(source: Source, offset: int) -> Extent:

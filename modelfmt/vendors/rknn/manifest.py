@@ -28,10 +28,17 @@ class Port(NamedTuple):
 
 class Manifest:
     def __init__(self, text: bytes, frame_version: int) -> None:
-        self.members = json_object(text.rstrip(b"\0").decode(errors="replace"))
+        self.warnings: list[str] = []
+        """What was repaired or assumed, here or by the reader of the body."""
+        decoded = text.rstrip(b"\0").decode(errors="replace")
+        if "\N{REPLACEMENT CHARACTER}" in decoded:
+            self.warnings.append("its JSON has bytes that are not UTF-8; they were replaced")
+        self.members = json_object(decoded)
         self._frame_version = frame_version
         sides = _listed_tensors(self.members)
         entries = [entry for side in sides for entry in side]
+        if len(entries) < len(self.members["graph"]):
+            self.warnings.append("its JSON lists an input or output twice; it is shown once")
         self.is_of_toolkit1 = "ovxlib_version" in self.members or any(
             _vx_type(entry).startswith(_TOOLKIT1_TYPE) for entry in entries
         )

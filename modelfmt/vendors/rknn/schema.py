@@ -20,7 +20,7 @@ class Graph:
 
 
 class Tensor:
-    DTYPE, _, KIND, _, SHAPE, NAME = range(6)
+    DTYPE, _, KIND, NATIVE_SHAPE, SHAPE, NAME = range(6)
     SCALES, ZERO_POINTS, PADDED_BYTES, ARENA_OFFSET, BUFFER = 10, 11, 12, 13, 18
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,8 @@ _SWAPPED = [2, 1, 0]
 def submodel(source: Source, body: Extent, manifest: Manifest) -> Submodel:
     codes = numbers_member(manifest.members, "input_fmt")
     format_ = _INPUT_FORMATS.get(int(codes[0])) if codes else None
+    if codes and format_ is None:
+        manifest.warnings.append(f"its input_fmt, {codes[0]}, is unknown, and was ignored")
     inputs = [_tensor(port, format_) for port in manifest.inputs]
     outputs = [_tensor(port, None) for port in manifest.outputs]
     is_opaque = source.read(body.offset, min(body.size, len(_BINARY_GRAPH))) == _BINARY_GRAPH
@@ -35,7 +37,7 @@ def submodel(source: Source, body: Extent, manifest: Manifest) -> Submodel:
         info=manifest.info(),
         inputs=inputs,
         outputs=outputs,
-        preprocess=dict(_preprocessing(manifest.members, inputs)),
+        preprocess=dict(_preprocessing(manifest, inputs)),
         mem_usage=memory_with_basis(
             weights=(None if is_opaque else body.size, "computed"),
             inout=(
@@ -85,10 +87,14 @@ def _quant(port: Port) -> Quant | None:
 
 
 def _preprocessing(
-    members: Mapping[str, Any], inputs: Sequence[Tensor]
+    manifest: Manifest, inputs: Sequence[Tensor]
 ) -> Iterator[tuple[str, Preprocess]]:
     """Each list runs through all inputs: `mean_value_chns` values of each, and three to reorder."""
+    members, warnings = manifest.members, manifest.warnings
     means, stds = numbers_member(members, "mean_value"), numbers_member(members, "std_value")
+    if (members.get("mean_value") and not means) or (members.get("std_value") and not stds):
+        warnings.append("its mean_value or std_value is not a list of numbers; both were ignored")
+        return
     counts = numbers_member(members, "mean_value_chns") or [len(means)]
     reorder, end = numbers_member(members, "reorder"), 0
     for index, (tensor, count) in enumerate(zip(inputs, counts, strict=False)):
@@ -99,5 +105,5 @@ def _preprocessing(
         # The host supplies RGB either way. The model swaps the channels, then subtracts its mean.
         if len(mean) == 3 and reorder[3 * index : 3 * index + 3] == _SWAPPED:
             mean, std = mean[::-1], std[::-1]
-        if step := normalization.compiled_in(tensor, mean, std, order="RGB"):
+        if step := normalization.compiled_in(tensor, mean, std, order="RGB", warnings=warnings):
             yield tensor.name, step

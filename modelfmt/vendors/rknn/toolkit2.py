@@ -15,7 +15,7 @@ from typing import Any
 from modelfmt.errors import under
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Submodel, Weight, blob_weight
-from modelfmt.model.geometry import CHANNELS_LAST
+from modelfmt.model.geometry import CHANNELS_LAST, PIXEL_CHANNELS, dense_bytes
 from modelfmt.model.memory import MemUsage, memory_with_basis
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
@@ -36,7 +36,6 @@ from modelfmt.wire.source import Extent, Source
 
 _IDENTIFIER = b"RKNN"
 
-
 # An opaque body starts with the bytes of its graph, tasks, commands, activations and weights.
 _OPAQUE_HEADER = struct.Struct("<II4xIII40x")
 
@@ -51,6 +50,7 @@ def submodels(source: Source, body: Extent, manifest: Manifest) -> list[Submodel
 class _Body:
     def __init__(self, flatbuffer: FlatBuffer, manifest: Manifest) -> None:
         self._flatbuffer = flatbuffer
+        self._warnings = manifest.warnings
         self._root = root = flatbuffer.root()
         is_recent = root.has(schema.Model.BUFFERS)
         self._buffers = root.tables(schema.Model.BUFFERS if is_recent else schema.Model.OLD_BUFFERS)
@@ -72,14 +72,17 @@ class _Body:
         stamp = self._root.text(schema.Model.COMPILER) or ""
         compiler = re.search(r"compiler version: ([^\s()]+)", stamp)
         version = compiler[1] if compiler else None
-        batch = re.fullmatch(r"[0-9]{1,9}", self._root.text(schema.Model.BATCH) or "")
+        batch = self._root.text(schema.Model.BATCH) or "1"
+        if not re.fullmatch(r"[0-9]{1,9}", batch):
+            self._warnings.append(f"its batch size, {batch!r:.40}, is not a number; taking 1")
+            batch = "1"
         return {
             **info,
             "target": info["target"] or self._root.text(schema.Model.CHIP) or None,
             # The toolkit's number is the one that users know, and nearly always its compiler's.
             "compiler_version": None if version == info["version"] else version,
             # The runtime takes this many samples at a time, each of the stored shape.
-            "batch_num": int(batch[0]) if batch and int(batch[0]) > 1 else None,
+            "batch_num": int(batch) if int(batch) > 1 else None,
             "description": self._root.text(schema.Model.CUSTOM_STRING) or None,
         }
 
@@ -94,9 +97,13 @@ class _Body:
         names = unique_names([table.text(schema.Tensor.NAME) for table in tables])
         named = list(zip(names, tables, strict=True))
         quants = {name: quant for name, table in named if (quant := _quant(table))}
+        if any(quant.scale is None for quant in quants.values()):
+            self._warnings.append("it has scales that are not finite; they are shown as unknown")
         for (side, _), (tensor_name, table) in zip(ports, named, strict=False):
             layout = object_member(self._layouts[side], table.text(schema.Tensor.NAME) or "")
-            io[side].append(_io_tensor(tensor_name, table, side, text_member(layout, "layout")))
+            with under(tensor_name):
+                sample = self._io_tensor(tensor_name, table, side, text_member(layout, "layout"))
+                io[side].append(_batched(sample, self._info["batch_num"]))
         model = Model(
             name=name,
             info=self._info,
@@ -108,6 +115,51 @@ class _Body:
         )
         return Submodel(model, list(self._weights(named)))
 
+    def _io_tensor(self, name: str, table: Table, side: int, layout: str | None) -> Tensor:
+        """`layout` is the runtime's. An output is stored in that order, and an input as NCHW."""
+        shape = table.numbers(schema.Tensor.SHAPE, "i")
+        native_shape = table.numbers(schema.Tensor.NATIVE_SHAPE, "i")
+        is_image = len(shape) == 4 and layout in ("NCHW", "NHWC")
+        is_transposed = is_image and layout == "NHWC" and side == schema.Graph.INPUTS
+        tensor = Tensor(
+            name=name,
+            dtype=_dtype(table),
+            shape=shape,
+            format=f"FMT_{layout}" if is_image else "FMT_ND",
+            allocated_size=table.integer(schema.Tensor.PADDED_BYTES, "I") or None,
+        )
+        if is_transposed:
+            tensor = replace(tensor, format="FMT_NCHW", runtime_format="FMT_NHWC")
+            return self._image_input(tensor, native_shape)
+        if is_image and native_shape == shape:  # it has no other form; see `geometry.native_bytes`
+            tensor = replace(tensor, runtime_format=tensor.format)
+        return with_packed_stride(tensor) if layout in ("NCHW", "NHWC", "UNDEFINED") else tensor
+
+    def _image_input(self, tensor: Tensor, native_shape: Sequence[int]) -> Tensor:
+        """The input with the stride of NHWC, if that explains its padded size.
+
+        The NPU reads pixels of 1, 3 or 4 channels as they are, from rows that are padded to
+        `w_stride` pixels. The runtime converts other inputs to NC1HWC2, and their padded size is
+        that of the result.
+        """
+        packed = with_packed_stride(tensor, CHANNELS_LAST)
+        size, dense = tensor.allocated_size, dense_bytes(tensor.dtype, tensor.shape)
+        if packed.stride is None or size is None or not dense or size == dense:
+            return packed
+        batch, channels, height, width = tensor.shape or ()
+        if native_shape and channels not in PIXEL_CHANNELS and size > dense:
+            return packed
+        _, element, _, pixel = packed.stride
+        w_stride, rest = divmod(size, batch * height * pixel) if pixel else (0, 0)
+        has_rows = native_shape in ((), (batch, 1, height, width, channels))
+        if has_rows and w_stride > width and not rest:
+            row = w_stride * pixel
+            return replace(packed, stride=(height * row, element, row, pixel))
+        self._warnings.append(
+            f"padded rows do not explain the size of input {tensor.name!r}; its stride is unknown"
+        )
+        return tensor
+
     def _preprocessing(self, inputs: Sequence[Tensor]) -> Iterator[tuple[str, Preprocess]]:
         for tensor in inputs:
             stated = object_member(self._attributes, tensor.name)
@@ -115,7 +167,9 @@ class _Body:
             self._flatbuffer.charge(TENSOR_COST + 2 * (len(mean) + len(std)))
             # The flag swapped only the calibration images: the host has to do the same.
             order = "BGR" if stated.get("rgb2bgr") else "RGB"
-            if step := normalization.compiled_in(tensor, mean, std, order=order):
+            if step := normalization.compiled_in(
+                tensor, mean, std, order=order, warnings=self._warnings
+            ):
                 yield tensor.name, step
 
     def _weights(self, named: Sequence[tuple[str, Table]]) -> Iterator[Weight]:
@@ -150,30 +204,25 @@ class _Body:
 
     def _data(self, tensor: Table) -> Extent:
         index = tensor.integer(schema.Tensor.BUFFER, "I")
-        data = (
-            self._buffers[index].extent(schema.Buffer.DATA) if index < len(self._buffers) else None
-        )
-        return data or Extent(0, 0)
+        if index < len(self._buffers):
+            return self._buffers[index].extent(schema.Buffer.DATA) or Extent(0, 0)
+        if index:
+            self._warnings.append("a tensor names a buffer that the file lacks; it counts as empty")
+        return Extent(0, 0)
 
 
-def _io_tensor(name: str, table: Table, side: int, layout: str | None) -> Tensor:
-    """`layout` is the runtime's. An output's shape is stored in that order, an input's as NCHW."""
-    shape = table.numbers(schema.Tensor.SHAPE, "i")
-    is_image = len(shape) == 4 and layout in ("NCHW", "NHWC")
-    is_transposed = is_image and layout == "NHWC" and side == schema.Graph.INPUTS
-    stored_layout = "NCHW" if is_transposed else layout
-    with under(name):
-        tensor = Tensor(
-            name=name,
-            dtype=_dtype(table),
-            shape=shape,
-            format=f"FMT_{stored_layout}" if is_image else "FMT_ND",
-            runtime_format="FMT_NHWC" if is_transposed else None,
-            allocated_size=table.integer(schema.Tensor.PADDED_BYTES, "I") or None,
-        )
-        if layout not in ("NCHW", "NHWC", "UNDEFINED"):
-            return tensor
-        return with_packed_stride(tensor, CHANNELS_LAST if is_transposed else None)
+def _batched(sample: Tensor, batch: int | None) -> Tensor:
+    """The file describes one sample. The runtime's buffer holds `batch` of them, end to end."""
+    if batch is None or not sample.shape or sample.shape[0] < 0:
+        return sample
+    size = sample.allocated_size
+    # An image's padding belongs to each sample. Where that of other tensors goes is not known.
+    is_known = sample.format != "FMT_ND" and sample.runtime_format != sample.format
+    return replace(
+        sample,
+        shape=(batch * sample.shape[0], *sample.shape[1:]),
+        allocated_size=batch * size if size and is_known else None,
+    )
 
 
 def _dtype(table: Table) -> str | None:
@@ -194,12 +243,14 @@ def _quant(table: Table) -> Quant | None:
 
 
 def _opaque_model(head: bytes, body_size: int, manifest: Manifest) -> Model:
-    inputs = [port.tensor for port in manifest.inputs]
+    inputs, memory = [port.tensor for port in manifest.inputs], _opaque_memory(head, body_size)
+    if memory is None:
+        manifest.warnings.append("its body is of an unknown form, so only its JSON was read")
     return Model(
         info=manifest.info(),
         inputs=[replace(t, format="FMT_NCHW") if len(t.shape or ()) == 4 else t for t in inputs],
         outputs=[port.tensor for port in manifest.outputs],
-        mem_usage=_opaque_memory(head, body_size),
+        mem_usage=memory,
     )
 
 

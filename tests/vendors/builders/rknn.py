@@ -74,10 +74,13 @@ def manifest2(**members):
     return manifest(inputs, outputs, **usual | members)
 
 
-def tensor(name, kind, dtype, shape, size, *, offset=None, buffer=None, quant=(None, None)):
+def tensor(
+    name, kind, dtype, shape, size, *, offset=None, buffer=None, quant=(None, None), native=None
+):
     return {
         0: scalar("b", dtype),
         2: scalar("b", kind),
+        3: vector("i", native),
         4: vector("i", shape),
         5: name,
         10: vector("f", quant[0]),
@@ -93,7 +96,7 @@ def graph(height=4, *, filter_buffer=1):
         {},
         tensor("filter", WEIGHT, INT8, [2, 3, 1, 1], 64, buffer=filter_buffer),
         tensor("scores", OUTPUT, FLOAT16, [1, 10], 64, offset=64),
-        tensor("image", INPUT, INT8, [1, 3, height, 6], 32 * height, quant=([0.5], [-128])),
+        tensor("image", INPUT, INT8, [1, 3, height, 6], 48 * height, quant=([0.5], [-128])),
         tensor("inner", INNER, INT8, [1, 2, height, 6], 64 * height, offset=256, quant=([2], [3])),
         tensor("regcmd", COMMANDS, 13, [], None, buffer=2),
     ]
@@ -120,6 +123,18 @@ def toolkit2(graphs=None, *, slots=(), version=6, described=None):
         20: buffers(),
     }
     return frame(build(root | dict(slots), b"RKNN"), described or manifest2(), version=version)
+
+
+def with_images(image, result=((1, 16, 1, 1), (1, 1, 1, 1, 16), 16), *, dtype=INT8, batch=0):
+    """The input and the output are each a shape, a native shape and a padded size."""
+    quant = ([1.0], [-128])
+    tensors = [
+        tensor("image", INPUT, dtype, image[0], image[2], native=image[1], quant=quant),
+        tensor("scores", OUTPUT, dtype, result[0], result[2], native=result[1]),
+    ]
+    return toolkit2(
+        [{0: tensors, 2: vector("i", [0]), 3: vector("i", [1])}], slots={14: str(batch)}
+    )
 
 
 def early_toolkit2():
