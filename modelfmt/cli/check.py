@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options
+from modelfmt.cli.verify import each_warning_once
 from modelfmt.errors import warn
 from modelfmt.gates.check import FileCheck, check
 from modelfmt.terminal.output import print_json, print_line
@@ -27,6 +28,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_json(parser)
 
 
+@each_warning_once()
 def run(args: Namespace) -> int:
     with progress_bar("check") as progress:
         result = check(
@@ -52,8 +54,9 @@ def run(args: Namespace) -> int:
 
 def _print_file(file: FileCheck) -> None:
     if file.ok:
-        checked = "every byte" if file.checked == "every byte" else "only its structure"
-        print_line(f"{file.file}: ok; {checked} was checked")
+        is_bare = file.checked == "structure" and not file.digests
+        summary = "only its structure was checked" if is_bare else file.summary
+        print_line(f"{file.file}: ok; {summary}")
     elif file.failures:
         print_line(f"{file.file}: {counted(len(file.failures), 'failure')}")
         width = max(len(failure.rule) for failure in file.failures)

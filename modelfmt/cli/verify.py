@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from modelfmt.cli import options
 from modelfmt.errors import cause_in, warn
@@ -18,6 +22,22 @@ def configure(parser: ArgumentParser) -> None:
     options.add_json(parser)
 
 
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """A reader's warning is raised as its file opens, and is listed in the result as well."""
+    show, shown = warnings.showwarning, set()
+
+    def show_if_new(message: Warning | str, *details: Any, **options: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            show(message, *details, **options)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_if_new
+        yield
+
+
+@each_warning_once()
 def run(args: Namespace) -> int:
     code = OK
     for file in args.files:
@@ -28,11 +48,8 @@ def run(args: Namespace) -> int:
             complain("modelfmt", f"{result.file}: {problem}")
         if args.json:
             print_json(result.to_json(), one_line=len(args.files) > 1)
-        elif result.ok and result.checked == "structure":
-            note = f"{result.format} files have no digests, so only the structure could be checked"
-            print_line(f"{result.file}: ok; {note}")
         elif result.ok:
-            print_line(f"{result.file}: ok; every byte was checked")
+            print_line(f"{result.file}: ok; {result.summary}")
         code = code if result.ok else BAD_FILE
     return code
 

@@ -12,10 +12,10 @@ from modelfmt.gates.fit import fit_stores
 from modelfmt.gates.opening import locations, models_of
 from modelfmt.gates.policy import PolicyLike, load_policy
 from modelfmt.gates.rules import breaches, near_misses
-from modelfmt.gates.verify import verify_store
+from modelfmt.gates.verify import Verification, verify_store
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.meter import Progress
-from modelfmt.loading.store import Store
+from modelfmt.loading.store import CheckedDigest, Store
 from modelfmt.units import parse_size
 from modelfmt.wire.source import Location, display_name
 
@@ -33,6 +33,10 @@ class FileCheck:
     file: str
     checked: str
     """How far its integrity was: `every byte`, the `structure`, or `nothing`."""
+    digests: Sequence[CheckedDigest] = ()
+    """Those that a vendor's file states, which were checked as well as its structure."""
+    summary: str | None = None
+    """What was checked of its integrity, in words."""
     problems: Sequence[str] = ()
     """Damage, or why it could not be read."""
     failures: Sequence[Failure] = ()
@@ -50,6 +54,8 @@ class FileCheck:
             "file": self.file,
             "ok": self.ok,
             "checked": self.checked,
+            "digests": [digest._asdict() for digest in self.digests],
+            "summary": self.summary,
             "problems": list(self.problems),
             "failures": [failure._asdict() for failure in self.failures],
             "warnings": list(self.warnings),
@@ -109,14 +115,14 @@ def check(
 
 
 def _check_file(location: Location, demands: _Demands, progress: Progress | None) -> FileCheck:
-    name, checked = display_name(location), "nothing"
+    name = display_name(location)
+    verification = Verification(file=name, format=None, checked="nothing")
     problems: list[str] = []
     failures: list[Failure] = []
     warnings: list[str] = []
     try:
         with open_store(location) as store, naming(name):
             verification = verify_store(store, progress)
-            checked = verification.checked
             problems += verification.problems
             warnings += verification.warnings
             for finding in _apply(demands, store):
@@ -128,7 +134,9 @@ def _check_file(location: Location, demands: _Demands, progress: Progress | None
         problems = problems or [cause_in(name, error)]  # known damage is met again by the rules
     return FileCheck(
         file=name,
-        checked=checked,
+        checked=verification.checked,
+        digests=verification.digests,
+        summary=verification.summary,
         problems=tuple(problems),
         failures=tuple(dict.fromkeys(failures)),
         warnings=tuple(dict.fromkeys(warnings)),

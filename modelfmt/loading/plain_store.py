@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, naming, truncated, warn
-from modelfmt.loading.store import FileFacts, Store, WeightFacts, WeightTable, not_plain
-from modelfmt.model.contents import Overview, Program, Weight
+from modelfmt.loading.meter import Meter, Progress
+from modelfmt.loading.store import (
+    CheckedDigest,
+    FileFacts,
+    Store,
+    WeightFacts,
+    WeightTable,
+    not_plain,
+)
+from modelfmt.model.contents import Digest, Overview, Program, Weight
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.wire import text
 from modelfmt.wire.source import Buffer, Source
 
 REPORT = "report"
+# Ranges may nest, as a digest of the file does around those of its parts, but not without end.
+_MAX_HASHES_PER_BYTE = 8
 
 
 class PlainStore(Store):
@@ -27,12 +39,16 @@ class PlainStore(Store):
         self._overview = overview
         self._submodels = {submodel.model.name: submodel for submodel in program.submodels}
         self.names = tuple(self._submodels)
+        self.warnings = tuple(dict.fromkeys(program.warnings))
         self._sources: dict[str, Source | None] = {}
+        self._digests: dict[str, list[Digest]] = defaultdict(list)
+        for digest in program.digests:
+            self._digests[digest.file or source.base_name].append(digest)
         try:
             if format_ != REPORT:
                 self._sources[source.base_name] = source
                 self._open_data_files(program)
-            for warning in dict.fromkeys(program.warnings):
+            for warning in self.warnings:
                 warn(f"{source.name}: {warning}")
         except BaseException:
             self.close()
@@ -65,7 +81,25 @@ class PlainStore(Store):
     def file_blocks(self, name: str) -> Iterator[Buffer]:
         source = self.source_of(name)
         with naming(source.name):
-            yield from source.blocks(0, source.size)
+            check = _DigestCheck(name, source.size, self._digests.get(name, ()))
+            yield from check.through(source.blocks(0, source.size))
+            for digest in check.results():
+                if not digest.ok:
+                    raise DamagedFileError(digest.mismatch())
+
+    def check_stated_digests(
+        self, files: Collection[str | None], progress: Progress | None = None
+    ) -> list[CheckedDigest]:
+        sources = {name: self.source_of(name) for name in self._digests if name in files}
+        meter = Meter(sum(source.size for source in sources.values()), progress)
+        results = []
+        for name, source in sources.items():
+            with naming(source.name):
+                check = _DigestCheck(name, source.size, self._digests[name])
+                for block in check.through(source.blocks(0, source.size)):
+                    meter.advance(len(block))
+            results += check.results()
+        return results
 
     def source_of(self, name: str) -> Source:
         source = self._sources[name]
@@ -107,6 +141,77 @@ class PlainStore(Store):
             return self.source.sibling(name)
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+
+class _Range(NamedTuple):
+    start: int
+    end: int
+    algorithm: str
+
+
+class _DigestCheck:
+    """Checks one file's stated digests in a single pass over it. Each range is hashed once."""
+
+    def __init__(self, file: str, size: int, digests: Iterable[Digest]) -> None:
+        self._file = file
+        self._subjects: dict[tuple[_Range, bytes], str] = {}
+        for digest in digests:
+            end = size if digest.size is None else digest.offset + digest.size
+            range_ = _Range(digest.offset, end, digest.algorithm)
+            self._subjects.setdefault((range_, digest.value), digest.subject)
+        ranges = {range_ for range_, _ in self._subjects}
+        if not all(0 <= start <= end <= size for start, end, _ in ranges):
+            raise DamagedFileError("damaged: a digest covers bytes outside the file")
+        if sum(end - start for start, end, _ in ranges) > _MAX_HASHES_PER_BYTE * size:
+            raise DamagedFileError(
+                f"damaged: its digests cover the file more than {_MAX_HASHES_PER_BYTE} times over"
+            )
+        self._hashers = {range_: _hasher(range_.algorithm) for range_ in ranges}
+
+    def through(self, blocks: Iterable[Buffer]) -> Iterator[Buffer]:
+        """The same blocks, which are the whole file in order, hashed as they pass."""
+        waiting = sorted(self._hashers, reverse=True)
+        begun: list[_Range] = []
+        position = 0
+        for block in blocks:
+            while waiting and waiting[-1].start < position + len(block):
+                begun.append(waiting.pop())
+            for range_ in begun:
+                part = slice(max(range_.start - position, 0), range_.end - position)
+                self._hashers[range_].update(memoryview(block)[part])
+            position += len(block)
+            begun = [range_ for range_ in begun if range_.end > position]
+            yield block
+
+    def results(self) -> list[CheckedDigest]:
+        results = []
+        for (range_, value), subject in self._subjects.items():
+            start, end, algorithm = range_
+            ok = self._hashers[range_].digest() == value
+            results.append(CheckedDigest(subject, algorithm, self._file, start, end - start, ok))
+        return results
+
+
+def _hasher(algorithm: str) -> Any:
+    import hashlib  # inspection hashes nothing, and should not pay for loading OpenSSL
+
+    if algorithm == "CRC-32":
+        return _Crc32()
+    return hashlib.new(algorithm.replace("-", "").lower(), usedforsecurity=False)
+
+
+class _Crc32:
+    """zlib's CRC, with the interface of hashlib."""
+
+    _value = 0
+
+    def update(self, data: Buffer) -> None:
+        import zlib
+
+        self._value = zlib.crc32(data, self._value)
+
+    def digest(self) -> bytes:
+        return self._value.to_bytes(4, "big")
 
 
 class _Weights(WeightTable):

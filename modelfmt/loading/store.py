@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
 
 from modelfmt.errors import UnsupportedFileError, unknown_name
+from modelfmt.loading.meter import Progress
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
@@ -32,6 +33,23 @@ class WeightFacts(NamedTuple):
     """The file of which it is a part, if any."""
     offset: int | None
     """Where it starts in that file, or 0 without one. None where it is not stored plainly."""
+
+
+class CheckedDigest(NamedTuple):
+    """A digest that a vendor's file states, and whether the bytes that it covers match it."""
+
+    subject: str
+    algorithm: str
+    file: str
+    offset: int
+    size: int
+    ok: bool
+
+    def mismatch(self) -> str:
+        return (
+            f"damaged: the {self.algorithm} of {self.subject} differs from the one that the model "
+            "states; download or copy it again"
+        )
 
 
 class WeightTable(ABC):
@@ -77,6 +95,8 @@ class Store(ABC):
     format: str
     names: Sequence[str]
     """Of its models; the first is the default."""
+    warnings: Sequence[str] = ()
+    """What its reader repaired or assumed. Opening the file has already warned of each."""
 
     @property
     def overview(self) -> Overview | None:
@@ -98,6 +118,15 @@ class Store(ABC):
     @abstractmethod
     def file_blocks(self, name: str) -> Iterator[Buffer]:
         """A file's bytes in bounded memory. Damage may be raised only after the last block."""
+
+    def check_stated_digests(
+        self, files: Collection[str | None], progress: Progress | None = None
+    ) -> list[CheckedDigest]:
+        """Check the digests that a vendor's program states for these files, or parts of them.
+
+        A container has none of these: its own digests are checked by every read.
+        """
+        return []
 
     def program(self, model: str) -> FileFacts | None:
         return next((file for file in self.files(model).values() if file.role == "program"), None)

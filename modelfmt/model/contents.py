@@ -9,8 +9,10 @@ from typing import NamedTuple
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import EMPTY
+from modelfmt.words import listed, shortened
 
 ROLES = ("other", "program", "data", "labels")
+_LONGEST_NAME_SHOWN = 80
 
 
 def role_of(name: str, otherwise: str = "data") -> str:
@@ -52,6 +54,39 @@ class Submodel(NamedTuple):
     weights: Sequence[Weight] = ()
 
 
+class Digest(NamedTuple):
+    """A checksum that a vendor's file states for a range of itself, or of a data file.
+
+    A reader only reports it. The bytes are hashed when the file is verified or copied.
+    """
+
+    subject: str
+    """What the range holds, for messages: `the weights of 'net'`."""
+    algorithm: str
+    """`CRC-32`, or an algorithm of hashlib as it is usually written: `SHA-256`, `MD5`."""
+    value: bytes
+    """A CRC has its most significant byte first."""
+    offset: int = 0
+    size: int | None = None
+    """None for all the rest of the file."""
+    file: str | None = None
+    """The data file's name; None for the program itself."""
+
+
+class Repairs:
+    """Collects what a reader repaired or assumed, as one warning for each kind of repair."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, None]] = {}
+
+    def add(self, repair: str, name: str) -> None:
+        """Record that `repair`, a clause, applies to the tensor, model or file of this name."""
+        self._names.setdefault(repair, {})[repr(shortened(name, _LONGEST_NAME_SHOWN))] = None
+
+    def warnings(self) -> list[str]:
+        return [f"{listed([*names])}: {repair}" for repair, names in self._names.items()]
+
+
 class Program(NamedTuple):
     """What a reader finds in a vendor's file."""
 
@@ -63,3 +98,5 @@ class Program(NamedTuple):
     """The least size of a data file, where it holds more than the plain weights show."""
     warnings: Sequence[str] = ()
     """What the reader repaired or assumed. Each is shown once, with the file's name."""
+    digests: Sequence[Digest] = ()
+    """Every checksum that it states for bytes as they are stored. Repeats do no harm."""

@@ -13,7 +13,15 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from modelfmt.container.integrity import check_structure
-from modelfmt.errors import ModelError, UnsupportedFileError, UsageError, naming, unknown_name, warn
+from modelfmt.errors import (
+    DamagedFileError,
+    ModelError,
+    UnsupportedFileError,
+    UsageError,
+    naming,
+    unknown_name,
+    warn,
+)
 from modelfmt.loading.container_store import ContainerStore
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.meter import Meter, Progress
@@ -65,7 +73,7 @@ def extract(
     """
     names = [names] if isinstance(names, str) else list(names)
     with open_store(file) as store, naming(store.source.name):
-        outputs = _plan(store, names, weights, metadata)
+        outputs = _plan(store, names, weights, metadata, progress)
         check_file_names(output.name for output in outputs)
         paths = [_destination(Path(folder), output.name) for output in outputs]
         if being_read := first_among(paths, store.local_paths()):
@@ -79,7 +87,9 @@ def extract(
     return Extracted(files=tuple(map(str, paths)))
 
 
-def _plan(store: Store, names: list[str], weights: bool, metadata: bool) -> list[_Output]:
+def _plan(
+    store: Store, names: list[str], weights: bool, metadata: bool, progress: Progress | None
+) -> list[_Output]:
     outputs = []
     if isinstance(store, ContainerStore):
         check_structure(store.container)
@@ -90,6 +100,7 @@ def _plan(store: Store, names: list[str], weights: bool, metadata: bool) -> list
         raise UnsupportedFileError("only a container has metadata to extract")
     if weights:
         chosen, names = _choose_weights(store, names)
+        _check_weight_files(store, chosen, progress)
         targets = _weight_file_names(store.names)
         outputs += [_safetensors(store, m, own, targets[m]) for m, own in chosen.items()]
     files = store.files()
@@ -137,6 +148,19 @@ def _choose_weights(store: Store, names: list[str]) -> tuple[dict[str, list[str]
         if plain:
             chosen[model] = plain
     return chosen, [name for name in names if name not in picks]
+
+
+def _check_weight_files(
+    store: Store, chosen: dict[str, list[str]], progress: Progress | None
+) -> None:
+    """A vendor's digest may cover more than a weight, so reading the weight does not check it."""
+    files = set()
+    for model, names in chosen.items():
+        table = store.weights(model)
+        files |= {table.facts(table.rows()[name]).file for name in names}
+    for digest in store.check_stated_digests(files, progress):
+        if not digest.ok:
+            raise DamagedFileError(digest.mismatch())
 
 
 def _weight_file_names(models: Sequence[str]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError
 from modelfmt.limits import MAX_MODELS
-from modelfmt.model.contents import Program
+from modelfmt.model.contents import Program, Repairs
 from modelfmt.wire.source import Source
 
 
@@ -22,6 +22,8 @@ class Format(NamedTuple):
     title: str
     magic: bytes | None = None
     magic_offset: int = 0
+    always_has_digests: bool = False
+    """Whether its vendor's tools state digests in every file that they write."""
 
     def module(self) -> ModuleType:
         return import_module(f"{__package__}.{self.name}")
@@ -31,7 +33,7 @@ class Format(NamedTuple):
 FORMATS = (
     Format("tflite", "TFLite", b"TFL3", 4),
     Format("rknn", "RKNN", b"RKNN\0\0\0\0"),
-    Format("bmodel", "bmodel", b"\xee\xaa\x55\xff"),
+    Format("bmodel", "bmodel", b"\xee\xaa\x55\xff", always_has_digests=True),
     # Of any version, to name the others. The zeros end a small offset, and rule out "RESNET18".
     Format("executorch", "ExecuTorch", b"\0\0ET", 2),
     Format("safetensors", "safetensors"),
@@ -62,4 +64,15 @@ def read(format_: Format, source: Source) -> Program:
         raise DamagedFileError(f"{format_.title} file is damaged: it holds no model")
     if len(program.submodels) > MAX_MODELS:
         raise UnsupportedFileError(f"it holds more than the limit of {MAX_MODELS} models")
-    return program
+    return program._replace(warnings=[*program.warnings, *_undecodable_text(program)])
+
+
+def _undecodable_text(program: Program) -> list[str]:
+    """A warning for the names and descriptions in which a reader has replaced bytes."""
+    repairs = Repairs()
+    for model, weights in program.submodels:
+        tensors = [*(model.inputs or ()), *(model.outputs or ()), *(w.tensor for w in weights)]
+        for text in [*map(str, model.info.values()), *(tensor.name for tensor in tensors)]:
+            if "\ufffd" in text:
+                repairs.add("bytes that are not UTF-8 are shown as U+FFFD", text)
+    return repairs.warnings()

@@ -20,7 +20,7 @@ from modelfmt.errors import (
     truncated,
     under,
 )
-from modelfmt.model.contents import Program, Submodel, Weight
+from modelfmt.model.contents import Program, Repairs, Submodel, Weight
 from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import memory_with_basis
 from modelfmt.model.model import Model
@@ -28,6 +28,7 @@ from modelfmt.model.tensor import Tensor
 from modelfmt.vendors.data_files import data_file_name
 from modelfmt.wire import text
 from modelfmt.wire.source import Source
+from modelfmt.words import counted
 
 DTYPES = {
     "BOOL": "BOOL", "U8": "UINT8", "I8": "INT8", "U16": "UINT16", "I16": "INT16",
@@ -40,6 +41,7 @@ DTYPES = {
 
 _LENGTH = struct.Struct("<Q")
 _LONGEST_HEADER = 100_000_000  # the format's own limit
+_LONGEST_PLAUSIBLE_HEADER = 1 << 40  # eight bytes of text, read as a length, are more
 _OPENING = re.compile(rb'\s*\{\s*("|\}|\Z)')
 _BYTES_SEEN = 1 << 16  # to tell a header or an index
 
@@ -49,8 +51,10 @@ def matches(source: Source) -> bool:
 
 
 def read(source: Source) -> Program:
+    repairs = Repairs()
     if _starts_with_header(source):
-        return _program(*_read_tensors(source))
+        tensors, metadata, trailing = _read_tensors(source)
+        return _program(tensors, metadata, [], [_trailing(trailing)] if trailing else [])
     index = _read_index(source)
     if not all(isinstance(shard, str) for shard in index["weight_map"].values()):
         raise DamagedFileError("damaged: its weight_map gives something other than file names")
@@ -61,12 +65,18 @@ def read(source: Source) -> Program:
     for shard in shards:
         with closing(source.sibling(shard)) as shard_source, naming(shard_source.name):
             _require_shard(shard_source)
-            for weight in _read_tensors(shard_source)[0]:
-                if shard_of.get(weight.tensor.name, shard) == shard:
-                    weights[weight.tensor.name] = weight._replace(file=shard)
+            tensors, _, trailing = _read_tensors(shard_source)
+        if trailing:
+            repairs.add(_trailing(trailing), shard)
+        for weight in tensors:
+            if weight.tensor.name not in shard_of:
+                repairs.add("not in the index, but listed from its shard", weight.tensor.name)
+            if shard_of.get(weight.tensor.name, shard) == shard:
+                weights[weight.tensor.name] = weight._replace(file=shard)
     if (name := min(shard_of.keys() - weights.keys(), default=None)) is not None:
         raise DamagedFileError(f"damaged: {shard_of[name]} does not hold {name!r}")
-    return _program([weights[name] for name in sorted(weights)], index.get("metadata"), shards)
+    tensors = [weights[name] for name in sorted(weights)]
+    return _program(tensors, index.get("metadata"), shards, repairs.warnings())
 
 
 def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
@@ -82,19 +92,28 @@ def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
     return _LENGTH.pack(len(header)) + header
 
 
-def _program(weights: list[Weight], metadata: Any, shards: Sequence[str] = ()) -> Program:
+def _program(
+    weights: list[Weight], metadata: Any, shards: list[str], warnings: list[str]
+) -> Program:
     model = Model(
         info={"format": "safetensors", "metadata": metadata or None},
         mem_usage=memory_with_basis(weights=(sum(weight.size for weight in weights), "computed")),
     )
-    return Program([Submodel(model, weights)], shards)
+    return Program([Submodel(model, weights)], shards, warnings=warnings)
+
+
+def _trailing(size: int) -> str:
+    return (
+        f"found {counted(size, 'byte')} after the last tensor, which modelfmt ignores; "
+        "the safetensors library refuses such a file"
+    )
 
 
 def _starts_with_header(source: Source) -> bool:
     if source.size <= _LENGTH.size:
         return False
     (length,) = _LENGTH.unpack(source.read(0, _LENGTH.size))
-    if not 2 <= length <= _LONGEST_HEADER:
+    if not 2 <= length <= _LONGEST_PLAUSIBLE_HEADER:
         return False
     head = source.read(_LENGTH.size, min(length, _BYTES_SEEN, source.size - _LENGTH.size))
     return _OPENING.match(head) is not None
@@ -130,9 +149,17 @@ def _require_shard(shard: Source) -> None:
     raise UnsupportedFileError("this shard is not safetensors, and no other kind is read")
 
 
-def _read_tensors(source: Source) -> tuple[list[Weight], Any]:
-    """One file's tensors, sorted by name as the format's own library lists them, and metadata."""
+def _read_tensors(source: Source) -> tuple[list[Weight], Any, int]:
+    """One file's tensors, its metadata, and how many bytes follow the last tensor.
+
+    The tensors are sorted by name, as the format's own library lists them.
+    """
     (length,) = _LENGTH.unpack(source.read(0, _LENGTH.size))
+    if length > _LONGEST_HEADER:
+        raise UnsupportedFileError(
+            f"its safetensors header of {length:,} bytes is over the format's limit "
+            f"of {_LONGEST_HEADER:,}"
+        )
     header = text.parse_json(text.decode(source.read(_LENGTH.size, length)))
     metadata = header.pop("__metadata__", None)
     end = start = _LENGTH.size + length
@@ -144,9 +171,12 @@ def _read_tensors(source: Source) -> tuple[list[Weight], Any]:
         end += weight.size
     if source.size < end:
         raise truncated(source.size, end)
-    if source.size > end:
-        raise DamagedFileError(f"damaged: found {source.size} bytes, expected {end}")
-    return weights, metadata
+    if trailing := source.size - end:
+        # A copy in text mode also makes a file longer, by a carriage return before each line feed.
+        sample = source.read(start, min(end - start, _BYTES_SEEN))
+        if sample.count(b"\n") == sample.count(b"\r\n") >= min(trailing, 3):
+            raise DamagedFileError(f"damaged: found {source.size} bytes, expected {end}")
+    return weights, metadata, trailing
 
 
 def _weight(name: str, entry: Any, data_start: int) -> Weight:

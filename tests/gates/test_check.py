@@ -219,6 +219,8 @@ def test_the_command(tmp_path):
                 "file": str(good),
                 "ok": False,
                 "checked": "every byte",
+                "digests": [],
+                "summary": "every byte was checked",
                 "problems": [],
                 "failures": [failure],
                 "warnings": [],

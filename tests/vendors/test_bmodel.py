@@ -166,3 +166,33 @@ def test_one_tensor_cannot_stand_for_millions():
     stage = bmodel.stage(payload, [tensor("x", [1])] * 1000)
     with pytest.raises(DamagedFileError, match="far more than its size"):
         program(bmodel.file(payload, [bmodel.net("net", [stage] * 1000)]))
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(12, "FLOAT8_E5M2"), (13, "FLOAT8_E4M3FN")])
+def test_an_eight_bit_float_has_its_name_and_a_stride(code, dtype):
+    [found] = model(of_one_stage([tensor("x", [2, 3]) | {1: scalar("I", code)}])).inputs
+    assert (found.dtype, found.stride) == (dtype, (3, 1))
+
+
+def _with_coefficients(slots):
+    payload = bmodel.Payload()
+    stage = bmodel.stage(payload, slots={4: payload.coefficients() | slots})
+    return bmodel.file(payload, [bmodel.net("net", [stage])])
+
+
+REPAIRED = {
+    "'a' and 'b': the scale": of_one_stage([tensor(n, [1], "INT8", scale=0.0) for n in "ab"]),
+    "'x#1': the name": of_one_stage([tensor("x", [1]), tensor("x", [2])]),
+    "'net': the check code": _with_coefficients({1: b"short"}),
+    "'net': the weights are assumed": _with_coefficients({4: scalar("i", 1)}),
+}
+
+
+@pytest.mark.parametrize("opening", REPAIRED)
+def test_each_kind_of_repair_gives_one_warning(opening):
+    [warning] = program(REPAIRED[opening]).warnings
+    assert warning.startswith(opening)
+
+
+def test_sound_files_give_no_warning():
+    assert not any(program(data).warnings for data in bmodel.samples().values())

@@ -384,3 +384,178 @@ def test_the_corpus_agrees_with_onnx_and_onnxruntime():
 def test_a_file_is_found_by_content_and_its_report_passes_the_schema(tmp_path, name):
     (tmp_path / "m").write_bytes(SAMPLES[name])
     assert report(tmp_path / "m", "--all", "--weights")["info"]["format"] == "onnx"
+
+
+def _apart(name="k"):
+    return builder.external(name, np.float32([1, 2]), location="k.bin", offset=8)
+
+
+def _sparse_apart():
+    return helper.make_sparse_tensor(_apart(), numpy_helper.from_array(np.int64([0, 3])), [4])
+
+
+def _graph_apart():
+    return builder.graph([], [], [info("k", FLOAT, [2])], {"k": _apart()})
+
+
+def _context_apart(name="k.bin"):
+    return node("EPContext", [], ["c"], domain="com.microsoft", embed_mode=0, ep_cache_context=name)
+
+
+ATTRIBUTES_APART = {
+    "tensor": _apart(),
+    "tensors": [_apart()],
+    "sparse": _sparse_apart(),
+    "sparses": [_sparse_apart()],
+    "graph": _graph_apart(),
+    "graphs": [_graph_apart()],
+}
+
+
+def _assert_travels_with_its_file(built, folder, needed=16):
+    path, data = folder / "m.onnx", folder / "k.bin"
+    path.write_bytes(built.SerializeToString())
+    data.write_bytes(bytes(needed))
+    assert modelfmt.pack(path, folder / "packed").files == ("m.onnx", "k.bin")
+    assert modelfmt.verify(path).ok
+    data.write_bytes(bytes(needed - 1))
+    assert "truncated" in modelfmt.verify(path).problems[0]
+
+
+@pytest.mark.parametrize("value", ATTRIBUTES_APART.values(), ids=ATTRIBUTES_APART)
+@pytest.mark.parametrize("place", ["node", "function", "default", "initialization", "algorithm"])
+def test_a_data_file_is_found_wherever_an_attribute_can_stand(tmp_path, place, value):
+    built, holder = builder.holding(), node("Custom", [], ["out"], domain="other", setting=value)
+    if place == "node":
+        built.graph.node.append(holder)
+    elif place == "function":
+        built.functions.add(name="F", node=[holder])
+    elif place == "default":
+        built.functions.add(name="F", attribute_proto=holder.attribute)
+    else:
+        built.training_info.add(**{place: builder.graph([holder], [], [])})
+    _assert_travels_with_its_file(built, tmp_path)
+
+
+def test_a_compiled_program_is_found_in_a_function_and_may_not_be_empty(tmp_path):
+    built = builder.holding()
+    built.functions.add(name="F", node=[_context_apart()])
+    _assert_travels_with_its_file(built, tmp_path, needed=1)
+
+
+def test_openvinos_weights_travel_with_the_graph_that_a_context_names():
+    built = builder.model([_context_apart("ir/net.xml")], [], [])
+    assert ONNX.program(built).data_files == ["ir/net.xml", "ir/net.bin"]
+
+
+def test_a_data_file_reaches_at_least_to_a_tensor_of_unknown_size(tmp_path):
+    tensor = _apart()
+    tensor.data_type = 99
+    _assert_travels_with_its_file(builder.holding(tensor), tmp_path, needed=8)
+
+
+def test_what_only_training_loads_is_not_counted_as_weights():
+    built = builder.holding()
+    built.training_info.add(algorithm=_graph_apart())
+    assert (ONNX.weights(built), ONNX.model(built).mem_usage.weights) == ({}, 0)
+
+
+def test_a_function_whose_default_lies_apart_is_extracted_whole(tmp_path):
+    constant = node("Constant", [], ["k"])
+    constant.attribute.add(name="value", ref_attr_name="k", type=onnx.AttributeProto.TENSOR)
+    body, opsets = [constant, node("Add", ["x", "k"], ["y"])], [helper.make_opsetid("", 21)]
+    default = helper.make_attribute("k", _apart())
+    io = [info("x", FLOAT, [2])], [info("y", FLOAT, [2])]
+    built = builder.model([node("F", ["x"], ["y"], domain="f")], *io)
+    built.opset_import.add(domain="f", version=1)
+    built.functions.append(
+        helper.make_function("f", "F", ["x"], ["y"], body, opsets, [], [default])
+    )
+    (tmp_path / "m.onnx").write_bytes(built.SerializeToString())
+    (tmp_path / "k.bin").write_bytes(np.float32([0, 0, 1, 2]).tobytes())
+    modelfmt.pack(tmp_path / "m.onnx", tmp_path / "packed")
+    modelfmt.extract(tmp_path / "packed", tmp_path / "out")
+    session = onnxruntime.InferenceSession(tmp_path / "out/m.onnx")
+    assert session.run(None, {"x": np.float32([10, 20])})[0].tolist() == [11, 22]
+
+
+@pytest.mark.parametrize(
+    "literal",
+    [
+        {"value_int": 3},
+        {"value_ints": [4, 300, -1]},
+        {"value_float": 0.5},
+        {"value_floats": [0.5, 2.0]},
+        {"value_string": "a"},
+        {"value_strings": ["a", "bc"]},
+    ],
+    ids=str,
+)
+def test_a_literal_constant_takes_no_workspace_and_has_the_shape_that_onnx_infers(literal):
+    constant = node("Constant", [], ["k"], **literal)
+    inner = builder.model([constant, node("Shape", ["k"], ["y"])], [], [info("y", 7, [1])])
+    assert ONNX.model(inner).mem_usage.workspace == (0,)
+    bare = builder.model([constant], [], [helper.make_empty_tensor_value_info("k")])
+    inferred = onnx.shape_inference.infer_shapes(bare).graph.output[0].type.tensor_type
+    [output] = ONNX.model(bare).outputs
+    assert output.dtype == ONNX_DTYPES[inferred.elem_type]
+    assert list(output.shape) == [dimension.dim_value for dimension in inferred.shape.dim]
+
+
+def _annotated(scale, **parameters):
+    io = [info("x", UINT8, [2])], [info("y", UINT8, [2])]
+    built = builder.model([node("Identity", ["x"], ["y"])], *io, {"s": scale, "z": np.uint8(3)})
+    annotation = built.graph.quantization_annotation.add(tensor_name="x")
+    for key, value in {"SCALE_TENSOR": "s", "ZERO_POINT_TENSOR": "z", **parameters}.items():
+        annotation.quant_parameter_tensor_names.add(key=key, value=value)
+    return built
+
+
+def test_an_annotation_gives_quantization_but_no_axis():
+    model = ONNX.model(_annotated(np.float32(0.5)))
+    assert model.inputs[0].quant == Quant(dtype="UINT8", scale=[0.5], zero_point=[3])
+    assert model.quant_info["x"] == model.quant_info["y"]
+    several = ONNX.model(_annotated(np.float32([0.5, 2]))).quant_info["x"]
+    assert (several.scale, several.axis, several.scale_from) == (None, None, "s")
+
+
+def _read_with_scales(first, second):
+    nodes = [node("DequantizeLinear", ["q", name], [f"by_{name}"]) for name in "ab"]
+    constants = {"a": np.float32(first), "b": np.float32(second)}
+    return builder.model(nodes, [info("q", INT8, [2])], [], constants)
+
+
+def _defined_twice():
+    built = builder.holding(_apart())
+    built.graph.initializer.append(numpy_helper.from_array(np.float32([1]), "k"))
+    return built
+
+
+REPAIRED = {
+    "axis": builder.dequantizing(np.int8([1, 2]), np.float32([1, 2]), axis=1),
+    "not finite": builder.dequantizing(np.int8([1, 2]), np.float32("nan")),
+    "zero points": builder.dequantizing(
+        np.int8([[1, 2]]), np.float32([1, 2]), np.int8([1, 2, 3]), axis=1
+    ),
+    "several ways": _read_with_scales(1, 2),
+    "missing tensor": _annotated(np.float32(0.5), ZERO_POINT_TENSOR="gone"),
+    "more than once": _defined_twice(),
+    "below -1": builder.model([], [info(name, FLOAT, [-2]) for name in "abcdefgh"], []),
+    "backslashes": builder.holding(builder.external("k", np.float32([1]), location="a\\b")),
+    "not UTF-8": builder.convnet().SerializeToString().replace(b"builder", b"bui\xffder"),
+}
+
+
+@pytest.mark.parametrize("words", REPAIRED)
+def test_each_kind_of_repair_gives_one_warning(words):
+    [warning] = ONNX.program(REPAIRED[words]).warnings
+    assert words in warning
+
+
+def test_sound_files_give_no_warning():
+    sound = [*SAMPLES.values(), _read_with_scales(2, 2)]
+    assert [warning for built in sound for warning in ONNX.program(built).warnings] == []
+
+
+def test_the_file_of_a_definition_that_is_replaced_is_still_needed():
+    assert ONNX.program(_defined_twice()).data_file_sizes == {"k.bin": 16}

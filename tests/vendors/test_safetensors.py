@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import modelfmt
 from modelfmt.model.dtypes import BITS
 from modelfmt.vendors.safetensors import DTYPES
-from tests.support import assert_refused, readmodel, report, shared
+from tests.support import assert_refused, modelfmt_cli, readmodel, report, shared
 from tests.vendors.builders.safetensors import by_hand, samples
 
 
@@ -103,7 +103,6 @@ def test_a_cut_missing_or_outside_shard_is_named(index, tmp_path):
     [
         {"dtype": "U8", "shape": [3], "data_offsets": [0, 4]},
         {"dtype": "U8", "shape": [3], "data_offsets": [1, 4]},
-        {"dtype": "U8", "shape": [3], "data_offsets": [0, 3]},
         {"dtype": "U8", "shape": [-1], "data_offsets": [0, 4]},
         {"dtype": "U8", "shape": ["4"], "data_offsets": [0, 4]},
         {"dtype": "U8", "shape": [4]},
@@ -116,3 +115,42 @@ def test_what_the_library_refuses_is_refused(entry):
         safetensors.deserialize(data)
     with pytest.raises(modelfmt.DamagedFileError, match="safetensors file is damaged"):
         modelfmt.open(data)
+
+
+@pytest.mark.parametrize("flags", [[], ["--compress"]])
+def test_bytes_after_the_last_tensor_get_a_warning_and_are_packed(tmp_path, flags):
+    path, array = tmp_path / "m.safetensors", np.arange(6, dtype=np.float32).reshape(2, 3)
+    save_file({"w": array}, path)
+    path.write_bytes(data := path.read_bytes() + b"signed\r\nby\r\nsomeone\r\n")
+    with pytest.warns(modelfmt.ModelWarning, match="21 bytes after the last tensor"):
+        np.testing.assert_array_equal(modelfmt.open(data).weights()["w"], array, strict=True)
+    outcome = modelfmt_cli("pack", path, "-o", tmp_path / "m", *flags)
+    assert (outcome.code, outcome.stderr.count("warning")) == (0, 1)
+    with modelfmt.open(tmp_path / "m") as file:
+        assert file.files()[path.name].read() == data
+
+
+@pytest.mark.parametrize("line_feeds", [1, 2, 50])
+def test_a_copy_in_text_mode_is_not_taken_for_trailing_bytes(line_feeds):
+    size = 4 * line_feeds
+    entry = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    with pytest.raises(modelfmt.DamagedFileError):
+        modelfmt.open(by_hand({"w": entry}, b"\0\n\1\2" * line_feeds).replace(b"\n", b"\r\n"))
+
+
+def test_what_is_odd_about_a_shard_gets_a_warning_that_names_it(index, tmp_path):
+    shard = tmp_path / "one.safetensors"
+    save_file({"z": np.arange(3.0), "extra": np.arange(1)}, shard)
+    shard.write_bytes(shard.read_bytes() + b"!")
+    trailing, unlisted = modelfmt_cli("verify", index, "--json").json["warnings"]
+    assert trailing.startswith("'one.safetensors': found 1 byte after the last tensor")
+    assert unlisted.startswith("'extra': not in the index")
+
+
+@pytest.mark.parametrize("length", [100_000_001, 5 << 32])
+def test_a_header_over_the_limit_is_named(tmp_path, length):
+    data = struct.pack("<Q", length) + b'{"w":{"dtype":"U8"'
+    with pytest.raises(safetensors.SafetensorError, match="too large"):
+        safetensors.deserialize(data)
+    (tmp_path / "m").write_bytes(data)
+    assert_refused(readmodel(tmp_path / "m"), "safetensors header", f"{length:,}", "100,000,000")

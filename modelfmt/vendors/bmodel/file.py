@@ -11,7 +11,7 @@ from typing import Any
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, truncated, under
 from modelfmt.limits import MAX_RANK
 from modelfmt.model import dtypes
-from modelfmt.model.contents import Program, Submodel, Weight, blob_weight
+from modelfmt.model.contents import Digest, Program, Repairs, Submodel, Weight, blob_weight
 from modelfmt.model.memory import MemUsage, memory_with_basis
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
@@ -25,6 +25,7 @@ from modelfmt.wire.source import Extent, Source
 _HEADER = struct.Struct("<4xIIQ44s")
 _WRAP = 1 << 32  # older compilers keep only the low half of the payload's length
 _STAGING_BYTES_PER_ELEMENT = 4
+_SHA256_BYTES = 32
 
 
 def read(source: Source) -> Program:
@@ -48,6 +49,8 @@ class _File:
         self._reached = self._payload.offset
         self._flatbuffer = FlatBuffer(source.data(), Extent(start, length))
         self._root = self._flatbuffer.root()
+        self._digests: list[Digest] = []
+        self._repairs = Repairs()
 
     def program(self) -> Program:
         stages = []
@@ -60,7 +63,7 @@ class _File:
             for index, stage in enumerate(net.tables(schema.Net.STAGES)):
                 name = net.text(schema.Net.NAME) or DEFAULT_NAME
                 stages.append((f"{name}#{index}" if index else name, net, stage))
-        names = unique_names([name for name, _, _ in stages])
+        names = self._unique([name for name, _, _ in stages])
         submodels = [
             self._submodel(name, net, stage)
             for name, (_, net, stage) in zip(names, stages, strict=True)
@@ -68,18 +71,26 @@ class _File:
         if module := self._root.table(schema.Model.KERNEL_MODULE):
             self._extents([module.struct(schema.KernelModule.PAYLOAD, "QQ")])
         self._require_whole_payload()
-        return Program(submodels)
+        return Program(submodels, warnings=self._repairs.warnings(), digests=self._digests)
+
+    def _unique(self, names: Sequence[str | None]) -> list[str]:
+        unique = unique_names(names)
+        for name, stated in zip(unique, names, strict=True):
+            if name != stated:
+                self._repairs.add("the name is missing or repeated, so a number was added", name)
+        return unique
 
     def _submodel(self, name: str, net: Table, stage: Table) -> Submodel:
         input_count = len(stage.tables(schema.Stage.INPUTS))
         tables = [*stage.tables(schema.Stage.INPUTS), *stage.tables(schema.Stage.OUTPUTS)]
         self._flatbuffer.charge(TENSOR_COST * (1 + len(tables)))
-        names = unique_names([table.text(schema.Tensor.NAME) for table in tables])
+        names = self._unique([table.text(schema.Tensor.NAME) for table in tables])
         tensors = [
-            _tensor(tensor_name, table, stage, is_input=index < input_count)
+            _tensor(tensor_name, table, stage, self._repairs, is_input=index < input_count)
             for index, (tensor_name, table) in enumerate(zip(names, tables, strict=True))
         ]
-        weights, weight_bytes = self._weights(stage)
+        weights, weight_bytes = self._weights(name, stage)
+        self._add_cpu_digests(stage)
         cascade = net.table(schema.Net.CASCADE)
         model = Model(
             name=name,
@@ -92,7 +103,7 @@ class _File:
         )
         return Submodel(model, weights)
 
-    def _weights(self, stage: Table) -> tuple[list[Weight], int]:
+    def _weights(self, name: str, stage: Table) -> tuple[list[Weight], int]:
         """The stage's one blob, if it has any, and the bytes that it takes once loaded."""
         table = stage.table(schema.Stage.COEFFICIENTS)
         extents = self._extents([table.struct(schema.Coefficients.PAYLOAD, "QQ")]) if table else []
@@ -100,9 +111,32 @@ class _File:
             return [], 0
         [(offset, size)] = extents
         if not table.integer(schema.Coefficients.ENCRYPTION, "i"):
+            sha256 = table.blob(schema.Coefficients.SHA256)
+            self._add_digest("weights of", name, sha256, Extent(offset, size))
             return [blob_weight("coefficients", size, offset)], size
+        # Encrypting leaves the digest as it was, that of the plain bytes, so it cannot be checked.
         decrypted = table.integer(schema.Coefficients.DECRYPTED_BYTES, "Q")
+        if not decrypted:
+            self._repairs.add("the weights are assumed to keep their size when decrypted", name)
         return [blob_weight("coefficients", size, None)], decrypted or size
+
+    def _add_cpu_digests(self, stage: Table) -> None:
+        """The constants of layers that run on the host lie apart from the stage's weights."""
+        subnets = stage.tables(schema.Stage.SUBNETS)
+        for layer in (layer for s in subnets for layer in s.tables(schema.Subnet.CPU_LAYERS)):
+            for table in layer.tables(schema.CpuLayer.CONSTANTS):
+                name = table.text(schema.CpuConstant.NAME) or ""
+                sha256 = table.blob(schema.CpuConstant.SHA256)
+                for extent in self._extents([table.struct(schema.CpuConstant.PAYLOAD, "QQ")]):
+                    self._add_digest("CPU constant", name, sha256, extent)
+
+    def _add_digest(self, kind: str, name: str, sha256: bytes, extent: Extent) -> None:
+        if not any(sha256):  # absent, or never filled in
+            return
+        if len(sha256) == _SHA256_BYTES:
+            self._digests.append(Digest(f"the {kind} {name!r}", "SHA-256", sha256, *extent))
+        else:
+            self._repairs.add("the check code is not a SHA-256, and is ignored", name)
 
     def _info(self, stage: Table, cascade: Table | None) -> dict[str, Any]:
         version = self._root.text(schema.Model.VERSION) or ""
@@ -178,7 +212,7 @@ class _File:
         raise truncated(self._size, expected)
 
 
-def _tensor(name: str, table: Table, stage: Table, *, is_input: bool) -> Tensor:
+def _tensor(name: str, table: Table, stage: Table, repairs: Repairs, *, is_input: bool) -> Tensor:
     dtype = schema.dtype_name(table.integer(schema.Tensor.DTYPE, "I"))
     shapes = [
         shape.numbers(schema.Tensor.DIMENSIONS, "Q") for shape in table.tables(schema.Tensor.SHAPES)
@@ -187,6 +221,9 @@ def _tensor(name: str, table: Table, stage: Table, *, is_input: bool) -> Tensor:
         raise DamagedFileError(f"damaged: {name!r} has no plausible rank")
     largest = [max(lengths) for lengths in zip(*shapes, strict=True)]
     varying = _varying_axes(stage, len(largest), is_input=is_input)
+    quant = _quant(table, dtype, is_input=is_input)
+    if quant and quant.scale is None:
+        repairs.add("the scale is zero or not finite, and is left out", name)
     with under(name):
         tensor = Tensor(
             name=name,
@@ -195,7 +232,7 @@ def _tensor(name: str, table: Table, stage: Table, *, is_input: bool) -> Tensor:
             upper_bound=largest if varying else None,
             format=schema.format_name(table.integer(schema.Tensor.STORE_MODE, "i")),
             allocated_size=table.integer(schema.Tensor.ALLOCATED_BYTES, "Q") or None,
-            quant=_quant(table, dtype, is_input=is_input),
+            quant=quant,
         )
         return with_packed_stride(tensor)
 

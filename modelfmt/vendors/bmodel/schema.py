@@ -2,7 +2,8 @@
 
 _DTYPES = {
     0: "FLOAT32", 1: "FLOAT16", 2: "INT8", 3: "UINT8", 4: "INT16", 5: "UINT16", 6: "INT32",
-    7: "UINT32", 8: "BFLOAT16", 9: "INT4", 10: "UINT4",
+    7: "UINT32", 8: "BFLOAT16", 9: "INT4", 10: "UINT4", 12: "FLOAT8_E5M2",
+    13: "FLOAT8_E4M3FN",
 }  # fmt: skip
 _STORE_MODES = {0: "FMT_ND", 1: "FMT_2N", 2: "FMT_4N"}
 
@@ -38,11 +39,19 @@ class Stage:
 
 
 class Coefficients:
-    PAYLOAD, ENCRYPTION, DECRYPTED_BYTES = 2, 4, 5
+    SHA256, PAYLOAD, ENCRYPTION, DECRYPTED_BYTES = 1, 2, 4, 5
 
 
 class Subnet:
-    GROUPS, IS_DYNAMIC, INTERPRETED_WORDS, CORES = 1, 5, 7, 14
+    GROUPS, CPU_LAYERS, IS_DYNAMIC, INTERPRETED_WORDS, CORES = 1, 2, 5, 7, 14
+
+
+class CpuLayer:
+    CONSTANTS = 2
+
+
+class CpuConstant:
+    NAME, PAYLOAD, SHA256 = range(3)
 
 
 class Core:

@@ -25,6 +25,14 @@ _TYPED_FIELDS = {
     "UINT32": (schema.Tensor.UINT64S, VARINT), "UINT64": (schema.Tensor.UINT64S, VARINT),
     "INT64": (schema.Tensor.INT64S, VARINT), "STRING": (schema.Tensor.STRINGS, DELIMITED),
 }  # fmt: skip
+_LITERALS = {
+    "value_float": ("FLOAT32", schema.Attribute.FLOAT, FIXED32),
+    "value_floats": ("FLOAT32", schema.Attribute.FLOATS, FIXED32),
+    "value_int": ("INT64", schema.Attribute.INT, VARINT),
+    "value_ints": ("INT64", schema.Attribute.INTS, VARINT),
+    "value_string": ("STRING", schema.Attribute.STRING, DELIMITED),
+    "value_strings": ("STRING", schema.Attribute.STRINGS, DELIMITED),
+}
 _STRUCT_CODES = {
     "FLOAT16": "e", "FLOAT32": "f", "FLOAT64": "d", "INT8": "b", "UINT8": "B", "INT16": "h",
     "UINT16": "H", "INT32": "i", "UINT32": "I", "INT64": "q",
@@ -39,6 +47,14 @@ class Listed(NamedTuple):
     wire_type: int
 
 
+class External(NamedTuple):
+    """What a tensor states about its bytes in a data file."""
+
+    location: str
+    offset: int
+    checksum: str
+
+
 class Constant(NamedTuple):
     dtype: str | None
     shape: Sequence[int]
@@ -47,6 +63,7 @@ class Constant(NamedTuple):
     offset: int | None = None
     file: str | None = None
     listed: Listed | None = None
+    external: External | None = None
 
 
 def entries(message: Message, field: int) -> dict[str, str]:
@@ -85,16 +102,19 @@ def sparse_constant(sparse: Message) -> tuple[Constant, list[Constant]]:
 
 
 def literal_constant(attribute: Message) -> Constant | None:
-    """A Constant node's `value_floats`, `value_float` or `value_int`."""
-    if count := sum(run.size // 4 for run in attribute.extents(schema.Attribute.FLOATS, FIXED32)):
-        return _listed("FLOAT32", [count], Listed(attribute, schema.Attribute.FLOATS, FIXED32))
-    for dtype, field, wire_type in (
-        ("FLOAT32", schema.Attribute.FLOAT, FIXED32),
-        ("INT64", schema.Attribute.INT, VARINT),
-    ):
-        if attribute.has(field, wire_type):
-            return _listed(dtype, (), Listed(attribute, field, wire_type))
-    return None
+    """A Constant node's number or string, or its list of them."""
+    name = attribute.text(schema.Attribute.NAME)
+    if name not in _LITERALS or attribute.text(schema.Attribute.REFERENCE):
+        return None
+    dtype, field, wire_type = _LITERALS[name]
+    if not name.endswith("s"):
+        shape: tuple[int, ...] = ()
+    elif wire_type == FIXED32:
+        shape = (sum(run.size // 4 for run in attribute.extents(field, FIXED32)),)
+    else:
+        items = attribute.integers(field) if wire_type == VARINT else attribute.extents(field)
+        shape = (sum(1 for _ in items),)
+    return _listed(dtype, shape, Listed(attribute, field, wire_type))
 
 
 def listed_elements(constant: Constant, listed: Listed) -> Sequence[Any] | None:
@@ -158,12 +178,15 @@ def _listed(dtype: str | None, shape: Sequence[int], listed: Listed) -> Constant
 
 def _external(tensor: Message, dtype: str | None, shape: Sequence[int]) -> Constant:
     place = entries(tensor, schema.Tensor.EXTERNAL_DATA)
-    file = data_file_name(place.get("location", ""))
+    location = place.get("location", "")
+    file = data_file_name(location)
     offset, length = (_whole_number(place.get(key) or "0") for key in ("offset", "length"))
     size = length or dense_bytes(dtype, shape)
     if offset + (size or 0) > MAX_INT64:
         raise DamagedFileError(f"damaged: it refers to {size} bytes at {offset} of {file!r}")
-    return Constant(dtype, shape, size or 0, None if size is None else offset, file)
+    external = External(location, offset, place.get("checksum", ""))
+    start = None if size is None else offset
+    return Constant(dtype, shape, size or 0, start, file, external=external)
 
 
 def _whole_number(text: str) -> int:

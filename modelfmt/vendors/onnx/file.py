@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from modelfmt.errors import member, truncated, under
-from modelfmt.model.contents import Program, Submodel, Weight
+from modelfmt.model.contents import Digest, Program, Repairs, Submodel, Weight
 from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import MemUsage, memory_with_basis, total_bytes
 from modelfmt.model.model import Model
@@ -15,7 +17,7 @@ from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, with_packed_stride
 from modelfmt.vendors.data_files import data_file_name
 from modelfmt.vendors.onnx import schema
-from modelfmt.vendors.onnx.constants import entries
+from modelfmt.vendors.onnx.constants import Constant, entries
 from modelfmt.vendors.onnx.graph import Graph, Node, Value
 from modelfmt.vendors.onnx.quantization import quantization
 from modelfmt.wire.protobuf import Message
@@ -28,17 +30,16 @@ def read(source: Source) -> Program:
     root = Message(source.data())
     _require_whole(root, source.size)
     body = root.message(schema.Model.GRAPH)
-    main = Graph.of(body)
+    repairs = Repairs()
+    main = Graph.of(body, repairs)
     graphs = main.family()
-    functions = [Graph.of_function(function) for function in root.messages(schema.Model.FUNCTIONS)]
+    functions = [Graph.of_function(f, repairs) for f in root.messages(schema.Model.FUNCTIONS)]
     everything = graphs + [graph for function in functions for graph in function.family()]
     values = [value for graph in everything for value in graph.values]
     _make_names_unique(values, first={*main.inputs, *main.outputs})
 
-    nodes = [node for graph in graphs for node in graph.nodes]
-    # A compiler for an NPU leaves such a node in place of the graph that it has compiled.
-    contexts = [node for node in nodes if node.op == "EPContext"]
-    quants = quantization(source, nodes)
+    contexts = _contexts(everything)
+    quants = quantization(source, graphs, repairs)
     weights = [
         Weight(Tensor(name=v.name, dtype=v.dtype, shape=v.shape), held.size, held.offset, held.file)
         for v in values
@@ -52,8 +53,9 @@ def read(source: Source) -> Program:
         quant_info={value.name: quant for value, quant in quants.items()},
         mem_usage=_memory(source.size, graphs, weights, is_opaque=bool(contexts)),
     )
-    files = [weight.file for weight in weights if weight.file] + _context_files(contexts)
-    return Program([Submodel(model, weights)], list(dict.fromkeys(files)))
+    # Inference does not load the graphs for training, but the file is not whole without theirs.
+    sizes, digests = _data_files([*everything, *_training_graphs(root, repairs)], repairs)
+    return Program([Submodel(model, weights)], list(sizes), sizes, repairs.warnings(), digests)
 
 
 def _require_whole(root: Message, size: int) -> None:
@@ -98,10 +100,57 @@ def _target_info(contexts: Sequence[Node]) -> dict[str, str | None]:
     return {key: contexts[0].text(name) or None for key, name in attributes.items() if contexts}
 
 
-def _context_files(contexts: Sequence[Node]) -> list[str]:
-    """A compiled program lies in its node, or in a file that the node names."""
-    apart = [node for node in contexts if node.integer("embed_mode", 1) == 0]
-    return [data_file_name(name) for node in apart if (name := node.text("ep_cache_context"))]
+def _contexts(graphs: Iterable[Graph]) -> list[Node]:
+    """A compiler for an NPU leaves such a node in place of the graph that it has compiled."""
+    return [node for graph in graphs for node in graph.nodes if node.op == "EPContext"]
+
+
+def _training_graphs(root: Message, repairs: Repairs) -> Iterator[Graph]:
+    for training in root.messages(schema.Model.TRAINING):
+        for field in schema.Training.GRAPHS:
+            yield from Graph.of(training.message(field), repairs).family()
+
+
+def _data_files(graphs: Sequence[Graph], repairs: Repairs) -> tuple[dict[str, int], list[Digest]]:
+    """The least size of each file that the graphs refer to, and the digests stated for them."""
+    sizes: dict[str, int] = {}
+    checksums: dict[str, list[tuple[str, Constant, bytes]]] = defaultdict(list)
+
+    def require(location: str, size: int) -> None:
+        file = data_file_name(location)
+        sizes[file] = max(sizes.get(file, 0), size)
+        if "\\" in location:
+            repairs.add("the path has backslashes, which are read as slashes", file)
+
+    for value in (value for graph in graphs for value in graph.values):
+        if (constant := value.constant) and constant.file and constant.external:
+            location, offset, checksum = constant.external
+            require(location, offset + constant.size)
+            if re.fullmatch("[0-9A-Fa-f]{40}", checksum):
+                checksums[constant.file].append((value.name, constant, bytes.fromhex(checksum)))
+            elif checksum:
+                repairs.add("the checksum is not a SHA-1, and is ignored", value.name)
+    # A compiled program lies in its node, or in a file that the node names.
+    for node in _contexts(graphs):
+        if node.integer("embed_mode", 1) == 0 and (location := node.text("ep_cache_context")):
+            require(location, 1)
+            if location.endswith(".xml"):  # OpenVINO's IR, whose weights lie beside it
+                require(location.removesuffix(".xml") + ".bin", 0)
+    return sizes, [d for file, stated in checksums.items() for d in _digests(file, stated, repairs)]
+
+
+def _digests(
+    file: str, stated: Sequence[tuple[str, Constant, bytes]], repairs: Repairs
+) -> list[Digest]:
+    """onnx.proto defines a tensor's checksum as the SHA-1 of its whole data file."""
+    values = {value for _, _, value in stated}
+    if len(values) == 1:
+        return [Digest(f"data file {file!r}", "SHA-1", values.pop(), file=file)]
+    repairs.add("its tensors state different checksums, so each is taken as the tensor's own", file)
+    return [
+        Digest(f"weight {name!r} in {file!r}", "SHA-1", value, held.offset or 0, held.size, file)
+        for name, held, value in stated
+    ]
 
 
 def _io_tensors(values: Sequence[Value], quants: Mapping[Value, Quant]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_NESTING, MAX_RANK
+from modelfmt.model.contents import Repairs
 from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import peak_live_bytes
 from modelfmt.vendors.onnx import constants, schema
@@ -64,8 +65,17 @@ class Node(NamedTuple):
         return attribute.text(schema.Attribute.STRING) if attribute else ""
 
 
+class Annotation(NamedTuple):
+    """Quantization that a graph states for a tensor, apart from any operator."""
+
+    tensor: Value
+    scale: Value
+    zero_point: Value | None
+
+
 class Graph:
-    def __init__(self, parent: Graph | None = None) -> None:
+    def __init__(self, repairs: Repairs, parent: Graph | None = None) -> None:
+        self._repairs = repairs
         self._scopes: list[Graph] = [self, *(parent._scopes if parent else ())]
         if len(self._scopes) > MAX_NESTING:
             raise UnsupportedFileError(f"its graphs nest deeper than the limit of {MAX_NESTING}")
@@ -75,11 +85,12 @@ class Graph:
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.nodes: list[Node] = []
+        self.annotations: list[Annotation] = []
         self.children: list[Graph] = []
 
     @classmethod
-    def of(cls, message: Message, parent: Graph | None = None) -> Graph:
-        graph = cls(parent)
+    def of(cls, message: Message, repairs: Repairs, parent: Graph | None = None) -> Graph:
+        graph = cls(repairs, parent)
         for tensor in message.messages(schema.Graph.INITIALIZERS):
             name = tensor.text(schema.Tensor.NAME)
             graph._hold(graph._own(name), constants.dense_constant(tensor))
@@ -92,12 +103,17 @@ class Graph:
         graph._add_nodes(message.messages(schema.Graph.NODES))
         graph.outputs = graph._declare(message, schema.Graph.OUTPUTS)
         graph._declare(message, schema.Graph.VALUE_INFO)
+        for annotation in message.messages(schema.Graph.ANNOTATIONS):
+            graph._annotate(annotation)
         return graph
 
     @classmethod
-    def of_function(cls, message: Message) -> Graph:
-        graph = cls()
+    def of_function(cls, message: Message, repairs: Repairs) -> Graph:
+        graph = cls(repairs)
         graph._add_nodes(message.messages(schema.Function.NODES))
+        graph._steps.append([])  # for the operands of a default that is a graph
+        for default in message.messages(schema.Function.DEFAULTS, until=_LISTS):
+            graph._add_attribute(default)
         return graph
 
     def family(self) -> list[Graph]:
@@ -135,9 +151,25 @@ class Graph:
             dtype, shape = _type(info.message(schema.ValueInfo.TYPE))
             value.dtype = value.dtype or dtype
             if value.shape is None and shape is not None:
-                value.shape, value.dim_names = _dimensions(shape)
+                lengths, value.dim_names = _dimensions(shape)
+                value.shape = tuple(max(length, -1) for length in lengths)
+                if value.shape != lengths:
+                    self._repairs.add("a dimension below -1 is read as unknown", value.name)
             values.append(value)
         return values
+
+    def _annotate(self, annotation: Message) -> None:
+        name = annotation.text(schema.Annotation.TENSOR)
+        parameters = constants.entries(annotation, schema.Annotation.PARAMETERS)
+        tensor, scale = self._find(name), self._find(parameters.get("SCALE_TENSOR"))
+        zero_point = self._find(zero_point_name := parameters.get("ZERO_POINT_TENSOR"))
+        if tensor and scale and (zero_point or not zero_point_name):
+            self.annotations.append(Annotation(tensor, scale, zero_point))
+        elif "SCALE_TENSOR" in parameters:  # tools keep notes of their own under other keys
+            self._repairs.add("the annotation names a missing tensor, and is ignored", name)
+
+    def _find(self, name: str | None) -> Value | None:
+        return next((g._by_name[name] for g in self._scopes if name and name in g._by_name), None)
 
     def _add_nodes(self, messages: Iterable[Message]) -> None:
         for message in messages:
@@ -149,15 +181,13 @@ class Graph:
             outputs = [self._own(n) if n else None for n in message.texts(schema.Node.OUTPUTS)]
             self._steps[-1] += filter(None, outputs)
             unread = () if op == "Constant" else _LISTS
-            attributes = {
-                attribute.text(schema.Attribute.NAME): attribute
-                for attribute in message.messages(schema.Node.ATTRIBUTES, until=unread)
-            }
+            listed = list(message.messages(schema.Node.ATTRIBUTES, until=unread))
+            attributes = {attribute.text(schema.Attribute.NAME): attribute for attribute in listed}
             node = Node(
                 "" if domain in _STANDARD_DOMAINS else domain, op, inputs, outputs, attributes
             )
             self.nodes.append(node)
-            for attribute in attributes.values():
+            for attribute in listed:
                 if op == "Constant" and not node.domain and (result := node.output()):
                     self._add_constant(result, attribute)
                 else:
@@ -173,14 +203,22 @@ class Graph:
 
     def _add_attribute(self, attribute: Message) -> None:
         for field in (schema.Attribute.GRAPH, schema.Attribute.GRAPHS):
-            self.children += [Graph.of(graph, self) for graph in attribute.messages(field)]
+            self.children += [Graph.of(g, self._repairs, self) for g in attribute.messages(field)]
         # An operator's own tensors are settings, but one in a data file has to travel with us.
         for field in (schema.Attribute.TENSOR, schema.Attribute.TENSORS):
             for tensor in attribute.messages(field):
                 if (constant := constants.dense_constant(tensor)).file:
                     self._hold_unnamed(tensor.text(schema.Tensor.NAME), constant)
+        for field in (schema.Attribute.SPARSE_TENSOR, schema.Attribute.SPARSE_TENSORS):
+            for sparse in attribute.messages(field):
+                for part in constants.sparse_constant(sparse)[1]:
+                    self._hold_unnamed(attribute.text(schema.Attribute.NAME), part)
 
     def _hold(self, value: Value, constant: Constant) -> None:
+        if value.constant:
+            self._repairs.add("defined more than once; the last definition is used", value.name)
+            if value.constant.file:  # a loader may still open it
+                self._hold_unnamed(value.name, value.constant)
         value.constant, value.dtype, value.shape = constant, constant.dtype, constant.shape
         value.dim_names, value.is_weight = None, True
 
@@ -225,6 +263,6 @@ def _dimensions(shape: Message) -> tuple[Sequence[int], Sequence[str] | None]:
     dimensions = list(islice(shape.messages(schema.Shape.DIMENSIONS), MAX_RANK + 1))
     if len(dimensions) > MAX_RANK:
         raise UnsupportedFileError(f"a tensor has more than the limit of {MAX_RANK} dimensions")
-    lengths = tuple(max(dimension.integer(schema.Shape.LENGTH, -1), -1) for dimension in dimensions)
+    lengths = tuple(dimension.integer(schema.Shape.LENGTH, -1) for dimension in dimensions)
     names = tuple(dimension.text(schema.Shape.SYMBOL) for dimension in dimensions)
     return lengths, names if any(names) else None

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from modelfmt.errors import member, under
 from modelfmt.model import dtypes
+from modelfmt.model.contents import Repairs
 from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.vendors.onnx import operators
 from modelfmt.vendors.onnx.constants import unpacked
-from modelfmt.vendors.onnx.graph import Node, Value
+from modelfmt.vendors.onnx.graph import Annotation, Graph, Node, Value
 from modelfmt.vendors.onnx.operators import RESULT
 from modelfmt.vendors.onnx.scales import Scales
 from modelfmt.vendors.onnx.schema import dtype_name
@@ -19,13 +20,25 @@ from modelfmt.wire.source import Source
 _NAME_CHARS_PER_VALUE = 128
 
 
-def quantization(source: Source, nodes: Sequence[Node]) -> dict[Value, Quant]:
-    """Every quantized tensor's parameters. Where nodes disagree, the first to give them counts."""
-    return _Search(source, [node for node in nodes if node.domain in operators.DOMAINS]).quants
+def quantization(source: Source, graphs: Sequence[Graph], repairs: Repairs) -> dict[Value, Quant]:
+    """Every quantized tensor's parameters.
+
+    Where statements disagree the first counts, and nodes come before a graph's annotations.
+    """
+    nodes = [node for graph in graphs for node in graph.nodes if node.domain in operators.DOMAINS]
+    annotations = [annotation for graph in graphs for annotation in graph.annotations]
+    return _Search(source, nodes, annotations, repairs).quants
 
 
 class _Search:
-    def __init__(self, source: Source, nodes: Sequence[Node]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        nodes: Sequence[Node],
+        annotations: Sequence[Annotation],
+        repairs: Repairs,
+    ) -> None:
+        self._repairs = repairs
         self.quants: dict[Value, Quant] = {}
         self._scales = Scales(source, nodes)
         self._scale_of: dict[Value, Value] = {}
@@ -35,6 +48,8 @@ class _Search:
         }
         for node in nodes:
             self._visit(node)
+        for annotation in annotations:
+            self._add(*annotation)
         movers = [node for node in nodes if node.op in operators.MOVERS]
         for node in movers:
             self._pass_on(node.input(0), node.output())
@@ -80,7 +95,10 @@ class _Search:
         block_size: int = 0,
         dtype: str | None = None,
     ) -> None:
-        if tensor is None or tensor in self.quants:
+        if tensor is None:
+            return
+        if tensor in self.quants:
+            self._compare(tensor, scale, zero_point)
             return
         dtype = tensor.dtype or (zero_point.dtype if zero_point else None) or dtype
         if _is_real(dtype):
@@ -90,10 +108,13 @@ class _Search:
         is_single = grid is not None and all(length == 1 for length in grid)
         axis = None if is_single else axis if block_size else _varying_axis(grid, axis)
         listable = is_single or axis is not None
-        scales = finite_or_none(self._scales.listed(scale) or ()) if scale and listable else None
+        scales = self._finite_scales(tensor, scale) if scale and listable else None
         zeros = self._zero_points(zero_point) if listable or not zero_point else None
         if scales and zeros and len(zeros) not in (1, len(scales)):
+            self._repairs.add("zero points of the wrong count are left out", tensor.name)
             zeros = None
+        if len(tensor.shape or ()) == 1 and axis not in (None, 0, -1):
+            self._repairs.add("a quantization axis beyond rank 1 is read as 0", tensor.name)
         with under(member(tensor.name)):
             self.quants[tensor] = Quant(
                 dtype=dtype,
@@ -106,6 +127,25 @@ class _Search:
             )
         if scale:
             self._scale_of[tensor] = scale
+
+    def _compare(self, tensor: Value, scale: Value | None, zero_point: Value | None) -> None:
+        """Hold a further statement against the first, where each has a single scale."""
+        known = self.quants[tensor]
+        if not (scale and known.scale and known.zero_point and known.axis is None):
+            return
+        shapes = [self._scales.origin(value).shape for value in (scale, zero_point) if value]
+        if any(shape not in ((), (1,)) for shape in shapes):
+            return
+        scales, zeros = self._scales.listed(scale), self._zero_points(zero_point)
+        if scales and zeros and (scales[0], zeros[0]) != (known.scale[0], known.zero_point[0]):
+            self._repairs.add("quantized in several ways; the first is shown", tensor.name)
+
+    def _finite_scales(self, tensor: Value, scale: Value) -> Sequence[float] | None:
+        listed = self._scales.listed(scale) or ()
+        finite = finite_or_none(listed)
+        if listed and not finite:
+            self._repairs.add("a scale is not finite, so the scales are left out", tensor.name)
+        return finite
 
     def _zero_points(self, zero_point: Value | None) -> Sequence[int] | None:
         if zero_point is None:
@@ -157,7 +197,7 @@ class _Search:
         if tensor is None or scale is None or tensor in self.quants:
             return
         bits = node.integer("bits", 4)
-        scales = finite_or_none(self._scales.listed(scale) or ())
+        scales = self._finite_scales(tensor, scale)
         zeros = None
         if node.op != "MatMulBnb4" and bits in (2, 4, 8):
             zeros = self._packed_zero_points(zero_point, bits, rows, len(scales or ()))

@@ -9,7 +9,11 @@ def dtype_name(code: int) -> str | None:
 
 class Model:
     IR_VERSION, PRODUCER, PRODUCER_VERSION, DOMAIN, VERSION, DOC, GRAPH, OPSETS = range(1, 9)
-    METADATA, FUNCTIONS = 14, 25
+    METADATA, TRAINING, FUNCTIONS = 14, 20, 25
+
+
+class Training:
+    GRAPHS = (1, 2)  # the initialization and the algorithm
 
 
 class Opset:
@@ -22,11 +26,15 @@ class Entry:
 
 class Graph:
     NODES, NAME, INITIALIZERS, SPARSE_INITIALIZERS = 1, 2, 5, 15
-    DOC, INPUTS, OUTPUTS, VALUE_INFO = range(10, 14)
+    DOC, INPUTS, OUTPUTS, VALUE_INFO, ANNOTATIONS = range(10, 15)
+
+
+class Annotation:
+    TENSOR, PARAMETERS = 1, 2
 
 
 class Function:
-    NODES = 7
+    NODES, DEFAULTS = 7, 11
 
 
 class Node:
@@ -35,7 +43,7 @@ class Node:
 
 class Attribute:
     NAME, FLOAT, INT, STRING, TENSOR, GRAPH, FLOATS, INTS, STRINGS, TENSORS, GRAPHS = range(1, 12)
-    SPARSE_TENSOR = 22
+    REFERENCE, SPARSE_TENSOR, SPARSE_TENSORS = 21, 22, 23
 
 
 class ValueInfo:
