@@ -52,6 +52,6 @@ def save(path: str, content: str) -> None:
 def _may_be_a_model(path: str) -> bool:
     """Any file that is not text may be a program, though we cannot read it."""
     with closing(FileSource(path)) as source:
-        sample = text.decode(source.head(_SAMPLE_BYTES), lenient=True)[:-1]  # the last may be cut
+        sample = text.peek(source.head(_SAMPLE_BYTES))[:-1]  # the last may be cut
         is_binary = "\N{REPLACEMENT CHARACTER}" in sample or any(c < "\t" for c in sample)
         return is_binary or (source.size > 0 and registry.by_structure(source) is not None)

@@ -54,7 +54,10 @@ class WeightIndex:
                 raise DamagedFileError("the metadata is damaged: its weights' names overlap")
             pool = bytes(self._pool)
             spans = enumerate(pairwise([0, *self._ends]))
-            rows = {pool[start:end].decode(errors="replace"): row for row, (start, end) in spans}
+            rows = {
+                pool[start:end].decode(errors="backslashreplace"): row
+                for row, (start, end) in spans
+            }
             if len(rows) != len(self):
                 raise DamagedFileError("the metadata is damaged: two weights have one name")
             self._rows = rows

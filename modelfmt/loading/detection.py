@@ -68,7 +68,7 @@ def _detect(source: Source, verify: bool) -> Store:
         return PlainStore(source, vendor.name, program)
     if diagnosis.is_json_object(head):
         return _report_store(source)
-    raise NotAModelError(diagnosis.why_unread(head))
+    raise NotAModelError(diagnosis.why_unread(source))
 
 
 def _vendor_format(source: Source, head: bytes) -> registry.Format | None:

@@ -21,11 +21,12 @@ _KNOWN_BUT_UNREAD = {
     b"\x7fELF": ("elf", "an ELF"),
 }
 _JSON_OBJECT = re.compile(r'\{\s*("|\}|\Z)')
+_OPENING_BYTES = 4096
 _SAMPLE_BYTES = 1 << 18
 
 
 def is_json_object(head: bytes) -> bool:
-    opening = text.decode(head, lenient=True).lstrip()
+    opening = text.peek(head).lstrip()
     return _JSON_OBJECT.match(opening) is not None and "\0" not in opening
 
 
@@ -33,9 +34,18 @@ def unread_format(head: bytes) -> tuple[str, str] | None:
     return next((v for magic, v in _KNOWN_BUT_UNREAD.items() if head.startswith(magic)), None)
 
 
-def why_unread(head: bytes) -> str:
+def why_unread(source: Source) -> str:
+    """What to tell of a file that no reader takes. Its name may choose the advice."""
+    head = source.read(0, min(source.size, _OPENING_BYTES))
     known = unread_format(head)
+    if not known and (stray := text.text_before_json(text.peek(head))):
+        return f"unknown format; if it is a report, {stray}"
     what = f"this is {known[1]} file, which modelfmt does not read" if known else "unknown format"
+    if source.base_name.lower().endswith(".hmm"):  # its layout is not public
+        return (
+            f"{what}; for a Houmo model, run 'readhmm --save_json' on it, then read that JSON, "
+            "or wrap both with 'modelfmt pack FILE --spec JSON'"
+        )
     return f"{what}; 'modelfmt pack FILE --spec JSON' can wrap it"
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,7 +35,13 @@ def schema_path(name: str) -> Path:
 def validator(name: str) -> Draft202012Validator:
     from jsonschema import Draft202012Validator
 
-    return Draft202012Validator(json.loads(schema_path(f"{name}.schema.json").read_bytes()))
+    text = schema_path(f"{name}.schema.json").read_bytes()
+    return Draft202012Validator(json.loads(text, object_hook=_length_first))
+
+
+def _length_first(rules: dict[str, Any]) -> dict[str, Any]:
+    """Rules apply in their order, so a list that is too long is refused before it is walked."""
+    return {"maxItems": rules["maxItems"], **rules} if "maxItems" in rules else rules
 
 
 def conform(document: Any, name: str, *, allow_unknown_keys: bool = False) -> None:
@@ -44,7 +50,7 @@ def conform(document: Any, name: str, *, allow_unknown_keys: bool = False) -> No
     A key that looks like a slip for a known one is always an error. Any other, where it is
     allowed, is removed with a warning: it may come from a later release, or from a vendor's tool.
     """
-    while errors := list(validator(name).iter_errors(document)):
+    while errors := list(_errors(document, name)):
         with_extras = [error for error in errors if error.validator == "additionalProperties"]
         if not with_extras:
             raise SpecError(_path(errors[0].absolute_path), _problem(errors[0]))
@@ -53,6 +59,14 @@ def conform(document: Any, name: str, *, allow_unknown_keys: bool = False) -> No
             _settle_keys(error, ignored if allow_unknown_keys else None)
         for path in ignored.values():
             warn(f"{path} is not a key that this release knows, and is ignored")
+
+
+def _errors(document: Any, name: str) -> Iterator[ValidationError]:
+    """Those that correcting a key may cure, up to and with the first that it cannot."""
+    for error in validator(name).iter_errors(document):
+        yield error
+        if error.validator not in ("additionalProperties", "required"):
+            return
 
 
 def _settle_keys(error: Any, ignored: dict[str, str] | None) -> None:

@@ -48,9 +48,10 @@ class Spec:
             given, label = read_json(spec), os.fspath(spec)
             file = None if spec == "-" else label
         with naming(label):
-            document = _copy(given, 0)
-            if not looks_like_report(document):
+            if not looks_like_report(given):
                 raise SpecError("", "expected a report: an object with info, input, output, ...")
+            _check_model_count(given)
+            document = _copy(given, 0)
             _drop_payload(document)
             conform(document, "report", allow_unknown_keys=True)
         return cls(document, file, label)
@@ -85,8 +86,6 @@ class Spec:
         self, known: Sequence[Model], fixed: Collection[str]
     ) -> list[tuple[str | None, Model]]:
         entries = self.document["models"]
-        if len(entries) > MAX_MODELS:
-            raise SpecError("models", f"expected at most {MAX_MODELS}, found {len(entries)}")
         by_name = {model.name: model for model in known}
         models = []
         for name, entry in entries.items():
@@ -135,7 +134,18 @@ class Spec:
 
 def looks_like_report(document: Any) -> bool:
     sections = {*SECTIONS, "models", "devices"}
-    return isinstance(document, dict) and any(key.lower() in sections for key in document)
+    return isinstance(document, Mapping) and any(str(key).lower() in sections for key in document)
+
+
+def _check_model_count(document: Mapping[str, Any]) -> None:
+    """This comes first, since validating so many models would take seconds."""
+    for key, entries in document.items():
+        if (
+            str(key).lower() == "models"
+            and isinstance(entries, Mapping)
+            and len(entries) > MAX_MODELS
+        ):
+            raise SpecError("models", f"expected at most {MAX_MODELS}, found {len(entries)}")
 
 
 def _drop_payload(document: dict[str, Any]) -> None:

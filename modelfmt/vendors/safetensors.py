@@ -120,7 +120,7 @@ def _starts_with_header(source: Source) -> bool:
 
 
 def _is_index(source: Source) -> bool:
-    head = text.decode(source.read(0, min(source.size, _BYTES_SEEN)), lenient=True)
+    head = text.peek(source.read(0, min(source.size, _BYTES_SEEN)))
     if not head.lstrip().startswith("{") or '"weight_map"' not in head:
         return False
     try:

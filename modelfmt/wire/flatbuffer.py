@@ -2,6 +2,7 @@
 
 The official Python reader has no verifier, and takes 150 ms to import. This one checks each offset
 as it follows it. A *slot* is a field's id in its schema, and a *code* is a `struct` format.
+Bytes of a string that are not UTF-8 read as `\\xNN`, so that two such names stay distinct.
 """
 
 from __future__ import annotations
@@ -148,7 +149,9 @@ class Table:
 
     def text(self, slot: int) -> str | None:
         position = self._field(slot)
-        return str(self._buffer.items(position, 1), "utf-8", "replace") if position else None
+        return (
+            str(self._buffer.items(position, 1), "utf-8", "backslashreplace") if position else None
+        )
 
     def table(self, slot: int) -> Table | None:
         position = self._target(slot)
@@ -185,7 +188,10 @@ class Table:
         extent = self.extent(slot, 4) or Extent(0, 0)
         self._buffer.charge(extent.size)
         positions = range(extent.offset, extent.end, 4)
-        return [str(self._buffer.items(position, 1), "utf-8", "replace") for position in positions]
+        return [
+            str(self._buffer.items(position, 1), "utf-8", "backslashreplace")
+            for position in positions
+        ]
 
     def tables(self, slot: int) -> Tables:
         return Tables(self._buffer, self.extent(slot, 4) or Extent(0, 0))

@@ -31,5 +31,5 @@ def root_integers(data: bytes) -> dict[str, int]:
         if number(values + count * width + index, 1) >> 2 in (_INT, _UINT):
             start = follow(keys + index * key_width, key_width)
             key = data[start : start + _LONGEST_KEY].partition(b"\0")[0]
-            members[key.decode(errors="replace")] = number(values + index * width, width)
+            members[key.decode(errors="backslashreplace")] = number(values + index * width, width)
     return members

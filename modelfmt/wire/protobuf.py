@@ -76,11 +76,13 @@ class Message:
 
     def text(self, number: int) -> str:
         bounds = self._fields.get(number << 3 | DELIMITED)
-        return str(self._data[bounds[-2] : bounds[-1]], "utf-8", "replace") if bounds else ""
+        return (
+            str(self._data[bounds[-2] : bounds[-1]], "utf-8", "backslashreplace") if bounds else ""
+        )
 
     def texts(self, number: int) -> list[str]:
         spans = self._spans(number, DELIMITED)
-        return [str(self._data[start:end], "utf-8", "replace") for start, end in spans]
+        return [str(self._data[start:end], "utf-8", "backslashreplace") for start, end in spans]
 
     def message(self, number: int) -> Message:
         return Message(self._data, self.extents(number))

@@ -57,8 +57,11 @@ class Source(ABC):
 
     @property
     def base_name(self) -> str:
-        """The name under which the file is listed and packed."""
-        return os.path.basename(self.name).encode(errors="replace").decode()
+        """The name under which the file is listed and packed; stray bytes become `%XX`."""
+        name = os.path.basename(self.name)
+        if name.isascii():
+            return name
+        return "".join(f"%{ord(c) & 0xFF:02X}" if "\ud800" <= c <= "\udfff" else c for c in name)
 
     @abstractmethod
     def head(self, size: int) -> bytes:

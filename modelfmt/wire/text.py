@@ -1,54 +1,58 @@
-"""Text and JSON as people save them: with a BOM, as UTF-16, with CRLF."""
+"""Text and JSON as people save them: with a BOM, as UTF-16 or GBK, with CRLF."""
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
 from functools import partial
 from typing import Any, NoReturn
 
-from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, naming
+from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, naming, warn
 from modelfmt.limits import MAX_TEXT_BYTES
 from modelfmt.wire.source import STDIN, display_name, is_url, open_stream
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030"]  # the last includes GBK
 _LFS_POINTER = re.compile(r"version https://git-lfs\.github\.com/spec/")
 _WEB_PAGE = re.compile(r"(?is)(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype\s+html|html|head|body)\b")
 HEAD_BYTES = 512  # enough to tell those
+_OBJECT_ON_A_LINE = re.compile(r'(?m)^\{\s*"')
 
 
-def encoding_of(head: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if head.startswith(bom):
-            return encoding
-    zeros = [byte == 0 for byte in head[:4]]  # UTF-16 without a BOM, starting with ASCII
-    if zeros == [False, True, False, True]:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False, True, False] else "utf-8-sig"
+def decode(data: bytes, *, lenient: bool = False, name: str = "") -> str:
+    """The text that these bytes hold. Valid Unicode is taken as it is, with no guessing.
 
-
-def decode(data: bytes, *, lenient: bool = False) -> str:
-    """`lenient` replaces what cannot be decoded, for text that is searched rather than kept."""
-    encoding = encoding_of(data)
+    With `lenient`, bytes that are no text are replaced, with a warning about the file `name`.
+    """
     try:
-        return data.decode(encoding, "replace" if lenient else "strict")
+        return data.decode(_unicode_encoding(data))
     except UnicodeDecodeError as error:
-        raise DamagedFileError(
-            f"byte {error.start} is not valid {encoding.removesuffix('-sig').upper()} text; "
-            "save the file as UTF-8"
-        ) from None
+        problem = f"byte {error.start} is not valid {error.encoding.upper()} or GBK text"
+    from charset_normalizer import from_bytes
+
+    if match := from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best():
+        return str(match)
+    if not lenient:
+        raise DamagedFileError(f"{problem}; save the file as UTF-8")
+    warn(f"{name or 'a file'}: {problem}; such bytes are shown as U+FFFD")
+    return peek(data)
+
+
+def peek(head: bytes) -> str:
+    """The start of any file as text, to tell what it is. The result is not for showing."""
+    return head.decode(_unicode_encoding(head), "replace")
+
+
+def _unicode_encoding(data: bytes) -> str:
+    """As `json.loads` tells it; but the odd zero from a serial console does not make UTF-16."""
+    encoding = json.detect_encoding(data)
+    has_no_bom = encoding.endswith(("-le", "-be"))
+    return "utf-8" if has_no_bom and data.count(0) < len(data) // 8 else encoding
 
 
 def refuse_failed_download(head: bytes) -> None:
     """Raise for the text that a download or a clone can leave in a file's place."""
-    opening = decode(head[:HEAD_BYTES], lenient=True).lstrip()
+    opening = peek(head[:HEAD_BYTES]).lstrip()
     if _LFS_POINTER.match(opening):
         raise DamagedFileError("this is a Git LFS pointer, not the file itself; run 'git lfs pull'")
     if _WEB_PAGE.match(opening):
@@ -71,7 +75,7 @@ def read_text(path: str | os.PathLike[str], *, lenient: bool = False) -> str:
         if not data:
             raise DamagedFileError("the file is empty")
         refuse_failed_download(bytes(data[:HEAD_BYTES]))
-        return decode(bytes(data), lenient=lenient)
+        return decode(bytes(data), lenient=lenient, name=name)
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
@@ -90,15 +94,41 @@ def parse_json(source: str) -> Any:
     try:
         return json.loads(source, object_pairs_hook=_object, parse_constant=refuse_constant)
     except json.JSONDecodeError as error:
-        if error.pos >= len(source.rstrip()) or error.msg.startswith("Unterminated"):
-            cause = f"truncated JSON: it ends after {len(source)} characters, inside a value"
-        else:
-            cause = f"not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
-        raise DamagedFileError(cause) from None
+        raise DamagedFileError(_syntax_problem(error)) from None
     except SpecError:
         raise
     except (RecursionError, ValueError):
         raise DamagedFileError("its JSON nests too deep, or holds too long a number") from None
+
+
+def text_before_json(source: str) -> str | None:
+    """The problem of JSON that was copied from a terminal along with its command, if it was."""
+    start = _OBJECT_ON_A_LINE.search(source)
+    stray = source[: start.start()].strip() if start else ""
+    if not start or not stray or stray[0] == "{" or "\0" in stray:
+        return None
+    line = 1 + source.count("\n", 0, start.start())
+    return f"its first line, {_excerpt(stray)}, is not JSON; remove the text before line {line}"
+
+
+def _syntax_problem(error: json.JSONDecodeError) -> str:
+    source, place = error.doc, f"line {error.lineno}, column {error.colno}"
+    before, rest = source[: error.pos].rstrip(), source[error.pos :].rstrip()
+    if stray := text_before_json(source):
+        return stray
+    if not rest or error.msg.startswith("Unterminated"):
+        return f"truncated JSON: it ends after {len(source)} characters, inside a value"
+    # Python points at the bracket, and from 3.13 on at the comma before it.
+    if (before.endswith(",") and rest[0] in "]}") or "trailing comma" in error.msg:
+        line = error.lineno if rest[0] == "," else 1 + before.count("\n")
+        return f"not valid JSON: remove the trailing comma at line {line}"
+    if error.msg == "Extra data":
+        return f"not valid JSON: {_excerpt(rest)} follows its end, at {place}"
+    return f"not valid JSON: {error.msg} at {place}"
+
+
+def _excerpt(text: str) -> str:
+    return repr(text[:60].splitlines()[0]).replace("\N{REPLACEMENT CHARACTER}", r"\ufffd")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class EngineProcess:
         self._log.seek(self._log_start)
         head = self._log.read(_LOG_TAIL_BYTES)
         self._log.seek(max(end - _LOG_TAIL_BYTES, self._log.tell()))
-        return (head + self._log.read(_LOG_TAIL_BYTES)).decode(errors="replace")
+        return (head + self._log.read(_LOG_TAIL_BYTES)).decode(errors="backslashreplace")
 
     def _ask(self, purpose: str, name: str, *arguments: object) -> Any:
         requests, replies = self._child.stdin, self._child.stdout

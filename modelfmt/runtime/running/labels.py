@@ -58,7 +58,7 @@ def stored_labels(store: Store, name: str, runnable: Runnable) -> list[Labels]:
             found += islice(_zipped(runnable.path), _MAX_FILES)
         except _ZIP_DAMAGE as error:
             warn(f"{runnable.file}: the labels in its ZIP cannot be read: {error}")
-    return [parse_labels(file, text.decode(data, lenient=True)) for file, data in found]
+    return [parse_labels(file, text.decode(data, lenient=True, name=file)) for file, data in found]
 
 
 def fitting(candidates: Sequence[Labels], classes: int) -> Labels | None:

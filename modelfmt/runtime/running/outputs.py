@@ -105,7 +105,9 @@ def _misfit(labels: Labels, output: str, classes: int) -> str:
 
 def _strings(array: Array) -> Array:
     """Engines give objects, which only a pickle could save."""
-    items = [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in array.flat]
+    items = [
+        v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in array.flat
+    ]
     return np.array(items, dtype=str).reshape(array.shape)
 
 

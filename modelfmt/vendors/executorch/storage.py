@@ -88,7 +88,7 @@ def _pick(extents: Sequence[Extent], index: int) -> Extent:
 def _read_header(source: Source) -> tuple[int, int]:
     """The FlatBuffer's length, and where the segments start: 0 if there are none."""
     head = source.read(0, _HEADER_OFFSET + 4)
-    identifier = head[4:_HEADER_OFFSET].decode("ascii", "replace")
+    identifier = head[4:_HEADER_OFFSET].decode("ascii", "backslashreplace")
     if identifier != IDENTIFIER:
         raise UnsupportedFileError(
             f"this ExecuTorch file has version {identifier!r}, and only {IDENTIFIER!r} is known; "

@@ -110,7 +110,7 @@ def c_string(source: Source, extent: Extent | None) -> str | None:
     if extent is None:
         return None
     data = source.read(extent.offset, min(extent.size, 256))
-    return data.partition(b"\0")[0].decode(errors="replace") or None
+    return data.partition(b"\0")[0].decode(errors="backslashreplace") or None
 
 
 def _stream_header(source: Source, graph: Subgraph, operator: Operator) -> _StreamHeader:
