@@ -262,6 +262,13 @@ def test_a_bad_first_row_does_not_decide_the_columns_of_a_csv(headings):
     assert log.warnings == ["left out rows with no headings above them, at line 1"]
 
 
+@pytest.mark.parametrize("form", TABLE_FORMS)
+def test_whole_numbers_may_have_a_decimal_point(form):
+    rows = three_rows(list(CONV), 0, "ID", "1")
+    floats = [row | {key: f"{row[key]}.0" for key in ("ID", "NPU Cycles")} for row in rows]
+    assert parse(TABLE_FORMS[form](floats)) == parse(TABLE_FORMS[form](rows))
+
+
 def test_a_missing_time_is_reported_where_no_total_would_show_it():
     log = parse(toolkit_csv(three_rows(list(CONV), 1, "Time(us)", "n/a")))
     assert log.warnings == ["the sum of the layers leaves out 1 layer with no time"]

@@ -491,7 +491,7 @@ class _Table:
 
 # The columns that the tables of the tools' versions have had
 
-_COUNT = r"\d{1,18}"
+_COUNT = r"\d{1,18}(?:\.0)?"  # pandas writes 12.0 for 12 in a column that has a missing value.
 _WORD = r"[a-z_]\S*"
 _SHAPES = r"\(\S*(?:(?<=,) \S+)*"
 _WORKLOAD = r"(?:[\d.]+%(?:/[\d.]+%)*|n/a)(?: ?-+ ?Up:\S+)?"
@@ -524,14 +524,18 @@ class _Column:
         return self.value if self.key in ("id", "name") else f"{self.value}|{_MISSING}"
 
 
+def _integer(text: str) -> int:
+    return int(text.removesuffix(".0"))
+
+
 def _numbers(text: str) -> list[int | float]:
     return [_number(part) for part in text.split("/")]
 
 
 _WRAPPED_NAME = _Column("name", r"(?:Layer *)?Name", r"\S+")
 _COLUMNS = (
-    _Column("id", r"(?:Layer *)?ID", rf"-1|{_COUNT}|#?n/a", int),
-    _Column("uid", r"Uid", rf"-1|{_COUNT}", int, optional=True),
+    _Column("id", r"(?:Layer *)?ID", rf"-1|{_COUNT}|#?n/a", _integer),
+    _Column("uid", r"Uid", rf"-1|{_COUNT}", _integer, optional=True),
     _WRAPPED_NAME,
     # A full name may hold spaces, but must not swallow the last cells of a row that is too long.
     _Column("name", r"Full *Name", rf"(?!(?:{_NUMBER}|{_MISSING}) )\S.*?", optional=True),
@@ -541,9 +545,9 @@ _COLUMNS = (
     _Column("input_shape", r"Input *Shape", _SHAPES),
     _Column("output_shape", r"Output *Shape", _SHAPES),
     _Column("cycles", r"Cycles *\(DDR/NPU/Total\)", rf"{_COUNT}/{_COUNT}/{_COUNT}", _numbers),
-    _Column("ddr_cycles", r"DDR *Cycles", _COUNT, int),
-    _Column("npu_cycles", r"NPU *Cycles", _COUNT, int),
-    _Column("total_cycles", r"(?:Total|Max) *Cycles", _COUNT, int),
+    _Column("ddr_cycles", r"DDR *Cycles", _COUNT, _integer),
+    _Column("npu_cycles", r"NPU *Cycles", _COUNT, _integer),
+    _Column("total_cycles", r"(?:Total|Max) *Cycles", _COUNT, _integer),
     _Column("time_us", r"Time *\([uµ]s\)", _NUMBER, _number),
     _Column("time_us", r"Time *\(ms\)", _NUMBER, lambda ms: round(float(ms) * 1000, 6)),
     _Column(
@@ -555,9 +559,9 @@ _COLUMNS = (
     ),
     _Column("workload", r"WorkLoad *\([\d/]+\)(?:-+Improve\w+)?", _WORKLOAD, optional=True),
     _Column("tasks", r"Task *Number", rf"{_COUNT}(?:/{_COUNT})?"),
-    _Column("task_size", r"Task *Size", _COUNT, int),
-    _Column("regcmd_size", r"Regcmd *Size", _COUNT, int),
-    _Column("luts", r"Lut *Number", _COUNT, int),
+    _Column("task_size", r"Task *Size", _COUNT, _integer),
+    _Column("regcmd_size", r"Regcmd *Size", _COUNT, _integer),
+    _Column("luts", r"Lut *Number", _COUNT, _integer),
     _Column("rw_kb", r"RW *\(KB\)", _NUMBER, _number),
 )
 
@@ -605,7 +609,7 @@ _KNOWN_HEADING = re.compile(
 )
 _ANY_HEADING = re.compile(r'[^\s,;|"]+(?: [^\s,;|"]+)*')
 _ID_HEADING = re.compile(r'id(?:[\s,;|"]|$)')
-_CSV_ROW = re.compile(r'[\s,;]*"?(?:\d+|#?n/a)"? *(?P<delimiter>[,;\t]) *"?[-#\\a-z]', re.I)
+_CSV_ROW = re.compile(r'[\s,;]*"?(?:[\d.]+|#?n/a)"? *(?P<delimiter>[,;\t]) *"?[-#\\a-z]', re.I)
 _SPLIT_WORKLOAD = re.compile(r"[,;\t]-[,;\t]Up:")  # The toolkit's CSV is split at every space.
 _GROUPED_BY_COMMAS = re.compile(r"[1-9]\d{0,2}(?:(?P<mark>[,' ])\d{3})+(?:[.,]\d+)?")
 _GROUPED_BY_POINTS = re.compile(r"[1-9]\d{0,2}(?:(?P<mark>[.' ])\d{3})+(?:[.,]\d+)?")
