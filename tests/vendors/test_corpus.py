@@ -52,6 +52,7 @@ def test_it_agrees_under_any_name_and_its_report_packs_back_equal(tmp_path, name
 
 
 @each_file
+@pytest.mark.filterwarnings("ignore:.*person_detect.tflite.*LiteRT refuses this file")
 @pytest.mark.parametrize("options", [{}, {"compress": True}], ids=["plain", "compressed"])
 def test_packing_changes_no_fact_and_no_byte(tmp_path, name, options):
     path = shared(f"corpus/{name}")

@@ -3,6 +3,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.interpreter import Interpreter
 
 import modelfmt
@@ -12,6 +13,7 @@ from tests.support import FIXTURES, command_line, shared
 from tests.vendors.builders import tflite as built
 from tests.vendors.builders.flat import scalar
 from tests.vendors.builders.tflite import model, operator, quant, subgraph, tensor
+from tests.vendors.reading import program
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_with_separate_io_what_passes_to_the_cpu_is_outside_the_arena():
         ("person_detect_vela", "ethos-u55-256"),
         ("mobilenet_v1_0.25_128_quant_edgetpu", "edgetpu"),
         ("qualcomm_sm8650_precompiled", "SM8650"),
-        ("person_detect", None),
+        ("vww_96_int8", None),
     ],
 )
 def test_real_targets(name, target):
@@ -159,6 +161,10 @@ def test_signatures_that_share_a_buffer_each_count_it():
     assert [(memory.kernel, memory.weights) for memory in memories] == [(len(data) - 4, 4)] * 2
 
 
+def model_warnings(caught):
+    return [str(warning.message) for warning in caught if warning.category is modelfmt.ModelWarning]
+
+
 def test_odd_quantization():
     many = 65_537
     blockwise = {4: scalar("B", 2), 5: {0: scalar("i", 0), 1: scalar("i", -1), 2: scalar("i", 32)}}
@@ -168,7 +174,11 @@ def test_odd_quantization():
         tensor("blocks", [2, 64], quant=blockwise),
         tensor("wide", [many], quant=quant([0.5] * many, [3] * many)),
     ]
-    file = modelfmt.open(model([subgraph(tensors, [], [])]))
+    with pytest.warns(modelfmt.ModelWarning) as caught:
+        file = modelfmt.open(model([subgraph(tensors, [], [])] * 2))
+    axis, scales = model_warnings(caught)
+    assert "axis 0 is assumed" in axis
+    assert "not finite" in scales
     quants = file.model.quant_info
     assert (quants["bias"].axis, quants["broken"].scale, quants["wide"].scale) == (0, None, None)
     assert quants["blocks"] == Quant(
@@ -176,6 +186,74 @@ def test_odd_quantization():
     )
     assert set(file.weights()[quants["wide"].scale_from]) == {0.5}
     assert set(file.weights()[quants["wide"].zero_point_from]) == {3}
+
+
+@pytest.mark.parametrize("scales", [[1], [1, 2]])
+def test_a_repaired_axis_is_one_that_litert_refuses(scales):
+    def with_axis(axis):
+        bias = tensor("bias", [2], quant=quant(scales, [0] * len(scales), axis))
+        return model([subgraph([bias], [0], [0])])
+
+    Interpreter(model_content=with_axis(0))
+    assert modelfmt.verify(with_axis(0)).ok
+    with pytest.raises(ValueError, match="quantized_dimension"):
+        Interpreter(model_content=with_axis(3))
+    with pytest.warns(modelfmt.ModelWarning, match="LiteRT refuses this file"):
+        modelfmt.open(with_axis(3))
+
+
+def test_a_real_file_with_many_wrong_axes_warns_once():
+    with pytest.warns(modelfmt.ModelWarning, match="LiteRT refuses this file") as caught:
+        modelfmt.open(shared("corpus/tflite/person_detect.tflite"))
+    assert len(model_warnings(caught)) == 1
+
+
+def test_a_constant_that_does_not_fit_its_shape_is_warned_of():
+    with pytest.warns(modelfmt.ModelWarning, match="do not fit their shape"):
+        modelfmt.open(model([subgraph([tensor("w", [4], buffer=1)], [], [])], [b"abc"]))
+
+
+def save_with_data_file(folder, size=80, **options):
+    (folder / "data").mkdir()
+    (folder / "data/w.bin").write_bytes(np.arange(20, dtype="<f4").tobytes()[:size])
+    (folder / "m.tflite").write_bytes(built.with_data_file(**options))
+    return folder / "m.tflite"
+
+
+def test_external_buffers_are_packed_and_run_in_litert_once_extracted(tmp_path):
+    modelfmt.pack(save_with_data_file(tmp_path), tmp_path / "m", compress=True)
+    with modelfmt.open(tmp_path / "m") as file:
+        assert file.weights()["w"].tolist() == [[16, 17, 18, 19]]
+        assert (file.model.mem_usage.weights, file.model.info["external_weights"]) == (16, 1)
+    modelfmt.extract(tmp_path / "m", tmp_path / "back")
+    compiled = CompiledModel.from_file(str(tmp_path / "back/m.tflite"))
+    inputs, outputs = compiled.create_input_buffers(0), compiled.create_output_buffers(0)
+    inputs[0].write(np.ones(4, np.float32))
+    compiled.run_by_index(0, inputs, outputs)
+    assert outputs[0].read(4, np.float32).tolist() == [17, 18, 19, 20]
+
+
+@pytest.mark.parametrize("packing", [None, "unpacked", "tiled"])
+def test_a_short_data_file_is_found_however_it_is_arranged(tmp_path, packing):
+    path = save_with_data_file(tmp_path, 79, packing=packing)
+    assert "found 79 bytes, expected 80" in modelfmt.verify(path).problems[0]
+    (weight,) = program(path.read_bytes()).submodels[0].weights
+    assert weight.offset == (None if packing == "tiled" else 64)
+
+
+@pytest.mark.parametrize("options", [{"name": None}, {"id_": 8}])
+def test_a_data_file_that_has_no_name_is_warned_of(options):
+    with pytest.warns(modelfmt.ModelWarning, match="a file that it does not name"):
+        assert list(modelfmt.open(built.with_data_file(**options)).weights()) == ["w"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"name": "../w.bin"}, "leaves the model's folder"), ({"offset": 2**63}, "damaged")],
+)
+def test_an_impossible_external_buffer_is_refused(options, cause):
+    with pytest.raises(modelfmt.ModelError, match=cause):
+        modelfmt.open(built.with_data_file(**options))
 
 
 def test_a_weight_that_is_not_plain_is_listed_and_cannot_be_read(tmp_path):

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelfmt.errors import truncated
+from modelfmt.errors import DamagedFileError, truncated
+from modelfmt.limits import MAX_INT64
 from modelfmt.model.contents import Program, Submodel, Weight
 from modelfmt.model.memory import MemUsage, memory_with_basis, total_bytes
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor
+from modelfmt.vendors.data_files import data_file_name
 from modelfmt.vendors.tflite import accelerators, schema
 from modelfmt.vendors.tflite.accelerators import DISPATCH, EDGE_TPU, ETHOS_U
-from modelfmt.vendors.tflite.subgraph import Subgraph, tensor_names
+from modelfmt.vendors.tflite.subgraph import ExternalBuffer, Subgraph, tensor_names
 from modelfmt.wire.flatbuffer import FlatBuffer, Table, checked_index
 from modelfmt.wire.source import Extent, Source
 
@@ -42,6 +44,7 @@ class _File:
         self._flatbuffer = FlatBuffer(source.data())
         self._root = root = self._flatbuffer.root()
         self._buffers = [self._buffer(table) for table in root.tables(schema.Model.BUFFERS)]
+        self._external = dict(self._external_buffers())
         self._metadata = dict(self._metadata_entries())
         codes = [
             code.text(schema.OperatorCode.CUSTOM_CODE)
@@ -50,7 +53,7 @@ class _File:
         self._graphs: list[Subgraph] = []
         tensor_count = 0
         for table in root.tables(schema.Model.SUBGRAPHS):
-            self._graphs.append(Subgraph(table, self._buffers, codes, tensor_count))
+            self._graphs.append(Subgraph(table, self._buffers, self._external, codes, tensor_count))
             tensor_count += len(self._graphs[-1])
         for operator in (operator for graph in self._graphs for operator in graph.operators):
             source.require(*operator.large_options())
@@ -73,7 +76,12 @@ class _File:
             for name, signature, indices in zip(names, signatures, called, strict=True)
         ]
         self._require_whole_archive()
-        return Program(submodels)
+        file_sizes: dict[str, int] = {}
+        for graph in self._graphs:
+            for file, extent, _ in filter(None, map(graph.external, range(len(graph)))):
+                file_sizes[file] = max(file_sizes.get(file, 0), extent.end)
+        warnings = [warning for graph in self._graphs for warning in graph.warnings]
+        return Program(submodels, list(file_sizes), file_sizes, warnings)
 
     def _buffer(self, table: Table) -> Extent | None:
         extent, offset = table.extent(schema.Buffer.DATA), table.integer(schema.Buffer.OFFSET, "Q")
@@ -81,6 +89,18 @@ class _File:
             extent = Extent(offset, table.integer(schema.Buffer.SIZE, "Q"))
             self._source.require(*extent)
         return extent if extent and extent.size else None
+
+    def _external_buffers(self) -> Iterable[tuple[int, ExternalBuffer]]:
+        """By their ids. Left out are those whose group names no file, and the id 0 of none."""
+        groups, slots = self._root.tables(schema.Model.EXTERNAL_GROUPS), schema.ExternalBuffer
+        for table in self._root.tables(schema.Model.EXTERNAL_BUFFERS):
+            id_, group = table.integer(slots.ID, "I"), table.integer(slots.GROUP, "I")
+            extent = Extent(table.integer(slots.OFFSET, "Q"), table.integer(slots.LENGTH, "Q"))
+            if extent.end > MAX_INT64:
+                raise DamagedFileError(f"damaged: it refers to external data up to {extent.end}")
+            if id_ and group < len(groups) and (file := groups[group].text(slots.FILE)):
+                is_packed = table.text(slots.PACKING) not in (None, "", "unpacked")
+                yield id_, ExternalBuffer(data_file_name(file), extent, is_packed)
 
     def _metadata_entries(self) -> Iterable[tuple[str, Extent]]:
         for entry in self._root.tables(schema.Model.METADATA):
@@ -115,14 +135,15 @@ class _File:
             for index, weight in graph.weights(own_names):
                 if index not in code:
                     weights.append(weight)
-                    stored.setdefault(graph.data(index) or own_names[index], weight.size)
+                    place = graph.external(index) or graph.data(index) or own_names[index]
+                    stored.setdefault(place, weight.size)
         self._charge_repeats([names[0][i] for i in entry.inputs + entry.outputs], quants)
         inputs = _io_tensors(entry, entry.inputs, names[0], signature.input_aliases, quants)
         outputs = _io_tensors(entry, entry.outputs, names[0], signature.output_aliases, quants)
         is_dynamic = any(-1 in (tensor.shape or ()) for tensor in inputs + outputs)
         model = Model(
             name=name,
-            info=self._info(graphs),
+            info=self._info(graphs, weights),
             inputs=inputs,
             outputs=outputs,
             quant_info=quants,
@@ -137,7 +158,7 @@ class _File:
         scales = (len(quants[name].scale or ()) for name in io if name in quants)
         self._flatbuffer.charge(sum(len(name or "") for name in (*io, *holders)) + 4 * sum(scales))
 
-    def _info(self, graphs: Sequence[Subgraph]) -> dict[str, Any]:
+    def _info(self, graphs: Sequence[Subgraph], weights: Sequence[Weight]) -> dict[str, Any]:
         description = self._root.text(schema.Model.DESCRIPTION) or ""
         runtime = accelerators.c_string(self._source, self._metadata.get("min_runtime_version"))
         return {
@@ -145,6 +166,7 @@ class _File:
             "format_version": self._root.scalar(schema.Model.VERSION, "I"),
             "description": description or None,
             "min_runtime_version": runtime,
+            "external_weights": sum(1 for weight in weights if weight.file) or None,
             **accelerators.target_info(self._source, graphs, self._metadata, description),
         }
 

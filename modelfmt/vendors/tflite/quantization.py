@@ -11,28 +11,40 @@ from modelfmt.model.tensor import Tensor
 from modelfmt.vendors.tflite import schema
 from modelfmt.wire.flatbuffer import Table, checked_index
 
+_AXIS_REPAIRED = (
+    "some tensors of rank 1 state a quantization axis that they do not have, so axis 0 is assumed; "
+    "LiteRT refuses this file"
+)
+
 
 def read_quant(
-    table: Table, name: str, dtype: str, rank: int, names: Sequence[str]
+    table: Table, name: str, dtype: str, rank: int, names: Sequence[str], warnings: list[str]
 ) -> Quant | None:
-    """`names` are those of the subgraph's tensors, some of which may hold the scales."""
+    """`names` are those of the subgraph's tensors, some of which may hold the scales.
+
+    What has to be repaired is added to `warnings`.
+    """
     tag = table.integer(schema.Quantization.DETAILS_TAG, "B")
     if tag and (details := table.table(schema.Quantization.DETAILS)):
         return _detailed_quant(tag, details, dtype, rank, names)
     scales = table.extent(schema.Quantization.SCALE, 4)
     if scales is None or scales.size == 0:
         return None
-    axis = table.integer(schema.Quantization.AXIS, "i") if scales.size > 4 else None
+    axis = table.integer(schema.Quantization.AXIS, "i")
     if axis and rank == 1:  # old converters gave a bias the axis of its filter
         axis = 0
+        warnings.append(_AXIS_REPAIRED)
     held_in = (weight.tensor.name for weight in long_vectors(table, name))
     scale_from, zero_point_from = next(held_in, None), next(held_in, None)
     zero_points = () if zero_point_from else table.numbers(schema.Quantization.ZERO_POINT, "q")
+    scale = None if scale_from else finite_or_none(table.numbers(schema.Quantization.SCALE, "f"))
+    if not (scale or scale_from):
+        warnings.append("scales that are not finite numbers are reported as unknown")
     return Quant(
         dtype=dtype,
-        scale=None if scale_from else finite_or_none(table.numbers(schema.Quantization.SCALE, "f")),
+        scale=scale,
         zero_point=zero_points or None,
-        axis=axis,
+        axis=axis if scales.size > 4 else None,
         scale_from=scale_from,
         zero_point_from=zero_point_from,
     )

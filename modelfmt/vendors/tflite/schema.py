@@ -13,6 +13,7 @@ def dtype_name(code: int) -> str:
 
 class Model:
     VERSION, OPERATOR_CODES, SUBGRAPHS, DESCRIPTION, BUFFERS, _, METADATA, SIGNATURES = range(8)
+    EXTERNAL_GROUPS, EXTERNAL_BUFFERS = 8, 9
 
 
 class OperatorCode:
@@ -21,6 +22,12 @@ class OperatorCode:
 
 class Buffer:
     DATA, OFFSET, SIZE = range(3)
+
+
+class ExternalBuffer:
+    ID, GROUP, OFFSET, LENGTH, PACKING = range(5)
+    # Within its group:
+    FILE = 0
 
 
 class Metadata:

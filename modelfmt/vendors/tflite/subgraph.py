@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,11 @@ from modelfmt.vendors.tflite import schema
 from modelfmt.vendors.tflite.quantization import long_vectors, read_quant
 from modelfmt.wire.flatbuffer import Table, checked_index
 from modelfmt.wire.source import Extent
+
+_UNNAMED_DATA_FILE = (
+    "some of its constants lie in a file that it does not name, which is neither checked nor "
+    "packed, unless it is added with --attach"
+)
 
 
 class Operator(NamedTuple):
@@ -36,6 +41,15 @@ class Operator(NamedTuple):
         return Extent(*(self.table.integer(slot, "Q") for slot in slots))
 
 
+class ExternalBuffer(NamedTuple):
+    """A constant's bytes in a data file."""
+
+    file: str
+    extent: Extent
+    is_packed: bool
+    """Whether they are arranged for some accelerator, and not as the tensor's shape says."""
+
+
 @dataclass(slots=True)
 class _Value:
     """A tensor as the file stores it."""
@@ -43,11 +57,12 @@ class _Value:
     dtype: str
     shape: Sequence[int] | None
     data: Extent | None
+    external_id: int
     table: Table
 
     @property
     def is_constant(self) -> bool:
-        return bool(self.data or self.table.integer(schema.Tensor.EXTERNAL_BUFFER, "I"))
+        return bool(self.data or self.external_id)
 
 
 class Subgraph:
@@ -55,12 +70,16 @@ class Subgraph:
         self,
         table: Table,
         buffers: Sequence[Extent | None],
+        external_buffers: Mapping[int, ExternalBuffer],
         custom_codes: Sequence[str | None],
         first_tensor: int,
     ) -> None:
         self.first_tensor = first_tensor
         """How many tensors the subgraphs before this one have."""
+        self.warnings: list[str] = []
+        """What `weights` and `quant_info` have had to repair or assume."""
         self._table = table
+        self._external_buffers = external_buffers
         self._values = [_value(tensor, buffers) for tensor in table.tables(schema.Subgraph.TENSORS)]
         _mark_unranked(self._values)
         self.inputs = self._indices(table, schema.Subgraph.INPUTS)
@@ -89,6 +108,9 @@ class Subgraph:
     def data(self, index: int) -> Extent | None:
         return self._values[index].data
 
+    def external(self, index: int) -> ExternalBuffer | None:
+        return self._external_buffers.get(self._values[index].external_id)
+
     def complexity(self) -> int:
         """How many tensors and operands a walk over the graph visits."""
         operands = sum(1 + len(op.operands) + len(op.results) for op in self.operators)
@@ -105,11 +127,7 @@ class Subgraph:
         """The constants, and the scales that are too many to list, each with its tensor's index."""
         for index, (name, value) in enumerate(zip(names, self._values, strict=True)):
             if value.is_constant:
-                tensor = Tensor(name=name, dtype=value.dtype, shape=value.shape)
-                size = value.data.size if value.data else self.size(index) or 0
-                plain = size == self.size(index) and not value.table.has(schema.Tensor.SPARSITY)
-                offset = value.data.offset if value.data and plain else None
-                yield index, Weight(tensor, size, offset)
+                yield index, self._weight(index, name)
             if table := value.table.table(schema.Tensor.QUANTIZATION):
                 yield from ((index, vector) for vector in long_vectors(table, name))
 
@@ -117,8 +135,9 @@ class Subgraph:
         quants = {}
         for name, value in zip(names, self._values, strict=True):
             if table := value.table.table(schema.Tensor.QUANTIZATION):
+                rank = len(value.shape or ())
                 with under(name):
-                    if quant := read_quant(table, name, value.dtype, len(value.shape or ()), names):
+                    if quant := read_quant(table, name, value.dtype, rank, names, self.warnings):
                         quants[name] = quant
         return quants
 
@@ -130,6 +149,19 @@ class Subgraph:
         state = [i for i in sizes if self._values[i].table.scalar(schema.Tensor.IS_VARIABLE, "?")]
         steps = ([*operator.operands, *operator.results] for operator in self.operators)
         return peak_live_bytes([state, *steps, state], sizes)
+
+    def _weight(self, index: int, name: str) -> Weight:
+        value, dense_size = self._values[index], self.size(index)
+        tensor = Tensor(name=name, dtype=value.dtype, shape=value.shape)
+        file, extent, is_packed = self.external(index) or (None, value.data, False)
+        if extent is None:
+            self.warnings.append(_UNNAMED_DATA_FILE)
+            return Weight(tensor, dense_size or 0, None)
+        is_plain = not (is_packed or dense_size is None or value.table.has(schema.Tensor.SPARSITY))
+        if is_plain and extent.size != dense_size:
+            self.warnings.append("constants whose bytes do not fit their shape are only listed")
+            is_plain = False
+        return Weight(tensor, extent.size, extent.offset if is_plain else None, file)
 
     def _indices(self, table: Table, slot: int) -> list[int]:
         """Tensor indices, less the -1 that marks an optional operand as absent."""
@@ -173,4 +205,5 @@ def _value(table: Table, buffers: Sequence[Extent | None]) -> _Value:
     if len(shape) > MAX_RANK:
         raise DamagedFileError(f"damaged: a tensor has {len(shape)} dimensions")
     data = buffers[checked_index(buffer, len(buffers))] if buffer else None
-    return _Value(schema.dtype_name(code), shape, data, table)
+    external_id = table.integer(schema.Tensor.EXTERNAL_BUFFER, "I")
+    return _Value(schema.dtype_name(code), shape, data, external_id, table)

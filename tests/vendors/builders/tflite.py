@@ -12,9 +12,9 @@ from tests.vendors.builders.flat import build, scalar, vector
 FLOAT32, INT32, STRING, INT8 = 0, 2, 5, 9
 
 
-def tensor(name, shape, dtype=INT8, *, buffer=0, quant=None, signature=None):
+def tensor(name, shape, dtype=INT8, *, buffer=0, quant=None, signature=None, external=None):
     fields = {0: vector("i", shape), 1: scalar("b", dtype), 2: scalar("I", buffer), 3: name}
-    return fields | {4: quant, 7: vector("i", signature)}
+    return fields | {4: quant, 7: vector("i", signature), 10: scalar("I", external)}
 
 
 def quant(scales, zero_points, axis=0):
@@ -34,14 +34,14 @@ def signature(key, graph, inputs=()):
     return {0: aliases, 2: key, 4: scalar("I", graph)}
 
 
-def model(subgraphs, buffers=(), *, custom=None, signatures=(), metadata=None):
+def model(subgraphs, buffers=(), *, custom=None, signatures=(), metadata=None, slots=()):
     tables = [{}] + [data if isinstance(data, dict) else {0: data} for data in buffers]
     entries = []
     for name, data in (metadata or {}).items():
         entries.append({0: name, 1: scalar("I", len(tables))})
         tables.append({0: data})
     root = {0: scalar("I", 3), 1: [{1: custom}], 2: subgraphs, 4: tables, 6: entries}
-    return build(root | {7: [*signatures]}, b"TFL3")
+    return build(root | {7: [*signatures]} | dict(slots), b"TFL3")
 
 
 def two_signatures():
@@ -60,6 +60,15 @@ def two_signatures():
 def with_outside_buffer():
     graph = subgraph([tensor("w", [8], buffer=1)], [], [0])
     return model([graph], [{1: scalar("Q", 512), 2: scalar("Q", 8)}]).ljust(512) + bytes(range(8))
+
+
+def with_data_file(name="data/w.bin", packing="unpacked", *, offset=64, id_=7):
+    """y = x + w, where w is 16 bytes of the file `name`."""
+    x, y = (tensor(name, [1, 4], FLOAT32) for name in "xy")
+    add = operator([0, 1], [2], {3: scalar("B", 11), 4: {}})
+    graph = subgraph([x, tensor("w", [1, 4], FLOAT32, external=7), y], [0], [2], [add])
+    place = {1: scalar("I", 1), 2: scalar("Q", offset), 3: scalar("Q", 16), 4: packing}
+    return model([graph], slots={8: [{}, {0: name}], 9: [{0: scalar("I", id_), **place}]})
 
 
 def with_labels():
@@ -102,7 +111,7 @@ def with_separate_io():
 
 
 def samples():
-    builders = (two_signatures, with_outside_buffer, with_labels)
+    builders = (two_signatures, with_outside_buffer, with_data_file, with_labels)
     builders += (for_qualcomm, for_ethos_u, with_separate_io)
     fixture = {"colors": (FIXTURES / "colors.tflite").read_bytes()}
     return fixture | {builder.__name__: builder() for builder in builders}
