@@ -2,6 +2,8 @@ import json
 import struct
 import subprocess
 import sys
+from functools import reduce
+from operator import getitem
 
 import numpy as np
 import onnx
@@ -9,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 from PIL import Image
 
+import modelfmt
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.model.quant import Quant
 from tests.support import report, shared
@@ -153,6 +156,8 @@ def test_mnn_reads_our_slots_as_we_do(tmp_path):
         "Scale": (58, {2: floats(6)}, "biasData", "bias"),
         "TfQuantizedConv2D": (67, tensorflow, "weight", "weight"),
         "Convolution3D": (80, {1: floats(7), 3: vector("q", [0])}, "weight", "weight"),
+        "GroupNorm": (95, {3: floats(9)}, "beta", "beta"),
+        "QuantizedBiasAdd": (36, {0: vector("i", [3])}, "bias", "bias"),
         "LayerNorm": (88, {2: floats(8)}, "gamma", "gamma"),
     }
     ops = [builder.op(0, [0], [1], *entry[:2], name=name) for name, entry in parameters.items()]
@@ -192,7 +197,9 @@ def test_a_deconvolutions_filter_is_as_onnx_has_it(tmp_path):
     np.testing.assert_array_equal(array_of(weight, path.read_bytes()), filter_)
 
 
-@pytest.mark.parametrize(("bits", "scale_bits"), [(8, 32), (4, 32), (4, 16)])
+@pytest.mark.parametrize(
+    ("bits", "scale_bits"), [(8, 32), (6, 32), (4, 32), (4, 16), (3, 32), (2, 32)]
+)
 def test_coded_weights_span_the_originals(tmp_path, bits, scale_bits):
     options = ("--weightQuantBits", bits, "--weightQuantScaleBit", scale_bits)
     path = convert(tmp_path, *options, "--weightQuantAsymmetric=1")
@@ -203,6 +210,114 @@ def test_coded_weights_span_the_originals(tmp_path, bits, scale_bits):
     for code, expected in ((-half, rows.min(1)), (half - 1, rows.max(1))):
         real = code * np.array(quant.scale) + quant.parameters["offset"]
         np.testing.assert_allclose(real, expected, atol=0.01)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 5, 8])
+def test_a_width_that_is_not_stated_shows_in_the_size_of_the_codes(tmp_path, bits):
+    size = MNN.weights(convert(tmp_path, "--weightQuantBits", bits))["conv.weight"].size
+    conv = builder.convolution(0, 1, (27, 4), coding=builder.coding(1, bytes(size), lowest=1))
+    weights = MNN.weights(builder.net(["x", "y"], [builder.input_op(0, [1]), conv]))
+    assert weights["conv.weight"].tensor.dtype == f"INT{bits}"
+
+
+@pytest.mark.parametrize(
+    ("lowest", "bits", "dtype"),
+    [(-127, None, "INT8"), (-7, None, "INT4"), (-4, 127, "INT3"), (None, None, "INT8")],
+)
+def test_failing_that_it_shows_in_the_lowest_code(lowest, bits, dtype):
+    data = builder.one_convolution(coding=builder.coding(1, b"ab", lowest=lowest, bits=bits))
+    assert MNN.weights(data)["conv.weight"].tensor.dtype == dtype
+
+
+def test_mnn_finds_inner_parameters_where_we_do(tmp_path):
+    def blob(number):
+        return builder.blob([1], floats=[number])
+
+    norm = {2: vector("f", [1])}
+    scale = builder.op(0, [], [], 58, {1: vector("f", [2])})
+    parameters = {
+        "RoPEParam": (102, {5: norm}, "key_norm.gamma", ["k_norm", "gamma"]),
+        "LoopParam": (92, {6: [{0: scale}]}, "0.scale", ["commands", 0, "op", "main", "scaleData"]),
+        "Proposal": (34, {8: blob(3)}, "anchors", ["anchors", "float32s"]),
+        "SpaceBatch": (63, {1: blob(4)}, "padding", ["padding", "float32s"]),
+        "Plugin": (30, {1: [{3: "k", 6: blob(5)}]}, "k", ["attr", 0, "tensor", "float32s"]),
+        "Extra": (78, {3: [{3: "k", 6: blob(6)}]}, "k", ["attr", 0, "tensor", "float32s"]),
+    }
+    ops = [builder.op(0, [0], [1], *entry[:2], name=name) for name, entry in parameters.items()]
+    data = builder.net(["x", "y"], [builder.input_op(0, [1]), *ops])
+    (tmp_path / "m.mnn").write_bytes(data)
+    theirs = {op["main_type"]: op["main"] for op in as_mnn_reads(tmp_path / "m.mnn")["oplists"]}
+    for name, (_, _, role, keys) in parameters.items():
+        ours = array_of(MNN.weights(data)[f"{name}.{role}"], data)
+        assert ours.tolist() == reduce(getitem, keys, theirs[name])
+
+
+def test_a_fused_operator_holds_convolutions_and_a_norm():
+    data = SAMPLES["fused"]
+    found = {name: array_of(w, data).ravel().tolist() for name, w in MNN.weights(data).items()}
+    filter_ = list(range(6))
+    assert found == {"qk.0.weight": filter_, "qk.1.weight": filter_, "qk.norm.gamma": [1, 2]}
+    assert MNN.model(data).mem_usage.weights == 56
+
+
+def in_subgraph(tag, parameter):
+    body = {3: ["x", "y"], 4: [builder.op(0, [0], [1], tag, parameter)]}
+    return builder.net(["x"], [builder.input_op(0, [1])], subgraphs=[body])
+
+
+def with_72_external_bytes():
+    coded = builder.convolution(0, 1, (2, 3), coding=builder.coding(1), external=[2, 70, 0, 0, 0])
+    norm = vector("q", [56, 8, 8])
+    return {
+        "codes": in_subgraph(9, coded[2]),
+        "padded blob": in_subgraph(7, builder.blob([3], external=[56, 16])),
+        "fused": builder.fused_linear(external=True),
+        "experts": in_subgraph(104, {0: scalar("i", 1), 1: [coded[2]], 2: scalar("f", 1)}),
+        "group norm": in_subgraph(95, {6: norm}),
+        "rope": in_subgraph(102, {4: {5: norm}}),
+    }
+
+
+@pytest.mark.parametrize("kind", with_72_external_bytes())
+def test_a_data_file_is_packed_whole_or_found_short(tmp_path, kind):
+    path, data_file = tmp_path / "m.mnn", tmp_path / "m.mnn.weight"
+    path.write_bytes(with_72_external_bytes()[kind])
+    data_file.write_bytes(bytes(72))
+    assert modelfmt.pack(path, tmp_path / "m").files == ("m.mnn", "m.mnn.weight")
+    data_file.write_bytes(bytes(71))
+    assert "found 71 bytes, expected 72" in modelfmt.verify(path).problems[0]
+
+
+@pytest.mark.parametrize("tag", [103, 200])
+def test_an_unknown_parameter_leaves_the_weights_unknown_and_the_data_file_packed(tmp_path, tag):
+    (tmp_path / "m.mnn").write_bytes(in_subgraph(tag, {0: scalar("i", 1)}))
+    (tmp_path / "m.mnn.weight").write_bytes(b"weights")
+    with pytest.warns(modelfmt.ModelWarning, match="newer than this reader"):
+        assert "m.mnn.weight" in modelfmt.pack(tmp_path / "m.mnn", tmp_path / "m").files
+    assert MNN.model(tmp_path / "m.mnn").mem_usage.weights is None
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (in_subgraph(30, {0: "QNN", 1: [{3: "path", 0: "qnn/graph0.bin"}]}), "'qnn/graph0.bin'"),
+        (builder.net(["x"], [builder.input_op(0, [1])], outputs=["x", "y", "z"]), "such as 'y'"),
+        (builder.one_convolution(descriptions=[builder.description(1, scale=np.inf)]), "finite"),
+    ],
+    ids=["plugin", "outputs", "scale"],
+)
+def test_what_is_left_out_is_warned_of_once(data, words):
+    (warning,) = MNN.program(data).warnings
+    assert words in warning
+
+
+def test_the_shared_cases():
+    fused, cut, narrow = (
+        shared(f"cases/readers/mnn_{name}.mnn") for name in ("fused/llm", "fused_cut/llm", "3bit/m")
+    )
+    assert MNN.model(fused).mem_usage.weights == 10_328
+    assert "truncated" in modelfmt.verify(cut).problems[0]
+    assert MNN.model(narrow).quant_info["c.weight"].dtype == "INT3"
 
 
 def test_a_freshly_quantized_model_agrees_with_mnn(tmp_path):

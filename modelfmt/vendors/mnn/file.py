@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from modelfmt.errors import member, under
@@ -16,8 +18,15 @@ from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, with_packed_stride
 from modelfmt.vendors.mnn.graph import Graph, Operator, Value, read_graph
 from modelfmt.vendors.mnn.quantization import tensor_quants, weight_quants
-from modelfmt.vendors.mnn.schema import FRAMEWORKS, ExtraInfo, Net, Op, Subgraph
-from modelfmt.vendors.mnn.weights import OWN, is_stripped, weights_of
+from modelfmt.vendors.mnn.schema import FRAMEWORKS, Attribute, ExtraInfo, Net, Subgraph
+from modelfmt.vendors.mnn.weights import (
+    OWN,
+    is_stripped,
+    is_unknown,
+    parts_of,
+    plugin_path,
+    weights_of,
+)
 from modelfmt.wire.flatbuffer import FlatBuffer, Table
 from modelfmt.wire.source import Source
 
@@ -29,25 +38,57 @@ def read(source: Source) -> Program:
     net = buffer.root()
     info = _info(buffer, net)
     graphs = _graphs(buffer, net)
-    inputs, outputs = graphs[0].inputs(), graphs[0].outputs(net.texts(Net.OUTPUT_NAMES))
+    output_names = net.texts(Net.OUTPUT_NAMES)
+    inputs, outputs = graphs[0].inputs(), graphs[0].outputs(output_names)
     io = list(dict.fromkeys(inputs + outputs))
-    operators = [op for graph in graphs for op in graph.operators]
-    for op in operators:
-        # The runtime looks for a data file under the model's own name.
-        op.weights = weights_of(op, f"{source.base_name}.weight")
+    warnings = []
+    if lost := set(output_names) - {value.name for value in outputs}:
+        warnings.append(f"outputs that are no tensor's name are left out, such as {min(lost)!r}")
+    default_file = f"{source.base_name}.weight"  # where the runtime looks for external data
+    operators, file_sizes = _with_weights(buffer, graphs, default_file)
+    if unknown := next(filter(is_unknown, operators), None):
+        warnings.append(
+            f"some operators, such as {unknown.name!r}, are newer than this reader; "
+            "their weights are neither listed nor checked"
+        )
+        with suppress(FileNotFoundError):
+            source.sibling(default_file).close()
+            file_sizes.setdefault(default_file, 0)
+    if plugin := next(filter(None, map(plugin_path, operators)), None):
+        warnings.append(
+            f"its plugins load programs, such as {plugin!r}, that are neither checked nor packed, "
+            "unless they are added with --attach"
+        )
+    is_complete = not (unknown or plugin or any(map(is_stripped, operators)))
     buffer.require(buffer.reached, -buffer.reached % 4)  # a FlatBuffer ends on a whole word
     _name_all(buffer, [value for graph in graphs for value in graph.values], io, operators)
 
     weights = [weight for op in operators for weight in op.weights.values()]
+    quants = _quant_info(buffer, graphs, io, operators)
+    if any(not (q.scale or q.scale_from or q.scheme or q.zero_point) for q in quants.values()):
+        warnings.append("scales that are not finite, or do not fit their tensor, are left out")
     model = Model(
         info=info,
         inputs=map(_io_tensor, inputs),
         outputs=map(_io_tensor, outputs),
-        quant_info=_quant_info(buffer, graphs, io),
-        mem_usage=_memory(source.size, graphs, io, weights),
+        quant_info=quants,
+        mem_usage=_memory(source.size, graphs, io, weights, is_complete),
     )
-    data_files = dict.fromkeys(weight.file for weight in weights if weight.file)
-    return Program([Submodel(model, weights)], list(data_files))
+    return Program([Submodel(model, weights)], list(file_sizes), file_sizes, warnings)
+
+
+def _with_weights(
+    buffer: FlatBuffer, graphs: Sequence[Graph], default_file: str
+) -> tuple[list[Operator], dict[str, int]]:
+    """All operators and their parts, given their weights; and the least size of each data file."""
+    operators: list[Operator] = []
+    file_sizes: dict[str, int] = {}
+    for whole in (op for graph in graphs for op in graph.operators):
+        for op in chain([whole], parts_of(whole)):
+            buffer.charge(len(op.name) // 4)
+            op.weights = weights_of(op, default_file, file_sizes)
+            operators.append(op)
+    return operators, file_sizes
 
 
 def _info(buffer: FlatBuffer, net: Table) -> dict[str, Any]:
@@ -67,7 +108,7 @@ def _metadata(buffer: FlatBuffer, extra: Table) -> dict[str, str]:
     if extent is None or extent.size == 0:
         return {}
     attributes = FlatBuffer(buffer.data, extent).root().tables(ExtraInfo.ATTRIBUTES)
-    pairs = ((entry.text(ExtraInfo.KEY), entry.text(ExtraInfo.TEXT)) for entry in attributes)
+    pairs = ((entry.text(Attribute.KEY), entry.text(Attribute.TEXT)) for entry in attributes)
     return {key: text for key, text in pairs if key and text is not None}
 
 
@@ -95,15 +136,14 @@ def _name_all(
     constants: set[Value] = set()
     for op in operators:
         result = op.outputs[0] if op.outputs else None
-        owner = op.table.text(Op.NAME) or (result.name if result else "")
         for role in op.weights:
             if role == OWN and result and result not in constants:
                 constants.add(result)
                 places.append((op, role, index_of[result]))
             else:
-                buffer.charge(len(owner) // 4)
+                buffer.charge(len(op.name) // 4)
                 places.append((op, role, len(names)))
-                names.append(".".join(filter(None, (owner, role))))
+                names.append(".".join(filter(None, (op.name, role))))
     names = unique_names(names, first=[index_of[value] for value in io])
     for value, name in zip(values, names, strict=False):
         value.name = name
@@ -113,15 +153,15 @@ def _name_all(
 
 
 def _quant_info(
-    buffer: FlatBuffer, graphs: Sequence[Graph], io: Sequence[Value]
+    buffer: FlatBuffer, graphs: Sequence[Graph], io: Sequence[Value], operators: Sequence[Operator]
 ) -> Mapping[str, Quant]:
     # A quantized model takes and gives floats, though its description has scales for them too.
     floats = {value for value in io if not dtypes.is_integer(value.dtype)}
     quants: dict[str, Quant] = {}
     for graph in graphs:
         quants |= {v.name: quant for v, quant in tensor_quants(graph).items() if v not in floats}
-        for op in graph.operators:
-            quants |= {weight.tensor.name: quant for weight, quant in weight_quants(op, buffer)}
+    for op in operators:
+        quants |= {weight.tensor.name: quant for weight, quant in weight_quants(op, buffer)}
     return quants
 
 
@@ -136,17 +176,20 @@ def _io_tensor(value: Value) -> Tensor:
 
 
 def _memory(
-    file_size: int, graphs: Sequence[Graph], io: Sequence[Value], weights: Sequence[Weight]
+    file_size: int,
+    graphs: Sequence[Graph],
+    io: Sequence[Value],
+    weights: Sequence[Weight],
+    is_complete: bool,
 ) -> MemUsage:
     main, *inner = graphs
     peaks = [main.workspace(without=io), *(graph.workspace() for graph in inner)]
     # Operators may share one array.
     distinct = {(w.file, w.size, w.tensor.name if w.offset is None else w.offset) for w in weights}
     inside = sum(size for file, size, _ in distinct if file is None)
-    stripped = any(is_stripped(op) for graph in graphs for op in graph.operators)
     return memory_with_basis(
         kernel=(file_size - inside if inside <= file_size else None, "computed"),
-        weights=(None if stripped else sum(size for _, size, _ in distinct), "computed"),
+        weights=(sum(size for _, size, _ in distinct) if is_complete else None, "computed"),
         inout=(total_bytes(value.size for value in io), "computed"),
         workspace=([total_bytes(peaks)], "estimated"),
     )

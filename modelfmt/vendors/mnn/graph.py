@@ -38,6 +38,7 @@ class Value:
 
 @dataclass(slots=True, eq=False)
 class Operator:
+    name: str
     type: int
     tag: int
     parameter: Table | None
@@ -107,7 +108,8 @@ def _operator(table: Table, values: Sequence[Value]) -> Operator:
         outputs[0].format = schema.FORMATS.get(parameter.integer(Input.FORMAT, "B", _NC4HW4))
     elif type_ in (OpType.INT8_TO_FLOAT, OpType.FLOAT_TO_INT8) and outputs:
         outputs[0].dtype = "FLOAT32" if type_ == OpType.INT8_TO_FLOAT else "INT8"
-    return Operator(type_, tag, parameter, inputs, outputs, table)
+    name = table.text(Op.NAME) or (outputs[0].name if outputs else "")
+    return Operator(name, type_, tag, parameter, inputs, outputs, table)
 
 
 def _describe(value: Value, shape: Sequence[int] | None, dtype: int) -> None:

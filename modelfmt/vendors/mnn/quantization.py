@@ -49,7 +49,7 @@ def tensor_quants(graph: Graph) -> dict[Value, Quant]:
 
 def weight_quants(op: Operator, buffer: FlatBuffer) -> Iterator[tuple[Weight, Quant]]:
     weight, parameter = op.weights.get("weight"), op.parameter
-    if weight is None or parameter is None or not dtypes.is_integer(weight.tensor.dtype):
+    if weight is None or parameter is None or dtypes.is_float(weight.tensor.dtype):
         return
     if op.tag == Tag.TF_CONVOLUTION:
         for role, slot in (

@@ -22,7 +22,24 @@ class ExtraInfo:
     BUFFER, NAME, VERSION = range(3)
     # The buffer is a FlatBuffer of its own, with a list of attributes.
     ATTRIBUTES = 3
-    TEXT, KEY = 0, 3
+
+
+class Attribute:
+    TEXT, KEY, TENSOR = 0, 3, 6
+
+
+class Loop:
+    COMMANDS, FIRST_COMMANDS = 6, 7
+    # Within each command:
+    OP = 0
+
+
+class Rope:
+    QUERY_NORM, KEY_NORM = 4, 5
+
+
+class LayerNorm:
+    GAMMA, BETA, EXTERNAL = 2, 3, 5
 
 
 class Subgraph:
@@ -42,7 +59,10 @@ class OpType:
 class Tag:
     BATCH_NORM, BLOB, CONVOLUTION, INNER_PRODUCT, INPUT, LSTM, MATMUL = 5, 7, 9, 20, 21, 24, 25
     NORMALIZE, PRELU, SCALE, TF_CONVOLUTION, RNN, INT8_PARAMETERS = 27, 32, 58, 67, 72, 74
-    ELTWISE_INT8, CONVOLUTION_3D, LAYER_NORM = 76, 80, 88
+    PLUGIN, PROPOSAL, QUANTIZED_BIAS, SPACE_BATCH, EXTRA, LOOP = 30, 34, 36, 63, 78, 92
+    ELTWISE_INT8, CONVOLUTION_3D, LAYER_NORM, GROUP_NORM, ROPE = 76, 80, 88, 95, 102
+    FUSED_LINEAR, INDEXED_LINEAR = 103, 104
+    NEWEST = INDEXED_LINEAR
 
 
 class Input:
@@ -71,7 +91,7 @@ class Coding:
     """IDSTQuan: weights that are stored in fewer bits."""
 
     BUFFER, ALPHA, KIND, _, FACTOR, INPUT_SCALE, OUTPUT_SCALE, BITS, MINIMUM = range(9)
-    PAIRS, RUNS_IN_INT8, INDEX, HALF_ALPHA, ALPHA_IS_HALF = 9, 10, 13, 14, 15
+    PAIRS, RUNS_IN_INT8, HAS_WIDE_SHAPE, INDEX, HALF_ALPHA, ALPHA_IS_HALF = 9, 10, 11, 13, 14, 15
     # Its kinds; the others are packed indices into a table of values.
     PLAIN_FLOAT16, PLAIN_INT8 = 3, 4
 

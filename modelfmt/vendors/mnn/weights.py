@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError
@@ -16,13 +17,17 @@ from modelfmt.vendors.data_files import data_file_name
 from modelfmt.vendors.mnn import schema
 from modelfmt.vendors.mnn.graph import Operator, dims
 from modelfmt.vendors.mnn.schema import (
+    Attribute,
     Blob,
     Coding,
     Common,
     Convolution,
     Int8Parameters,
+    LayerNorm,
+    Loop,
     Op,
     OpType,
+    Rope,
     Tag,
     TfConvolution,
 )
@@ -35,22 +40,33 @@ OWN = ""
 _FLOAT_VECTORS = {
     Tag.BATCH_NORM: {"slope": 1, "mean": 2, "variance": 3, "bias": 4, "a": 5, "b": 6},
     Tag.CONVOLUTION_3D: {"weight": 1, "bias": 2},
+    Tag.GROUP_NORM: {"gamma": 2, "beta": 3},
     Tag.INNER_PRODUCT: {"weight": 3, "bias": 4},
-    Tag.LAYER_NORM: {"gamma": 2, "beta": 3},
+    Tag.LAYER_NORM: {"gamma": LayerNorm.GAMMA, "beta": LayerNorm.BETA},
     Tag.MATMUL: {"weight": 3, "bias": 4},
     Tag.NORMALIZE: {"scale": 3},
     Tag.PRELU: {"slope": 1},
     Tag.SCALE: {"scale": 1, "bias": 2},
 }
-_EXTERNAL_SLOTS = {Tag.CONVOLUTION_3D: 3, Tag.LAYER_NORM: 5, Tag.SCALE: 3}
-_INNER_PRODUCT_CODING = 7
+_EXTERNAL_SLOTS = {
+    Tag.CONVOLUTION_3D: 3,
+    Tag.GROUP_NORM: 6,
+    Tag.LAYER_NORM: LayerNorm.EXTERNAL,
+    Tag.SCALE: 3,
+}
+_INNER_PRODUCT_CODING, _QUANTIZED_BIAS = 7, 0
+_CODE_WIDTHS = range(1, 9)
 _GRU_PARTS = ("gate_weight", "gate_bias", "candidate_weight", "candidate_bias", "recurrent_bias")
 # Parameters whose weights are blobs: the first one's slot, and their roles.
 _BLOBS = {
     Tag.LSTM: (3, ["input_weight", "hidden_weight", "bias", "input_weight_codes", "input_alpha"]),
+    Tag.PROPOSAL: (6, ["ratios", "scales", "anchors"]),
+    Tag.SPACE_BATCH: (0, ["block_shape", "padding"]),
     Tag.RNN: (4, [f"{way}_{part}" for way in ("forward", "backward") for part in _GRU_PARTS]),
 }
 _BLOB_VECTORS = {Blob.FLOATS: 4, Blob.INT32S: 4, Blob.INT64S: 8, Blob.INT8S: 1, Blob.UINT8S: 1}
+_ATTRIBUTE_SLOTS = {Tag.PLUGIN: 1, Tag.EXTRA: 3}
+_PROJECTIONS = (Tag.FUSED_LINEAR, Tag.INDEXED_LINEAR)
 _DEPTHWISE = (OpType.DEPTHWISE, OpType.DEPTHWISE_INT8, OpType.DEPTHWISE_DECONVOLUTION)
 
 
@@ -60,11 +76,21 @@ class _Place(NamedTuple):
     file: str | None = None
 
 
-def weights_of(op: Operator, default_file: str) -> dict[str, Weight]:
-    """An operator's weights, each named by its role. It may name a data file of its own."""
+def parts_of(op: Operator) -> Iterator[Operator]:
+    """The parameters inside an operator's own, each as an operator named `<operator>.<part>`."""
+    for name, tag, parameter in _inner_parameters(op):
+        if parameter:
+            yield Operator(f"{op.name}.{name}", op.type, tag, parameter, (), (), op.table)
+
+
+def weights_of(op: Operator, default_file: str, file_sizes: dict[str, int]) -> dict[str, Weight]:
+    """An operator's weights, each named by its role. It may name a data file of its own.
+
+    `file_sizes` is raised to the bytes that the operator needs of that file.
+    """
     if op.parameter is None:
         return {}
-    found = _Arrays(op, op.parameter, default_file).all()
+    found = _Arrays(op, op.parameter, default_file, file_sizes).all()
     return {weight.tensor.name: weight for weight in found if weight}
 
 
@@ -80,11 +106,78 @@ def is_stripped(op: Operator) -> bool:
     return op.tag == Tag.CONVOLUTION and len(op.inputs) == 1 and not holds_filter
 
 
+def is_unknown(op: Operator) -> bool:
+    """Whether the operator's parameter is one in which we cannot find the weights."""
+    return op.tag > Tag.NEWEST or (op.tag in _PROJECTIONS and not any(parts_of(op)))
+
+
+def plugin_path(op: Operator) -> str | None:
+    """The program for an NPU that a plugin loads, from a folder that the application chooses."""
+    attribute = _attributes(op).get("path") if op.tag == Tag.PLUGIN else None
+    return attribute.text(Attribute.TEXT) if attribute else None
+
+
+def _attributes(op: Operator) -> dict[str, Table]:
+    """Those of a custom operator, by their keys."""
+    if op.parameter is None or op.tag not in _ATTRIBUTE_SLOTS:
+        return {}
+    return {a.text(Attribute.KEY) or "": a for a in op.parameter.tables(_ATTRIBUTE_SLOTS[op.tag])}
+
+
+def _inner_parameters(op: Operator) -> Iterator[tuple[str, int, Table | None]]:
+    """The name, the tag and the table of each."""
+    if (parameter := op.parameter) is None:
+        return
+    if op.tag in _PROJECTIONS:
+        yield from _projections(parameter)
+    elif op.tag == Tag.ROPE:
+        yield "query_norm", Tag.LAYER_NORM, parameter.table(Rope.QUERY_NORM)
+        yield "key_norm", Tag.LAYER_NORM, parameter.table(Rope.KEY_NORM)
+    elif op.tag == Tag.LOOP:
+        commands = [*parameter.tables(Loop.FIRST_COMMANDS), *parameter.tables(Loop.COMMANDS)]
+        for index, command in enumerate(commands):
+            if inner := command.table(Loop.OP):
+                yield str(index), inner.integer(Op.TAG, "B"), inner.table(Op.PARAMETER)
+    for key, attribute in _attributes(op).items():
+        yield key, Tag.BLOB, attribute.table(Attribute.TENSOR)
+
+
+def _projections(parameter: Table) -> Iterator[tuple[str, int, Table]]:
+    """FusedLinear and IndexedLinear hold a list of convolutions, and perhaps a layer norm.
+
+    Both are newer than MNN 3.6, whose schema we follow. So each field is known by what it holds
+    and not by its slot: convolutions that state their input channels, or a norm over as many.
+    """
+    offsets = [slot for slot in parameter.slots() if parameter.integer(slot, "B") % 4 == 0]
+    for slot in offsets:
+        with suppress(DamagedFileError):  # the field is something else
+            convolutions = list(parameter.tables(slot))
+            commons = [table.required(Convolution.COMMON) for table in convolutions]
+            channels = min((c.integer(Common.INPUT_CHANNELS, "i") for c in commons), default=0)
+            if channels > 0:
+                offsets.remove(slot)
+                break
+    else:
+        return
+    for index, convolution in enumerate(convolutions):
+        yield str(index), Tag.CONVOLUTION, convolution
+    for slot in offsets:
+        with suppress(DamagedFileError):
+            norm = parameter.required(slot)
+            gamma = _inside(norm, LayerNorm.GAMMA, 4)
+            sizes = (gamma.size,) if gamma else norm.numbers(LayerNorm.EXTERNAL, "q")[1:2]
+            if sizes == (4 * channels,):
+                yield "norm", Tag.LAYER_NORM, norm
+
+
 class _Arrays:
-    def __init__(self, op: Operator, parameter: Table, default_file: str) -> None:
+    def __init__(
+        self, op: Operator, parameter: Table, default_file: str, file_sizes: dict[str, int]
+    ) -> None:
         self._op = op
         self._parameter = parameter
         self._default_file = default_file
+        self._file_sizes = file_sizes
 
     def all(self) -> Iterator[Weight | None]:
         tag, parameter = self._op.tag, self._parameter
@@ -95,6 +188,8 @@ class _Arrays:
         elif tag == Tag.TF_CONVOLUTION:
             yield _vector("weight", "UINT8", _inside(parameter, TfConvolution.WEIGHT, 1))
             yield _vector("bias", "INT32", _inside(parameter, TfConvolution.BIAS, 4))
+        elif tag == Tag.QUANTIZED_BIAS:
+            yield _vector("bias", "INT32", _inside(parameter, _QUANTIZED_BIAS, 4))
         elif tag in _BLOBS:
             first, roles = _BLOBS[tag]
             for slot, role in enumerate(roles, first):
@@ -142,8 +237,9 @@ class _Arrays:
         if kind in (Coding.PLAIN_FLOAT16, Coding.PLAIN_INT8):
             yield self._filter("FLOAT16" if kind == Coding.PLAIN_FLOAT16 else "INT8", codes)
         elif codes:
-            dtype = {2: "INT2", 4: "INT4"}.get(_code_bits(coding), "INT8")
-            tensor = Tensor(name="weight", dtype=dtype, shape=self._filter_shape(None))
+            shape = self._filter_shape(None)
+            bits = _code_bits(coding, codes.size, shape)
+            tensor = Tensor(name="weight", dtype=f"INT{bits}", shape=shape)
             yield Weight(tensor, codes.size, None, codes.file)
         if coding.integer(Coding.ALPHA_IS_HALF, "B"):
             dtype, inside = "FLOAT16", _inside(coding, Coding.HALF_ALPHA, 2)
@@ -189,15 +285,25 @@ class _Arrays:
             raise DamagedFileError(f"damaged: it refers to external data at {list(numbers[:8])}")
         file = data_file_name(self._op.table.text(Op.DATA_FILE) or self._default_file)
         offset = numbers[0]
+        if any(numbers[1:]):
+            self._file_sizes[file] = max(self._file_sizes.get(file, 0), sum(numbers))
         for size in numbers[1:]:
             yield _Place(offset, size, file) if size else None
             offset += size
 
 
-def _code_bits(coding: Table) -> int:
-    """New files state it; in older ones it shows in the lowest code, where that is stated."""
+def _code_bits(coding: Table, size: int, shape: Sequence[int] | None) -> int:
+    """New files state it. In older ones it shows in the codes' size, or in the lowest code."""
+    if (stated := coding.integer(Coding.BITS, "i")) in _CODE_WIDTHS:
+        return stated
+    # The rank, two dimensions and a count come before a table of all values, and then the codes.
+    header = 10 if coding.integer(Coding.HAS_WIDE_SHAPE, "B") else 6
+    for bits in _CODE_WIDTHS:
+        if shape and size == header + 2**bits + (math.prod(shape) * bits + 7) // 8:
+            return bits
     lowest = coding.integer(Coding.MINIMUM, "i")
-    return coding.integer(Coding.BITS, "i") or ((-lowest).bit_length() if lowest < 0 else 8)
+    # Of a table that holds only the values in use, all that is known is that they are int8.
+    return max((-lowest - 1).bit_length() + 1, 2) if -128 <= lowest < 0 else 8
 
 
 def _inside(table: Table, slot: int, width: int) -> _Place | None:

@@ -59,12 +59,13 @@ def convolution(source, result, channels, *, type_=CONVOLUTION, data_file=None, 
     return op(type_, [source], [result], 9, parameter, name="conv", data_file=data_file)
 
 
-def coding(kind, buffer=None, alpha=None, *, lowest=None, pairs=None):
+def coding(kind, buffer=None, alpha=None, *, lowest=None, pairs=None, bits=None):
     return {
         0: buffer,
         1: vector("f", alpha),
         2: scalar("i", kind),
         4: scalar("f", 1),
+        7: scalar("i", bits),
         8: scalar("i", lowest),
         9: scalar("i", pairs),
     }
@@ -125,6 +126,19 @@ def with_subgraph():
     return net(["x", "k", "y"], ops, outputs=["y"], subgraphs=[body])
 
 
+def fused_linear(*, external=False):
+    """Two projections from two channels, after a layer norm. Externally, 72 bytes."""
+    if external:
+        parts = [{"external": [offset, 24, 0]} for offset in (0, 24)]
+        norm = {5: vector("q", [56, 8, 8])}
+    else:
+        parts, norm = [{"weight": range(6)}] * 2, {2: vector("f", [1, 2])}
+    convolutions = [convolution(0, 1, (2, 3), **part)[2] for part in parts]
+    parameter = {0: convolutions, 1: scalar("B", 0), 2: scalar("B", 1), 3: norm}
+    fused = op(307, [0], [1, 2], 103, parameter, name="qk")
+    return net(["x", "q", "k"], [input_op(0, [1, 2, 1, 1]), fused])
+
+
 def samples():
     return {
         "float": one_convolution(weight=range(6), bias=[1, 2, 3]),
@@ -135,5 +149,6 @@ def samples():
         "coded": one_convolution(coding=coding(1, bytes(20), [-1, 0.5] * 3, lowest=-8, pairs=3)),
         "old_int8": old_int8(),
         "new_int8": new_int8(),
+        "fused": fused_linear(),
         "subgraph": with_subgraph(),
     }
