@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from modelfmt.model.contents import Program, Submodel, Weight
@@ -12,7 +13,7 @@ from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
 from modelfmt.model.tensor import Tensor
 from modelfmt.vendors.executorch import schema, values
-from modelfmt.vendors.executorch.storage import IDENTIFIER, Storage
+from modelfmt.vendors.executorch.storage import IDENTIFIER, Storage, ptd_size
 from modelfmt.wire.flatbuffer import TENSOR_COST, Table, Tables
 from modelfmt.wire.source import Source
 
@@ -27,13 +28,24 @@ class _Constants(NamedTuple):
 
 
 def read(source: Source) -> Program:
-    return _File(Storage(source)).program()
+    file = _File(Storage(source))
+    submodels = file.submodels()
+    if not file.needs_ptd:
+        return Program(submodels)
+    # The caller hands the runtime this file, which by custom has the program's name.
+    name = f"{PurePath(source.base_name).stem}.ptd"
+    problem = "some of its weights lie in a .ptd file that it does not name"
+    if (size := ptd_size(source, name)) is None:
+        advice = "that file is neither checked nor packed, unless it is added with --attach"
+        return Program(submodels, warnings=[f"{problem}; {advice}"])
+    return Program(submodels, [name], {name: size}, [f"{problem}; {name!r} is assumed to be it"])
 
 
 class _File:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._named_data = storage.named_data()
+        self._keys = {weight.tensor.name for weight in self._named_data}
         methods = list(storage.root.tables(schema.Program.METHODS))
         computing = [method for method in methods if not _is_getter(method)]
         self._getters = [method for method in methods if computing and _is_getter(method)]
@@ -41,13 +53,18 @@ class _File:
         self._delegating_count = sum(
             1 for method in methods if len(method.tables(schema.Method.DELEGATES))
         )
+        self.needs_ptd = any(
+            self._constants(getter.tables(schema.Method.VALUES)).external_count
+            for getter in self._getters
+        )
+        """Whether some weights lie outside the program. It is final after `submodels`."""
 
-    def program(self) -> Program:
+    def submodels(self) -> list[Submodel]:
         names = unique_names([_name(method) or DEFAULT_NAME for method in self._methods])
         metadata = {_name(getter) or "": _returned(getter) for getter in self._getters}
         self._storage.flatbuffer.charge(len(repr(metadata)) * len(names))  # each model repeats it
         pairs = zip(names, self._methods, strict=True)
-        return Program([self._submodel(name, method, metadata) for name, method in pairs])
+        return [self._submodel(name, method, metadata) for name, method in pairs]
 
     def _submodel(self, name: str, method: Table, metadata: Mapping[str, Any]) -> Submodel:
         inputs = method.numbers(schema.Method.INPUTS, "i")
@@ -61,8 +78,11 @@ class _File:
         constants = self._constants(pool)
         named = self._named_data if len(delegates) else []
         self._storage.flatbuffer.charge(sum(4 + len(w.tensor.name) // 8 for w in named))
+        outside = {key for d in delegates for key in self._storage.keys_needed(d)} - self._keys
+        external_count = constants.external_count + len(outside)
+        self.needs_ptd |= external_count > 0
         # A delegate that stores nothing by key has its weights, if any, inside its own program.
-        named_bytes = None if len(delegates) and not named else _distinct_bytes(named)
+        named_bytes = None if outside or (len(delegates) and not named) else _distinct_bytes(named)
         is_shared = bool(named) and self._delegating_count > 1
         backends = dict.fromkeys(d.text(schema.Delegate.BACKEND) or "" for d in delegates)
         arenas = method.numbers(schema.Method.ARENA_SIZES, "q")[1:]  # the first is reserved
@@ -72,7 +92,7 @@ class _File:
                 "format": "executorch",
                 "format_version": IDENTIFIER,
                 "delegates": list(backends) or None,
-                "external_weights": constants.external_count or None,
+                "external_weights": external_count or None,
                 "metadata": metadata or None,
             },
             build_options=_compile_options(delegates) or None,
@@ -97,15 +117,15 @@ class _File:
         weights, external_count = [], 0
         sizes: dict[object, int | None] = {}  # by where they are stored, which tensors may share
         for index, value in enumerate(map(values.as_tensor, pool)):
-            if value is None or not value.is_constant:
+            if value is None or not value.has_data:
                 continue
             self._storage.flatbuffer.charge(TENSOR_COST)
             name, size, offset = value.name or f"constant#{index}", value.largest_size(), None
             if value.is_external:
                 external_count += 1
             elif size is not None:
-                offset = self._storage.constant(value.data_index, size).offset
-            sizes[name if value.is_external else value.data_index] = size
+                offset = self._storage.constant(value.data_index, size, value.initial_values).offset
+            sizes[name if value.is_external else (value.initial_values, value.data_index)] = size
             tensor = Tensor(name=name, dtype=value.dtype, shape=value.sizes())
             weights.append(Weight(tensor, size or 0, None if value.order() else offset))
         return _Constants(weights, total_bytes(sizes.values()), external_count)
@@ -148,7 +168,7 @@ def _distinct_bytes(weights: Sequence[Weight]) -> int:
 def _unplanned_bytes(arguments: Sequence[Table]) -> int | None:
     """The buffers that the caller brings; the other arguments lie in the arenas."""
     tensors = filter(None, map(values.as_tensor, arguments))
-    return total_bytes(t.largest_size() for t in tensors if not t.is_planned and not t.is_constant)
+    return total_bytes(t.largest_size() for t in tensors if not t.is_planned and not t.has_data)
 
 
 def _compile_options(delegates: Tables) -> dict[str, dict[str, Any]]:

@@ -14,7 +14,8 @@ def dtype_name(code: int) -> str:
 
 
 class Program:
-    METHODS, INLINE_CONSTANTS, INLINE_DELEGATES, SEGMENTS, CONSTANTS, _, NAMED_DATA = range(1, 8)
+    METHODS, INLINE_CONSTANTS, INLINE_DELEGATES, SEGMENTS, CONSTANTS = range(1, 6)
+    INITIAL_VALUES, NAMED_DATA = 6, 7
 
 
 class Inline:
@@ -25,7 +26,7 @@ class Segment:
     OFFSET, SIZE = range(2)
 
 
-class Constants:
+class Subsegments:
     SEGMENT, OFFSETS = range(2)
 
 
@@ -47,6 +48,14 @@ class Delegate:
     IS_IN_SEGMENT, INDEX = range(2)
 
 
+class Xnnpack:
+    """The graph that this delegate compiles to."""
+
+    CONSTANTS = 8
+    # Within each of those:
+    KEY = 2
+
+
 class Option:
     KEY, VALUE = range(2)
 
@@ -64,7 +73,7 @@ class Tag:
 class Tensor:
     DTYPE, _, SIZES, DIM_ORDER, _, DATA_INDEX, ALLOCATION, _, DYNAMISM, EXTRA = range(10)
     # Within its extra:
-    NAME, IS_EXTERNAL = 1, 2
+    INITIAL_VALUES, NAME, IS_EXTERNAL = range(3)
 
 
 class Dynamism:

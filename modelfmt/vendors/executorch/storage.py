@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from contextlib import closing
+from typing import TypeVar
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, truncated
 from modelfmt.model.contents import Weight, blob_weight
@@ -18,12 +20,20 @@ IDENTIFIER = "ET12"
 _HEADER_OFFSET, _HEADER_MAGIC = 8, b"eh"
 _HEADER = struct.Struct("<4xIQQ")
 _SEGMENTS_LENGTH = struct.Struct("<Q")
+# An XNNPACK program starts with its magic, then the offset and the length of its FlatBuffer.
+_XNNPACK_HEADER = struct.Struct("<4x4s2xII")
+# A `.ptd` file starts with two magics, and later says where its segments start and their length.
+_PTD_MAGIC, _PTD_HEADER = b"FT01FH01", struct.Struct("<4x8s20xQQ")
+
+_Item = TypeVar("_Item")
 
 
 class Storage:
     """Making one checks that all of the program's data is in the file."""
 
     def __init__(self, source: Source) -> None:
+        self._source = source
+        self._keys: dict[Extent, list[str]] = {}
         flatbuffer_size, segments_start = _read_header(source)
         self.flatbuffer = FlatBuffer(source.data(), Extent(0, flatbuffer_size))
         self.root = root = self.flatbuffer.root()
@@ -35,20 +45,19 @@ class Storage:
                 raise DamagedFileError("damaged: its header does not say where its segments lie")
             source.require(0, max(segment.end for segment in filled))
         constants = root.table(schema.Program.CONSTANTS)
-        self._constant_segment = (
-            constants.integer(schema.Constants.SEGMENT, "I") if constants else 0
-        )
-        self._constant_offsets = (
-            constants.numbers(schema.Constants.OFFSETS, "Q") if constants else ()
-        )
+        self._constants = _subsegments(constants) if constants else (0, ())
+        self._initial_values = list(map(_subsegments, root.tables(schema.Program.INITIAL_VALUES)))
         inline = {*self._inline_constants, *self._inline_delegates}
         self.graph_bytes = max(flatbuffer_size - sum(extent.size for extent in inline), 0)
         """The FlatBuffer less the data in it."""
 
-    def constant(self, index: int, size: int) -> Extent:
-        if self._constant_offsets:
-            holder = _pick(self._segments, self._constant_segment)
-            offset = self._constant_offsets[checked_index(index, len(self._constant_offsets))]
+    def constant(self, index: int, size: int, initial_values: int | None) -> Extent:
+        """Where a constant lies, or an entry of one of the lists of initial values."""
+        segment, offsets = self._constants
+        if initial_values is not None and self._initial_values:
+            segment, offsets = _pick(self._initial_values, initial_values)
+        if offsets:
+            holder, offset = _pick(self._segments, segment), _pick(offsets, index)
         else:
             holder, offset = _pick(self._inline_constants, index), 0
         if offset + size > holder.size:
@@ -59,6 +68,23 @@ class Storage:
         in_segment = reference.integer(schema.Delegate.IS_IN_SEGMENT, "B")
         extents = self._segments if in_segment else self._inline_delegates
         return _pick(extents, reference.integer(schema.Delegate.INDEX, "I"))
+
+    def keys_needed(self, delegate: Table) -> list[str]:
+        """The keys under which a delegate looks its weights up. Only XNNPACK's form is known."""
+        reference = delegate.table(schema.Delegate.COMPILED)
+        if reference is None or delegate.text(schema.Delegate.BACKEND) != "XnnpackBackend":
+            return []
+        start, size = self.delegate(reference)
+        head = self._source.read(start, min(size, _XNNPACK_HEADER.size))
+        magic, offset, length = _XNNPACK_HEADER.unpack(head.ljust(_XNNPACK_HEADER.size))
+        if magic != b"XH00":
+            return []
+        if (extent := Extent(start + offset, length)) not in self._keys:
+            graph = FlatBuffer(self.flatbuffer.data, extent).root()
+            constants = graph.tables(schema.Xnnpack.CONSTANTS)
+            self._keys[extent] = [key for c in constants if (key := c.text(schema.Xnnpack.KEY))]
+        self.flatbuffer.charge(sum(4 + len(key) // 8 for key in self._keys[extent]))
+        return self._keys[extent]
 
     def named_data(self) -> list[Weight]:
         """What delegates store by key, mostly their weights. Only they know whose each is."""
@@ -76,13 +102,33 @@ class Storage:
         ]
 
 
+def ptd_size(source: Source, name: str) -> int | None:
+    """The size that the `.ptd` file `name` beside the program should have; None if it is absent."""
+    try:
+        ptd = source.sibling(name)
+    except FileNotFoundError:
+        return None
+    with closing(ptd):
+        head = ptd.head(_PTD_HEADER.size)
+    if len(head) < _PTD_HEADER.size:
+        return _PTD_HEADER.size
+    magic, start, length = _PTD_HEADER.unpack(head)
+    return start + length if magic == _PTD_MAGIC else None
+
+
 def _segment(table: Table, segments_start: int) -> Extent:
     offset = segments_start + table.integer(schema.Segment.OFFSET, "Q")
     return Extent(offset, table.integer(schema.Segment.SIZE, "Q"))
 
 
-def _pick(extents: Sequence[Extent], index: int) -> Extent:
-    return extents[checked_index(index, len(extents))]
+def _subsegments(table: Table) -> tuple[int, Sequence[int]]:
+    """A segment's index, and the offsets of the tensors in it."""
+    slots = schema.Subsegments
+    return table.integer(slots.SEGMENT, "I"), table.numbers(slots.OFFSETS, "Q")
+
+
+def _pick(items: Sequence[_Item], index: int) -> _Item:
+    return items[checked_index(index, len(items))]
 
 
 def _read_header(source: Source) -> tuple[int, int]:

@@ -47,8 +47,16 @@ class TensorValue:
         return self._table.has(schema.Tensor.ALLOCATION)
 
     @property
-    def is_constant(self) -> bool:
-        return not self.is_planned and (self.data_index > 0 or self.is_external)
+    def has_data(self) -> bool:
+        """It is a constant or, if planned, a mutable tensor with an initial value."""
+        return self.data_index > 0 or self.is_external
+
+    @property
+    def initial_values(self) -> int | None:
+        """For a mutable tensor, the number of the program's list that `data_index` refers to."""
+        if not self.is_planned:
+            return None
+        return self._extra.integer(schema.Tensor.INITIAL_VALUES, "Q") if self._extra else 0
 
     @property
     def data_index(self) -> int:

@@ -94,6 +94,30 @@ def with_constants(**options):
     return file([simple(others=others)], [segment], constants=[0, 32], **options)
 
 
+def with_mutable_tensors():
+    """A constant and two tensors with initial values, each the first of a list of its own."""
+    others = [
+        constant([2], 1, name="frozen"),
+        tensor([2], slots={5: scalar("I", 1), 9: {1: "trained"}}),
+        tensor([2], slots={5: scalar("I", 1), 9: {0: scalar("Q", 1), 1: "state"}}),
+    ]
+    lists = [{0: scalar("I", 1), 1: vector("Q", [0, offset])} for offset in (0, 8)]
+    return file([simple(others=others)], [WEIGHT[:8], WEIGHT[8:]], constants=[0], slots={6: lists})
+
+
+def with_xnnpack(*keys):
+    """The delegate needs `keys`, of which the program holds `w`."""
+    graph = build({8: [{}, *({2: key} for key in keys)]}, b"XN01")
+    compiled = struct.pack("<4x4sHII", b"XH00", 30, 32, len(graph)).ljust(32, b"\0") + graph
+    forward = simple(delegates=[delegate("XnnpackBackend", 0)])
+    return file([forward], [compiled, WEIGHT], named={"w": 1})
+
+
+def ptd():
+    """A data file, as far as its header goes."""
+    return struct.pack("<4x8sI4Q", b"FT01FH01", 40, 48, 0, 48, len(WEIGHT)) + WEIGHT
+
+
 def with_inline_data():
     """As programs were before they had segments."""
     forward = simple(others=[constant([2, 3], 1)], delegates=[delegate("Old", 0, inline=True)])
@@ -137,6 +161,8 @@ def samples():
     return {
         "constants.pte": with_constants(),
         "short_header.pte": with_constants(header_length=24),
+        "mutable.pte": with_mutable_tensors(),
+        "xnnpack.pte": with_xnnpack("w"),
         "inline.pte": with_inline_data(),
         "delegated.pte": delegated(["prefill", "decode"]),
         "getters.pte": with_getters(),
