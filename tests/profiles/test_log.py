@@ -8,7 +8,7 @@ from itertools import product
 
 import pytest
 
-from modelfmt.errors import UnsupportedFileError
+from modelfmt.errors import ModelWarning, UnsupportedFileError
 from modelfmt.runtime.profiles import parse_log
 from modelfmt.runtime.profiles.runs import read_log
 from tests.support import FIXTURES, shared
@@ -110,8 +110,21 @@ def test_a_log_reads_the_same_however_it_was_captured(name, disguise, aligned):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "gbk"])
 def test_encodings(tmp_path, encoding):
-    (tmp_path / "log").write_bytes(f"-- 性能\n{LOGS['board']}".encode(encoding))
-    assert read_log(tmp_path / "log") == parse(LOGS["board"])
+    text = LOGS["board"].replace("entry", "入口")
+    (tmp_path / "log").write_bytes(text.encode(encoding))
+    log = read_log(tmp_path / "log")
+    assert log == parse(text)
+    assert log.profiles[0].layers[0].name == "kite/入口/Relu_1_2"
+
+
+def test_the_shared_log_in_gbk():
+    assert "入口" in read_log(shared("cases/text/gbk_name.log")).profiles[0].layers[0].name
+
+
+def test_bytes_that_are_no_text_are_replaced_with_a_warning(tmp_path):
+    (tmp_path / "log").write_bytes(LOGS["board"].encode().replace(b"entry", b"\xff"))
+    with pytest.warns(ModelWarning, match="U\\+FFFD"):
+        assert read_log(tmp_path / "log").profiles[0].layers[0].name == "kite/\ufffd/Relu_1_2"
 
 
 @pytest.mark.parametrize("seed", range(40))
