@@ -125,10 +125,7 @@ class Comparison:
             "matched_by": self.matching.by,
             "main_layers": [pair.key for pair in self.main_layers()],
             "layers": [self._pair_to_json(pair) for pair in self.ranked_pairs()],
-            "unmatched": {
-                "a": [_layer_to_json(layer) for layer in self.matching.only_a],
-                "b": [_layer_to_json(layer) for layer in self.matching.only_b],
-            },
+            "unmatched": {"a": _to_json(self.matching.only_a), "b": _to_json(self.matching.only_b)},
         }
 
     def _explain_gap(self) -> list[str]:
@@ -171,8 +168,9 @@ class Comparison:
         }
 
 
-def _layer_to_json(layer: Layer) -> dict[str, Any]:
-    return {key: getattr(layer, key) for key in ("name", "op", "time_us", "id", "uid")}
+def _to_json(layers: Sequence[Layer]) -> list[dict[str, Any]]:
+    keys = ("name", "op", "time_us", "id", "uid")
+    return [{key: getattr(layer, key) for key in keys} for layer in layers]
 
 
 # Matching the layers of the two runs
@@ -366,9 +364,8 @@ def _check_mixed_versions(a: Run, b: Run) -> Iterator[Caveat]:
 def _mixed_versions(run: Run) -> str | None:
     """List the versions of the components that are released together, unless they all agree."""
     components = parser_of(run.profile).released_together(run.profile.context)
-    versions = {
-        name: str(found) for name in components if (found := run.setting(f"{name}_version"))
-    }
+    stated = {name: run.setting(f"{name}_version") for name in components}
+    versions = {name: str(version) for name, version in stated.items() if version}
     releases = {tuple(re.findall(r"\d+", version)[:3]) for version in versions.values()}
     if len(releases) < 2:
         return None

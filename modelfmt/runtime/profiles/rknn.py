@@ -35,8 +35,7 @@ _MICROSECONDS = {"us": 1, "ms": 1000}
 
 def _parse(log: str) -> Log:
     lines = re.split(r"\r*\n|\r", _INVISIBLE.sub("", log).replace("\xa0", " "))
-    reader = _LogReader([line if len(line) <= _MAX_LINE_CHARS else "" for line in lines])
-    return reader.read()
+    return _LogReader([line if len(line) <= _MAX_LINE_CHARS else "" for line in lines]).read()
 
 
 def _released_together(context: Mapping[str, Any]) -> list[str]:
@@ -98,8 +97,10 @@ class _LogReader:
         warnings = list(self._warnings())
         for number, run in enumerate(runs, 1):
             profile = run.to_profile()
-            if profiles and run.continues_session:
-                profile = _inherit_setup(profile, profiles[-1])
+            if profiles and run.continues_session and not _setup_of(profile.context):
+                previous = profiles[-1].context
+                if profile.context.get("source") == previous.get("source"):
+                    profile = replace(profile, context={**profile.context, **_setup_of(previous)})
             profiles.append(profile)
             if warning := run.check_times(profile):
                 warnings.append(warning if len(runs) == 1 else f"run {number}: {warning}")
@@ -232,18 +233,9 @@ class _Run:
         if total is None and (untimed := sum(layer.time_us is None for layer in profile.layers)):
             return f"the sum of the layers leaves out {counted(untimed, 'layer')} with no time"
         if total is not None and abs(summed - total) >= 1:
-            return (
-                f"the layers sum to {format_us(summed)} us, but the total is {format_us(total)} us"
-            )
+            sum_text, total_text = format_us(summed), format_us(total)
+            return f"the layers sum to {sum_text} us, but the total is {total_text} us"
         return None
-
-
-def _inherit_setup(profile: Profile, previous: Profile) -> Profile:
-    """Give a run the previous run's setup, if it states none and was measured in the same place."""
-    same_source = profile.context.get("source") == previous.context.get("source")
-    if _setup_of(profile.context) or not same_source:
-        return profile
-    return replace(profile, context={**profile.context, **_setup_of(previous.context)})
 
 
 def _number(text: str) -> int | float:
@@ -421,7 +413,9 @@ class _Table:
             self.ended = True
             return False
         if cells := self.layout.cells(line):
-            if self._starts_next_run(cells):
+            # In a file with no headings, a new run shows only in that the first id comes again.
+            first = self.layout.columns[0]
+            if not self.layout.offsets and self.rows and cells[first] == self.rows[0][first]:
                 self.ended = True
                 return False
             self._add_row(cells)
@@ -439,13 +433,6 @@ class _Table:
             return layers
         # Older compilers print the runtime's table, with 0 for every time.
         return [replace(layer, time_us=None) for layer in layers]
-
-    def _starts_next_run(self, cells: dict[_Column, str]) -> bool:
-        """In a file with no headings, a new run shows only in that the first id comes again."""
-        if self.layout.offsets or not self.rows:
-            return False
-        id_column = self.layout.columns[0]
-        return cells[id_column] == self.rows[0][id_column]
 
     def _add_row(self, cells: dict[_Column, str]) -> None:
         self.rows.append(cells)
@@ -492,6 +479,7 @@ class _Table:
 # The columns that the tables of the tools' versions have had
 
 _COUNT = r"\d{1,18}(?:\.0)?"  # pandas writes 12.0 for 12 in a column that has a missing value.
+_NUMBERS = rf"{_NUMBER}(?:/{_NUMBER})*"
 _WORD = r"[a-z_]\S*"
 _SHAPES = r"\(\S*(?:(?<=,) \S+)*"
 _WORKLOAD = r"(?:[\d.]+%(?:/[\d.]+%)*|n/a)(?: ?-+ ?Up:\S+)?"
@@ -550,13 +538,7 @@ _COLUMNS = (
     _Column("total_cycles", r"(?:Total|Max) *Cycles", _COUNT, _integer),
     _Column("time_us", r"Time *\([uµ]s\)", _NUMBER, _number),
     _Column("time_us", r"Time *\(ms\)", _NUMBER, lambda ms: round(float(ms) * 1000, 6)),
-    _Column(
-        "mac_usage_percent",
-        r"Mac *Usage *\(%\)",
-        rf"{_NUMBER}(?:/{_NUMBER})*",
-        _numbers,
-        optional=True,
-    ),
+    _Column("mac_usage_percent", r"Mac *Usage *\(%\)", _NUMBERS, _numbers, optional=True),
     _Column("workload", r"WorkLoad *\([\d/]+\)(?:-+Improve\w+)?", _WORKLOAD, optional=True),
     _Column("tasks", r"Task *Number", rf"{_COUNT}(?:/{_COUNT})?"),
     _Column("task_size", r"Task *Size", _COUNT, _integer),
@@ -633,7 +615,9 @@ class _Layout:
         self.keys = {column.key for column in columns}
         self.offsets = offsets
         self.delimiter = delimiter
-        self._prefix = _prefix_pattern(prefix)
+        # A logger's prefixes differ only in their numbers, and in the padding of those numbers.
+        parts = [r"\d++" if p.isdigit() else re.escape(p) for p in re.findall(r"\d+|\S", prefix)]
+        self._prefix = re.compile("".join(rf"\s*+{part}" for part in parts))
         self._cell_patterns = [re.compile(column.cell, re.I) for column in columns]
         self._required = [index for index, column in enumerate(columns) if not column.optional]
         cells = (f"(?: ({column.cell})){'?' if column.optional else ''}" for column in columns)
@@ -727,12 +711,6 @@ def _column_of(heading: re.Match[str]) -> _Column:
 def _csv_layouts(delimiter: str) -> list[_Layout]:
     tables = [list(map(_column_of, _KNOWN_HEADING.finditer(line))) for line in _CSV_HEADINGS]
     return [_Layout(columns, (), "", delimiter) for columns in tables]
-
-
-def _prefix_pattern(prefix: str) -> re.Pattern[str]:
-    """Make a pattern for a logger's prefixes, which differ only in numbers and their padding."""
-    parts = [r"\d++" if p.isdigit() else re.escape(p) for p in re.findall(r"\d+|\S", prefix)]
-    return re.compile("".join(rf"\s*+{part}" for part in parts))
 
 
 def _plain_number(cell: str, delimiter: str) -> str:
