@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
 
 from modelfmt.container import records
@@ -81,5 +82,5 @@ def _decode_profile(table: Table) -> Profile:
 
 def _fields(value: Any) -> dict[str, Any]:
     """A dataclass's fields, less its empty maps: absent and empty mean the same for those."""
-    items = ((name, getattr(value, name)) for name in value.__dataclass_fields__)
+    items = ((field.name, getattr(value, field.name)) for field in fields(value))
     return {name: item for name, item in items if name == "vendor_quant_info" or item != EMPTY}

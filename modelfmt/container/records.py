@@ -6,10 +6,12 @@ field's name, and reading through `wire`, by its position; tests hold the two ag
 
 from __future__ import annotations
 
+import struct
 import sys
 from array import array
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice, product, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
@@ -30,6 +32,7 @@ class Record:
     def __init__(self, table_name: str, /, **fields: Field) -> None:
         self._table_name = table_name
         self._fields = fields
+        self.field_names = tuple(fields)
         self._readers = [(name, field.read) for name, field in fields.items()]
 
     def read(self, table: Table, names: Container[str] | None = None) -> dict[str, Any]:
@@ -116,6 +119,8 @@ def _write_texts(builder: Builder, texts: Iterable[str | None]) -> int:
 
 
 _NULL, _BOOLEAN, _INTEGER, _REAL, _TEXT, _LIST, _MAP, _BIG_INTEGER = range(8)
+_IN_BULK_FROM = 4096  # values in one map
+_OFFSET, _INTEGER_TABLE, _REAL_TABLE = map(struct.Struct, ("<I", "<iB3xq", "<iB3xd"))
 
 
 def _read_value(fields: dict[str, Any], depth: int) -> Any:
@@ -142,31 +147,99 @@ def _read_map(items: Iterable[Table], depth: int = 0) -> dict[str, Any]:
     return {item.get("key", ""): _read_value(item, depth) for item in map(VALUE.read, items)}
 
 
-def _write_value(builder: Builder, value: Any, key: str | None = None) -> int:
-    fields: dict[str, Any]
+def _classify(value: Any) -> tuple[int, str, Any]:
+    """A value's kind, the field of `Value` that holds it, and what that field holds."""
     match value:
-        case None:
-            fields = {"kind": _NULL}
         case bool():
-            fields = {"kind": _BOOLEAN, "integer": int(value)}
+            return _BOOLEAN, "integer", int(value)
         case int() if -MAX_INT64 - 1 <= value <= MAX_INT64:
-            fields = {"kind": _INTEGER, "integer": value}
+            return _INTEGER, "integer", value
         case int():
-            fields = {"kind": _BIG_INTEGER, "text": hex(value)}
+            return _BIG_INTEGER, "text", hex(value)
         case float():
-            fields = {"kind": _REAL, "real": value}
+            return _REAL, "real", value
         case str():
-            fields = {"kind": _TEXT, "text": value}
-        case Mapping():
-            fields = {"kind": _MAP, "items": _write_map(builder, value)}
-        case _:
-            items = _offsets(builder, [_write_value(builder, item) for item in value])
-            fields = {"kind": _LIST, "items": items}
-    return VALUE.write(builder, {"key": key, **fields})
+            return _TEXT, "text", value
+        case list() | tuple():
+            return _LIST, "items", value
+        case None:
+            return _NULL, "integer", None
+    return _MAP, "items", value
+
+
+def _members(values: Any) -> Iterable[tuple[str | None, Any]]:
+    return zip(repeat(None), values) if isinstance(values, (list, tuple)) else values.items()
+
+
+def _write_value(builder: Builder, value: Any, key: str | None = None) -> int:
+    kind, field, content = _classify(value)
+    if field == "items":
+        content = _offsets(builder, [_write_value(builder, v, k) for k, v in _members(content)])
+    return VALUE.write(builder, {"key": key, "kind": kind, field: content})
 
 
 def _write_map(builder: Builder, values: Mapping[str, Any]) -> int:
+    if next(islice(_descendants(values), _IN_BULK_FROM, None), False):
+        return _BulkValues().write(builder, values)
     return _offsets(builder, [_write_value(builder, item, key) for key, item in values.items()])
+
+
+def _descendants(values: Any) -> Iterator[bool]:
+    """True for each value at any depth."""
+    for _, value in _members(values):
+        yield True
+        if _classify(value)[1] == "items":
+            yield from _descendants(value)
+
+
+class _BulkValues:
+    """Lays out a large tree of `Value` tables in one block, many times as fast as flatc's builder.
+
+    Each table has the offset of its vtable at 0, its kind at 4, and its content at 8. One with a
+    key has that at 16. Offsets point forward, so each is filled in when its target is appended.
+    """
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._vtables: dict[tuple[str, bool], int] = {}
+        for field, has_key in product(("integer", "real", "text", "items"), (False, True)):
+            self._vtables[field, has_key] = len(self._data)
+            places = {"key": 16 * has_key, "kind": 4, field: 8}
+            slots = [places.get(name, 0) for name in VALUE.field_names]
+            size = 4 + 2 * len(slots)
+            self._data += struct.pack(f"<{size // 2}H", size, 16 + 4 * has_key, *slots)
+
+    def write(self, builder: Builder, values: Mapping[str, Any]) -> int:
+        start = self._vector(values)
+        self._data += bytes(-len(self._data) % 8)
+        builder.Prep(8, len(self._data))
+        # The builder counts from its end, and puts four bytes of length before the block.
+        return int(builder.CreateByteVector(self._data)) - 4 - start
+
+    def _vector(self, values: Any) -> int:
+        data = self._data
+        start = slot = len(data)
+        data += len(values).to_bytes(4, "little") + bytes(4 * len(values))
+        for key, value in _members(values):
+            kind, field, content = _classify(value)
+            data += bytes(len(data) % 8)
+            table, slot = len(data), slot + 4
+            _OFFSET.pack_into(data, slot, table - slot)
+            number = content or 0 if field == "integer" else content if field == "real" else 0
+            layout = _REAL_TABLE if field == "real" else _INTEGER_TABLE
+            data += layout.pack(table - self._vtables[field, key is not None], kind, number)
+            if key is not None:
+                data += _OFFSET.pack(4)
+                self._string(key)
+            if field in ("text", "items"):
+                target = self._string(content) if field == "text" else self._vector(content)
+                _OFFSET.pack_into(data, table + 8, target - table - 8)
+        return start
+
+    def _string(self, text: str) -> int:
+        start, encoded = len(self._data), text.encode()
+        self._data += _OFFSET.pack(len(encoded)) + encoded + bytes(4 - len(encoded) % 4)
+        return start
 
 
 TEXT = Field(Table.text, lambda builder, text: builder.CreateString(text))

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from modelfmt.gates.changes import UNCOMPARED_KINDS, Change, change, compare, compare_maps
+from modelfmt.gates.changes import (
+    UNCOMPARED_KINDS,
+    Change,
+    change,
+    compare,
+    compare_maps,
+    identical,
+)
 from modelfmt.gates.interfaces import compare_preprocess, compare_tensors, pair_up
 from modelfmt.gates.opening import chips, open_sound
 from modelfmt.gates.payloads import compare_files, compare_weights
+from modelfmt.limits import MAX_LITERAL_CHARS
 from modelfmt.loading.meter import Progress
 from modelfmt.loading.store import Store
 from modelfmt.model.build_options import as_json
@@ -17,6 +25,8 @@ from modelfmt.model.memory import PARTS
 from modelfmt.model.model import Model
 from modelfmt.report.render import SECTIONS, quant_to_json
 from modelfmt.wire.source import Location
+
+_MAX_OPTION_CHANGES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +129,22 @@ def _compare_info(place: Change, old: Model, new: Model) -> Iterator[Change]:
         for model in (old, new)
     )
     yield from compare_maps(place, before, after)
-    place = replace(place, section="build_options")
-    if old.build_options is None or new.build_options is None:
-        yield from compare(place, old.info.get("build_option"), new.info.get("build_option"))
-    else:
-        options = as_json(old.build_options), as_json(new.build_options)
-        yield from compare_maps(place, *options, complete=True)
+    yield from _compare_options(replace(place, section="build_options"), old, new)
+
+
+def _compare_options(place: Change, old: Model, new: Model) -> Iterable[Change]:
+    """Key by key, unless they have no keys, or differ in more than anyone would read."""
+    literals = old.info.get("build_option"), new.info.get("build_option")
+    if identical(*literals) or old.build_options is None or new.build_options is None:
+        return compare(place, *literals)
+    options = as_json(old.build_options), as_json(new.build_options)
+    changes, key_chars = [], 0
+    for found in compare_maps(place, *options, complete=True):
+        changes.append(found)
+        key_chars += len(found.key or "")
+        if len(changes) > _MAX_OPTION_CHANGES or key_chars > MAX_LITERAL_CHARS:
+            return compare(place, *literals)
+    return changes
 
 
 def _compare_quant_info(place: Change, old: Model, new: Model) -> Iterator[Change]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from modelfmt.errors import nearest, unknown_name
@@ -94,8 +95,9 @@ def _matches(key: str, wanted: Any, found: Any) -> bool:
 
 
 def _required_options(required: Mapping[str, Any], model: Model) -> Iterator[str]:
-    options = _options(model)
-    for key, wanted in _leaves(required).items():
+    values = _leaves(required)
+    options = _options(model, values)
+    for key, wanted in values.items():
         if options is None:
             yield _without_options(model, key)
         elif key not in options:
@@ -106,8 +108,8 @@ def _required_options(required: Mapping[str, Any], model: Model) -> Iterator[str
 
 def _forbidden_options(forbidden: Mapping[str, Any] | Sequence[str], model: Model) -> Iterator[str]:
     """A list forbids options to be on; a map forbids values. True and 1 are one to a compiler."""
-    options = _options(model)
     values = _leaves(forbidden) if isinstance(forbidden, Mapping) else {}
+    options = _options(model, values or forbidden)
     for key in values or forbidden:
         if options is None:
             yield _without_options(model, key)
@@ -119,26 +121,34 @@ def _forbidden_options(forbidden: Mapping[str, Any] | Sequence[str], model: Mode
 
 def near_misses(rules: Mapping[str, Any], model: Model) -> Iterator[str]:
     """A forbidden option that is misspelt would never be found, and pass for ever."""
-    forbidden, options = rules.get("forbidden_options", ()), _options(model) or {}
-    for key in _leaves(forbidden) if isinstance(forbidden, Mapping) else forbidden:
+    forbidden = rules.get("forbidden_options", ())
+    keys = _leaves(forbidden) if isinstance(forbidden, Mapping) else forbidden
+    options = _options(model, keys) or {}
+    for key in keys:
         if key not in options and (meant := nearest(key, options, cutoff=_SURELY_A_SLIP)):
             yield f"the policy forbids {key!r}, which is no build option; did you mean {meant!r}?"
 
 
-def _options(model: Model) -> dict[str, Any] | None:
-    return None if model.build_options is None else dict(_walk(as_json(model.build_options)))
+def _options(model: Model, keys: Collection[str]) -> dict[str, Any] | None:
+    """The options by their dotted keys, but for those far too long to be meant by one of `keys`."""
+    if not keys or model.build_options is None:
+        return None
+    return dict(_walk(as_json(model.build_options), max_chars=2 * max(map(len, keys))))
 
 
 def _leaves(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in _walk(options) if not (value and isinstance(value, dict))}
 
 
-def _walk(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _walk(
+    options: Mapping[str, Any], prefix: str = "", max_chars: float = math.inf
+) -> Iterator[tuple[str, Any]]:
     """Every option at every depth, by its keys joined with dots."""
     for key, value in options.items():
-        yield prefix + key, value
-        if isinstance(value, Mapping):
-            yield from _walk(value, f"{prefix}{key}.")
+        if len(prefix) + len(key) <= max_chars:
+            yield prefix + key, value
+            if isinstance(value, Mapping):
+                yield from _walk(value, f"{prefix}{key}.", max_chars)
 
 
 def _without_options(model: Model, key: str) -> str:

@@ -3,30 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property, lru_cache
 from typing import Any
 
 from modelfmt.errors import SpecError
 from modelfmt.limits import MAX_NESTING
 from modelfmt.model.values import FrozenList, FrozenMap, python_literal
 
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+
 
 class ParsedOptions(FrozenMap[Any]):
-    """Options read from `info["build_option"]`, which stays their source when a model is copied."""
+    """Options that keep the literal they were read from, so that a copy keeps its spelling."""
 
-    __slots__ = ()
+    literal: str | None = None
+
+    @cached_property
+    def json(self) -> dict[str, Any]:
+        return {_key_text(key): as_json(item) for key, item in self.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), {"literal": self.literal}
 
 
 def parse(literal: object) -> ParsedOptions | None:
-    options = python_literal(literal) if isinstance(literal, str) else None
-    if not isinstance(options, dict):
+    return _parse(literal) if isinstance(literal, str) else None
+
+
+@lru_cache(maxsize=2)  # the copies of a model, and the models of one build, have one literal
+def _parse(literal: str) -> ParsedOptions | None:
+    if not isinstance(values := python_literal(literal), dict):
         return None
     try:
-        return ParsedOptions(_read_only(options, 0))
+        options = ParsedOptions(_read_only(values, 0))
     except SpecError:
         return None
+    options.literal = literal
+    return options
 
 
 def to_literal(options: Mapping[str, Any]) -> str:
+    if isinstance(options, ParsedOptions) and options.literal is not None:
+        return options.literal
     literal = repr(_read_only(options, 0))
     if parse(literal) is None:
         raise SpecError("build_options", "expected values that a Python literal can hold")
@@ -34,31 +52,36 @@ def to_literal(options: Mapping[str, Any]) -> str:
 
 
 def _read_only(value: Any, depth: int) -> Any:
+    if type(value) in _SCALARS:
+        return value
     if hasattr(value, "tolist"):  # a numpy scalar or array
         value = value.tolist()
-    if isinstance(value, set | frozenset):  # its order would change from run to run
+    if isinstance(value, (set, frozenset)):  # its order would change from run to run
         value = sorted(value, key=repr)
-    if not isinstance(value, Mapping | list | tuple):
+    is_sequence = isinstance(value, (list, tuple))
+    if not is_sequence and not isinstance(value, Mapping):
         return value
     if depth >= MAX_NESTING:
         raise SpecError("build_options", f"expected at most {MAX_NESTING} levels of nesting")
-    if isinstance(value, Mapping):
+    if not is_sequence:
         return FrozenMap({key: _read_only(item, depth + 1) for key, item in value.items()})
-    items = (_read_only(item, depth + 1) for item in value)
+    items = [_read_only(item, depth + 1) for item in value]
     return tuple(items) if isinstance(value, tuple) else FrozenList(items)
 
 
 def as_json(value: Any) -> Any:
     """Options in JSON's types. What a literal can hold and JSON cannot becomes its Python text."""
+    if isinstance(value, int):  # which may be too long to print in decimal
+        return hex(value) if value.bit_length() > 4096 else value
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if isinstance(value, (list, tuple)):
+        return [as_json(item) for item in value]
+    if isinstance(value, ParsedOptions):
+        return value.json
     if isinstance(value, Mapping):
         return {_key_text(key): as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_json(item) for item in value]
-    if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
-    if isinstance(value, int) and value.bit_length() > 4096:  # too long to print in decimal
-        return hex(value)
-    if value is None or isinstance(value, int) or (isinstance(value, float) and value - value == 0):
+    if value is None or (isinstance(value, float) and value - value == 0):
         return value
     return repr(value)
 

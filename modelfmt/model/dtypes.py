@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+
+from modelfmt.errors import SpecError
+from modelfmt.model.values import text
+
 _NAMES_BY_BITS = {
     2: "INT2 UINT2",
     4: "INT4 UINT4 FLOAT4_E2M1FN",
@@ -37,6 +42,28 @@ def is_float(dtype: str | None) -> bool:
 
 def is_integer(dtype: str | None) -> bool:
     return dtype in BITS and "INT" in dtype
+
+
+def integer_range(dtype: str | None) -> range | None:
+    """The values that an integer type holds; None for any other type."""
+    if dtype is None or not is_integer(dtype):
+        return None
+    count = 1 << BITS[dtype]
+    return range(count) if dtype.startswith("U") else range(-count // 2, count // 2)
+
+
+def name_of(path: str, dtype: object) -> str:
+    """Our name for a dtype that a caller gave as text, or as a numpy dtype or scalar type."""
+    numpy = sys.modules.get("numpy")  # whoever has one of its dtypes has imported it
+    if isinstance(dtype, str) or numpy is None:
+        return canonical(text(path, dtype))
+    is_scalar_type = isinstance(dtype, type) and issubclass(dtype, numpy.generic)
+    if is_scalar_type or isinstance(dtype, numpy.dtype):
+        found = numpy.dtype(dtype)
+        name: str = "STRING" if found.kind in "SUT" else found.name.upper()
+        if name in BITS or name == "STRING":
+            return name
+    raise SpecError(path, f"expected text, or a numpy dtype that a tensor has, found {dtype!r}")
 
 
 def canonical(dtype: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +24,12 @@ def preprocess_from_custom_msg(message: object) -> dict[str, Preprocess]:
             with suppress(*_OTHER_FORM):
                 found[text("", name)] = _preprocess(entry)
     return found
+
+
+def without_inputs(message: str, names: Container[str]) -> str | None:
+    """A message that describes some inputs, less these. None if nothing is left."""
+    rest = {name: entry for name, entry in json.loads(message).items() if name not in names}
+    return json.dumps(rest) if rest else None
 
 
 def _preprocess(entry: dict[str, Any]) -> Preprocess:

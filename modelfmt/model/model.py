@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import InitVar, dataclass, field, fields, replace
+from functools import cached_property, wraps
+from itertools import takewhile
+from typing import Any, TypeVar, cast
 
 from modelfmt.errors import SpecError, member, under
 from modelfmt.model import build_options as options
-from modelfmt.model.houmo import preprocess_from_custom_msg
+from modelfmt.model.houmo import preprocess_from_custom_msg, without_inputs
 from modelfmt.model.measurements import Calibration, Profile
 from modelfmt.model.memory import MemUsage
 from modelfmt.model.preprocess import Preprocess
@@ -18,19 +20,49 @@ from modelfmt.model.values import EMPTY, FrozenMap, facts, freeze, integer, text
 
 DEFAULT_NAME = "main"
 
+_KEYS_IN_INFO = {"name": "name", "entry": "entry", "build_options": "build_option"}
 
-@dataclass(frozen=True, init=False)
+Init = TypeVar("Init", bound=Callable[..., None])
+
+
+def _aware_of_replace(init: Init) -> Init:
+    """Let `Model.__init__` tell the caller's changes from what `dataclasses.replace` fills in.
+
+    `replace` passes the changes first, and then the other fields in their order. The first of
+    those is `_original`, which is the model being copied.
+    """
+
+    @wraps(init)
+    def construct(self: Model, **arguments: Any) -> None:
+        if "_original" in arguments:
+            changes = dict(takewhile(lambda item: item[0] != "_original", arguments.items()))
+            arguments = _arguments_of_copy(arguments["_original"], changes)
+        init(self, **arguments)
+
+    return cast(Init, construct)
+
+
+def _computed(attribute: object) -> Any:
+    """A field whose value comes from a property, and follows from the other fields."""
+    return field(default=attribute, repr=False, compare=False)
+
+
+@dataclass(frozen=True, init=False, kw_only=True)
 class Model:
     """Everything that is known about a model but its payload.
 
     Some facts can be given in either of two places, and are then found in both: `name`, `entry` and
     `build_options` also in `info` (the last as `build_option`), and a tensor's `quant` also in
-    `quant_info`. The first place wins. `dataclasses.replace` makes a changed copy.
+    `quant_info`. If both are given, the first place wins. `dataclasses.replace` makes a changed
+    copy, in which the place that was passed wins and the other follows it.
     """
 
+    _original: InitVar[Model] = _computed(property(lambda self: self))  # noqa: RUF009
     name: str
     info: Mapping[str, Any]
-    build_options: Mapping[str, Any] | None
+    build_options: Mapping[str, Any] | None = _computed(
+        cached_property(lambda self: options.parse(self.info.get("build_option")))
+    )
     inputs: Tensors
     outputs: Tensors
     quant_info: Mapping[str, Quant]
@@ -45,6 +77,7 @@ class Model:
     entry: str | None
     """The signature, method or net by which the model's program knows it."""
 
+    @_aware_of_replace
     def __init__(
         self,
         *,
@@ -84,7 +117,6 @@ class Model:
         vars(self).update(
             name=info["name"],
             info=info,
-            build_options=options.parse(info.get("build_option")),
             inputs=inputs,
             outputs=outputs,
             quant_info=FrozenMap(quants),
@@ -98,12 +130,63 @@ class Model:
         )
 
 
+def changed(model: Model, **changes: Any) -> Model:
+    """As `dataclasses.replace`, which reads every field, but without parsing the build options."""
+    return Model(**_arguments_of_copy(model, changes))
+
+
 def with_info(model: Model, info: Mapping[str, Any]) -> Model:
-    """A copy with this info, and with all that follows from it: name, entry, options and more."""
+    """A copy with just this info: an entry or build options that it lacks are gone."""
+    return changed(model, info=info, entry=None, build_options=None)
+
+
+def stated_preprocess(model: Model) -> dict[str, Preprocess]:
+    """The preprocessing that does not merely follow from `custom_msg`."""
     implied = preprocess_from_custom_msg(model.info.get("custom_msg"))
-    stated = {name: step for name, step in model.preprocess.items() if implied.get(name) != step}
-    name = info.get("name", model.name)
-    return replace(model, name=name, info=info, entry=None, build_options=None, preprocess=stated)
+    return {name: step for name, step in model.preprocess.items() if implied.get(name) != step}
+
+
+def _arguments_of_copy(model: Model, changes: dict[str, Any]) -> dict[str, Any]:
+    """The changes, and as much of the model as does not contradict them."""
+    kept = {f.name: getattr(model, f.name) for f in fields(model) if f.name not in _KEYS_IN_INFO}
+    arguments = kept | changes
+    info = arguments["info"] = _info_of_copy(model, changes)
+    if "preprocess" not in changes:
+        if info.get("custom_msg") != model.info.get("custom_msg"):
+            arguments["preprocess"] = stated_preprocess(model)
+    elif "info" not in changes:
+        implied = preprocess_from_custom_msg(info.get("custom_msg"))
+        if dropped := implied.keys() - changes["preprocess"].keys():
+            info["custom_msg"] = without_inputs(info["custom_msg"], dropped)
+    if changes.keys() & {"inputs", "outputs", "quant_info"}:
+        unquantized: set[str] = set()
+        for side in ("inputs", "outputs"):
+            if side in changes:
+                tensors = arguments[side] = tuple(changes[side])
+                _require(side, Tensor, tensors)
+                unquantized.update(tensor.name for tensor in tensors if tensor.quant is None)
+            else:  # they take their quantization from `quant_info` again
+                arguments[side] = [replace(tensor, quant=None) for tensor in kept[side]]
+        if "quant_info" not in changes:
+            cleared = unquantized.intersection(t.name for t in model.inputs + model.outputs)
+            arguments["quant_info"] = {
+                name: quant for name, quant in model.quant_info.items() if name not in cleared
+            }
+    return arguments
+
+
+def _info_of_copy(model: Model, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A new info keeps the name, entry and options that it is silent on. None removes a fact."""
+    info = dict(changes.get("info", model.info))
+    if info.get("name") is None:
+        info = {**info, "name": model.name} if "name" in info else {"name": model.name, **info}
+    for name in ("entry", "build_options"):
+        key = _KEYS_IN_INFO[name]
+        if name not in changes:
+            info.setdefault(key, model.info.get(key))
+        elif changes[name] is None and "info" not in changes and getattr(model, name) is not None:
+            del info[key]
+    return info
 
 
 def _complete_info(
@@ -118,10 +201,10 @@ def _complete_info(
     if entry is not None:
         complete["entry"] = text("entry", entry)
     literal = complete.get("build_option")
-    copied = literal is not None and isinstance(build_options, options.ParsedOptions)
-    if build_options is not None and not copied:
+    if build_options is not None:
         given = options.to_literal(build_options)
-        if given != repr(options.parse(literal)):  # else the literal keeps its own spelling
+        # If the literal says the same, it keeps its own spelling.
+        if given != literal and repr(options.parse(given)) != repr(options.parse(literal)):
             complete["build_option"] = given
     elif isinstance(literal, Mapping):
         complete["build_option"] = options.to_literal(literal)

@@ -34,9 +34,9 @@ class Quant:
     parameters: Mapping[str, Any] = EMPTY
 
     def __post_init__(self) -> None:
-        for name in ("dtype", "scale_from", "zero_point_from", "scheme"):
+        for name in ("scale_from", "zero_point_from", "scheme"):
             settle(self, name, text)
-        settle(self, "dtype", lambda _, dtype: dtypes.canonical(dtype))
+        settle(self, "dtype", dtypes.name_of)
         settle(self, "scale", reals)
         settle(self, "zero_point", integers, -MAX_INT64 - 1)
         settle(self, "axis", integer, -MAX_RANK)

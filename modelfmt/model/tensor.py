@@ -20,6 +20,7 @@ class Tensor:
 
     name: str
     dtype: str | None = None
+    """An upper-case name such as `FLOAT32`. A numpy or ml_dtypes type is turned into its name."""
     shape: Sequence[int] | None = None
     """Outermost first. A scalar's is empty; None is an unknown rank."""
     stride: Sequence[int] | None = None
@@ -79,7 +80,7 @@ def _dim_names(path: str, names: Sequence[str | None]) -> tuple[str | None, ...]
 
 _dimensions = partial(integers, minimum=-1)
 _CONVERSIONS: Sequence[tuple[str, Callable[[str, Any], object]]] = (
-    ("dtype", lambda path, dtype: dtypes.canonical(text(path, dtype))),
+    ("dtype", dtypes.name_of),
     ("shape", _dimensions),
     ("stride", _dimensions),
     ("block_layout", partial(integers, minimum=1)),

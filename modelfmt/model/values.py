@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
 from typing import Any, NoReturn, TypeVar
 
 from modelfmt.errors import SpecError, member, under
-from modelfmt.limits import MAX_DIGITS, MAX_INT64, MAX_LITERAL_CHARS, MAX_NESTING
+from modelfmt.limits import MAX_DIGITS, MAX_INT64, MAX_NESTING
 
 V = TypeVar("V")
 
@@ -91,17 +90,9 @@ def facts(path: str, values: Mapping[str, Any]) -> FrozenMap[Any]:
 
 def python_literal(source: str) -> Any:
     """What a Python literal stands for, or None where `source` is not one."""
-    import ast
-    import warnings
+    from modelfmt.model import literals  # few runs need it
 
-    if len(source) > MAX_LITERAL_CHARS:
-        return None
-    try:
-        # An escape such as '\d' warns. Silencing is not thread-safe, so it is kept for that case.
-        with warnings.catch_warnings(action="ignore") if "\\" in source else nullcontext():
-            return ast.literal_eval(source.strip())
-    except (ValueError, SyntaxError, TypeError, OverflowError, MemoryError, RecursionError):
-        return None
+    return literals.parse(source)
 
 
 def text(path: str, value: Any) -> str:

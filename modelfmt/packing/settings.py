@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from modelfmt.errors import ModelError, UsageError, unknown_name
-from modelfmt.model.model import Model, with_info
+from modelfmt.model.model import Model, changed, with_info
 from modelfmt.wire.text import parse_json
 
 _WHOLE_NUMBERS = ("device", "core_num", "args_num", "batch_num", "tile_num")
@@ -41,6 +40,6 @@ def apply_settings(model: Model, values: Mapping[str, Any], unset: Iterable[str]
         raise UsageError("a model needs a name; set another instead")
     device = changes.pop("device", model.device)
     try:
-        return replace(with_info(model, {**model.info, **changes}), device=device)
+        return changed(with_info(model, {**model.info, **changes}), device=device)
     except ModelError as error:
         raise UsageError(f"cannot set {error.cause}") from None

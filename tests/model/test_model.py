@@ -1,8 +1,11 @@
 """The values themselves."""
 
 import ast
-from dataclasses import FrozenInstanceError, replace
+import json
+import pickle
+from dataclasses import FrozenInstanceError, asdict, replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -43,6 +46,67 @@ def test_a_copy_takes_whichever_of_the_two_was_changed():
     assert replace(model, name="n").info["name"] == "n"
 
 
+def described(word, scale):
+    """A model that has every fact with two places."""
+    message = json.dumps({"x": {"input_cfg": {"data_format": "RGB", "mean": [scale]}}})
+    tensor = Tensor(name="x", dtype="INT8", quant=Quant(scale=[scale]))
+    return Model(
+        info={"name": word, "entry": word, "build_option": f"{{ {word!r}:1e999 }}"}
+        | {"custom_msg": message},
+        inputs=[tensor],
+        outputs=[tensor, replace(tensor, name="y")],
+    )
+
+
+@pytest.mark.parametrize(
+    "field", ["name", "entry", "build_options", "info", "quant_info", "inputs", "outputs"]
+)
+def test_what_is_passed_to_replace_wins_and_its_mirror_follows(field):
+    a, b = described("a", 1), described("b", 2)
+    copy = replace(a, **{field: getattr(b, field)})
+    assert getattr(copy, field) == getattr(b, field) != getattr(a, field)
+    assert (copy.name, copy.entry) == (copy.info["name"], copy.info["entry"])
+    assert copy.build_options == ast.literal_eval(copy.info["build_option"])
+    assert all(t.quant == copy.quant_info[t.name] for t in copy.inputs + copy.outputs)
+    assert copy.preprocess == (b if field == "info" else a).preprocess
+    assert replace(copy, **{field: getattr(a, field)}) == a
+    assert pickle.loads(pickle.dumps(copy)) == copy == replace(copy)
+
+
+def test_replace_removes_a_fact_from_both_of_its_places():
+    model = described("a", 1)
+    bare = replace(model, entry=None, build_options=None, quant_info={}, preprocess={})
+    assert (bare.info, bare.preprocess, bare.inputs[0].quant) == ({"name": "a"}, {}, None)
+    assert list(replace(model, inputs=[Tensor(name="x", dtype="INT8")]).quant_info) == ["y"]
+
+
+def test_replace_keeps_what_was_not_passed_and_prefers_the_first_of_two_places():
+    a, b = described("a", 1), described("b", 2)
+    copy = replace(a, info={"target": "xh2"})
+    assert (copy.name, copy.entry, copy.build_options) == ("a", "a", a.build_options)
+    both = replace(a, name=a.name, info=b.info, inputs=a.inputs, quant_info=b.quant_info)
+    assert (both.name, both.entry, both.inputs) == ("a", "b", a.inputs)
+    stated = replace(a, preprocess=b.preprocess)
+    assert (stated.info, stated.preprocess) == (a.info, b.preprocess)
+    assert list(asdict(a))[:3] == ["name", "info", "build_options"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"),
+    [
+        (np.float32, "FLOAT32"),
+        (np.dtype("<i2"), "INT16"),
+        (np.bool_, "BOOL"),
+        (np.longlong, "INT64"),
+        (np.dtype("U5"), "STRING"),
+        (ml_dtypes.int4, "INT4"),
+        (np.dtype(ml_dtypes.float8_e4m3fn), "FLOAT8_E4M3FN"),
+    ],
+)
+def test_a_numpy_dtype_becomes_its_name(dtype, name):
+    assert Tensor(name="x", dtype=dtype).dtype == Quant(dtype=dtype).dtype == name
+
+
 def test_tensors_are_found_by_position_name_or_alias():
     first, second = Tensor(name="a", alias="b"), Tensor(name="b", alias="c")
     inputs = Model(inputs=[first, second]).inputs
@@ -65,6 +129,8 @@ def test_tensors_are_found_by_position_name_or_alias():
         lambda: Tensor(name="x", shape=[1] * 33),
         lambda: Tensor(name="x", shape=[-2]),
         lambda: MemUsage(kernel=1.5),
+        lambda: Tensor(name="x", dtype=np.dtype(object)),
+        lambda: Tensor(name="x", dtype=np.float32(1)),
     ],
 )
 def test_what_cannot_be_is_refused(make):
