@@ -108,13 +108,13 @@ class WeightList:
 
     def __init__(self) -> None:
         self._kinds: dict[object, int] = {}
-        self._tensors: list[Tensor] = []
+        self.kinds: list[Tensor] = []
         self._rows: list[tuple[Any, ...]] = []
 
     def kind(self, tensor: Tensor) -> int:
         index = self._kinds.setdefault(_kind_key(tensor), len(self._kinds))
-        if index == len(self._tensors):
-            self._tensors.append(tensor)
+        if index == len(self.kinds):
+            self.kinds.append(tensor)
         return index
 
     def add(self, name: str, kind: int, place: Sequence[int]) -> None:
@@ -133,7 +133,7 @@ class WeightList:
             "names": b"".join(encoded),
             "name_ends": list(accumulate(map(len, encoded))),
             "sorted_rows": sorted(range(len(encoded)), key=encoded.__getitem__),
-            "kinds": map(_encode_kind, self._tensors),
+            "kinds": map(_encode_kind, self.kinds),
             "kind": kind,
             "segment": segment,
             "size": size,

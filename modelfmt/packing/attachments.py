@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from modelfmt.container.writer import ContainerWriter, NewFile, name_clash
+from modelfmt.container.writer import ContainerWriter, NewFile, Piece, name_clash
 from modelfmt.errors import UsageError, warn
 from modelfmt.loading.detection import format_label
 from modelfmt.loading.meter import Meter
@@ -45,8 +45,10 @@ def _walk(root: Path) -> Iterator[Path]:
             yield from _walk(path)
 
 
-def add_attachment(name: str, path: Path, container: ContainerWriter, meter: Meter) -> None:
+def add_attachment(
+    name: str, path: Path, cuts: Iterable[Piece], container: ContainerWriter, meter: Meter
+) -> None:
     with closing(FileSource(path)) as source:
         blocks = meter.through(source.blocks(0, source.size))
         role, label = role_of(name, "other"), format_label(source, name)
-        container.add_file(NewFile(name, role, label, source.size, blocks))
+        container.add_file(NewFile(name, role, label, source.size, blocks, cuts))

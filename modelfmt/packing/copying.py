@@ -23,14 +23,17 @@ def bytes_to_copy(opened: Sequence[OpenPart]) -> int:
 
 def plan_cuts(opened: Sequence[OpenPart], *, everywhere: bool) -> dict[str, list[Piece]]:
     """Where to cut each file. Parts that share one may each know of different weights in it."""
-    files = (file for part in opened for file in part.files)
     cuts: dict[str, list[Piece]] = {
-        file.name: [] for file in files if everywhere or file.format == "safetensors"
+        part.packed_name(file.name): []
+        for part in opened
+        for file in part.files
+        if everywhere or file.format == "safetensors"
     }
-    for table in (table for part in opened for table in part.weight_tables.values()):
-        for kind, size, file, offset in map(table.facts, range(len(table))):
-            if offset is not None and file in cuts:
-                cuts[file].append(Piece(offset, size, kind.dtype))
+    for part in opened:
+        for table in part.weight_tables.values():
+            for kind, size, file, offset in map(table.facts, range(len(table))):
+                if offset is not None and file and (name := part.packed_name(file)) in cuts:
+                    cuts[name].append(Piece(offset, size, kind.dtype))
     return cuts
 
 
@@ -45,13 +48,14 @@ def copy_part(
     written = {}
     for name, role, format_, size, *_ in part.files:
         blocks = meter.through(store.file_blocks(name))
-        file = NewFile(name, role, format_ or None, size or 0, blocks, cuts.get(name, ()))
+        packed = part.packed_name(name)
+        file = NewFile(packed, role, format_ or None, size or 0, blocks, cuts.get(packed, ()))
         written[name] = container.add_file(file)
     for origin, model in part.models:
         weights = WeightList()
         if origin is not None:
             weights = _copy_weights(store, part.weight_tables[origin], written, container, meter)
-        container.add_model(model, [written[name] for name in store.files(origin)], weights)
+        container.add_model(model, [written[name] for name in part.files_of(origin)], weights)
 
 
 def _copy_weights(

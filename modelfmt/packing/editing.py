@@ -13,6 +13,7 @@ from modelfmt.errors import UnsupportedFileError, UsageError, naming
 from modelfmt.loading.container_store import ContainerStore
 from modelfmt.loading.detection import NotAModelError, open_store
 from modelfmt.model.model import Model
+from modelfmt.packing.mistakes import warn_of_mistakes
 from modelfmt.packing.parts import fixed_facts
 from modelfmt.packing.settings import apply_settings
 from modelfmt.report.spec import Spec, SpecLike
@@ -37,6 +38,8 @@ def edit(
         overview = store.overview
         if loaded is not None:
             described = loaded.describe(list(models.values()), fixed_facts(store), model)
+            for origin, new in described.models:
+                warn_of_mistakes(new, None if origin is None else models[origin])
             models |= {origin: new for origin, new in described.models if origin is not None}
             overview = described.overview or overview
         models[target] = apply_settings(models[target], set or {}, unset)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from modelfmt.container.writer import ContainerWriter, name_clash
+from modelfmt.container.writer import ContainerWriter
 from modelfmt.errors import SpecError, UsageError, naming, unknown_name, warn
 from modelfmt.loading.container_store import ContainerStore
 from modelfmt.loading.meter import Meter, Progress
@@ -18,6 +18,7 @@ from modelfmt.packing.attachments import PathLike, add_attachment, find_attachme
 from modelfmt.packing.copying import bytes_to_copy, copy_part, plan_cuts
 from modelfmt.packing.destination import require_replaceable
 from modelfmt.packing.parts import OpenPart, Part, open_part, settle_names
+from modelfmt.packing.placement import cut_copies_alike, separate_clashing_files
 from modelfmt.packing.settings import apply_settings
 from modelfmt.report.spec import SpecLike
 from modelfmt.wire.atomic import atomic_write
@@ -67,15 +68,17 @@ def pack(
             require_replaceable(output)
             settle_names(opened)
             _apply(opened, set or {}, model)
+            separate_clashing_files(opened, attachments)
             names = _file_names(opened, attachments)
             attached_bytes = sum(path.stat().st_size for path in attachments.values())
             meter = Meter(bytes_to_copy(opened) + attached_bytes, progress)
             container = ContainerWriter(file, compress=compress)
             cuts = plan_cuts(opened, everywhere=share or compress)
+            cut_copies_alike(cuts, opened, attachments)
             for part in opened:
                 copy_part(part, cuts, container, meter)
             for name, path in attachments.items():
-                add_attachment(name, path, container, meter)
+                add_attachment(name, path, cuts.get(name, ()), container, meter)
             container.overview = opened[0].overview if len(opened) == 1 else None
             if len(opened) > 1 and any(part.overview for part in opened):
                 warn("sections that described one input as a whole are left out of the joint file")
@@ -122,11 +125,8 @@ def _apply(opened: Sequence[OpenPart], values: Mapping[str, Any], name: str | No
 
 def _file_names(opened: Sequence[OpenPart], attached: Iterable[str]) -> tuple[str, ...]:
     """The names that the container will hold, checked before any byte is copied."""
-    sizes: dict[str, int | None] = {}
-    for file in (file for part in opened for file in part.files):
-        if sizes.setdefault(file.name, file.size) != file.size:
-            raise name_clash(file.name)
-    names = tuple(dict.fromkeys([*sizes, *attached]))
+    packed = [part.packed_name(file.name) for part in opened for file in part.files]
+    names = tuple(dict.fromkeys([*packed, *attached]))
     try:
         check_file_names(names)
     except SpecError as error:

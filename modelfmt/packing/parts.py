@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 
@@ -15,11 +15,16 @@ from modelfmt.loading.container_store import ContainerStore
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import FileFacts, Store, WeightTable
 from modelfmt.model.contents import Overview
-from modelfmt.model.model import Model
-from modelfmt.report.merge import FIXED_BY_A_PROGRAM, FIXED_IN_ANY_FILE
+from modelfmt.model.model import Model, changed
+from modelfmt.packing.mistakes import warn_of_mistakes
 from modelfmt.report.spec import Spec, SpecLike
-from modelfmt.vendors.registry import FORMAT_NAMES
 from modelfmt.wire.source import Location, display_name
+from modelfmt.wire.stream import Stream
+
+# A container of format 1.0 does not record where a description came from, but release 1.0 read
+# every program that it gave one of these labels. The list does not grow when a reader is added.
+_READ_BY_RELEASE_1_0 = ("bmodel", "executorch", "mnn", "onnx", "rknn", "safetensors", "tflite")
+_WRAPPED_UNDER_THE_SAME_LABEL = {"rknn": b"CYPTRKNN"}  # by magic: an encrypted RKNN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +50,11 @@ class OpenPart:
     overview: Overview | None
     name: str | None
     stem: str | None
+    folder: str | None = None
+    """Where its files go in the container, if their names clash with another part's."""
+
+    def packed_name(self, file: str) -> str:
+        return file if self.folder is None else f"{self.folder}/{file}"
 
     @cached_property
     def weight_tables(self) -> dict[str, WeightTable]:
@@ -61,6 +71,20 @@ class OpenPart:
         needed = {file for name in store.names if name in kept for file in store.files(name)}
         dropped = {file for name in store.names if name not in kept for file in store.files(name)}
         return [f for f in store.files().values() if f.name in needed or f.name not in dropped]
+
+    def files_of(self, origin: str | None) -> list[str]:
+        """One model's files. In a folder, it also owns what was attached beside it.
+
+        Labels that belonged to no model would otherwise be taken for another part's too.
+        """
+        own = list(self.store.files(origin)) if self.store else []
+        return own if self.folder is None else list(dict.fromkeys(own + self._attached))
+
+    @cached_property
+    def _attached(self) -> list[str]:
+        store = self.store
+        owned = {file for name in store.names for file in store.files(name)} if store else set()
+        return [file.name for file in self.files if file.name not in owned]
 
 
 def open_part(part: Part, cleanup: ExitStack) -> OpenPart:
@@ -80,15 +104,25 @@ def open_part(part: Part, cleanup: ExitStack) -> OpenPart:
     if spec is not None:
         described = spec.describe(known, fixed_facts(store) if store else ())
         models, overview = list(described.models), described.overview or overview
+        for origin, model in models:
+            warn_of_mistakes(model, store.model(origin) if store and origin is not None else None)
     origin = store.source.base_name if store else spec.file if spec else None
     return OpenPart(store, models, overview, part.name, origin and PurePath(origin).stem)
 
 
-def fixed_facts(store: Store) -> Sequence[str]:
-    """What a spec may not contradict in this file."""
-    programs = [file for file in store.files().values() if file.role == "program"]
-    is_read = programs and all(file.format in FORMAT_NAMES for file in programs)
-    return FIXED_BY_A_PROGRAM if is_read else FIXED_IN_ANY_FILE
+def fixed_facts(store: Store) -> set[str]:
+    """The models whose layouts and scales are fixed facts, which a spec may not contradict."""
+    return {name for name in store.names if is_described_by_program(store, name)}
+
+
+def is_described_by_program(store: Store, model: str) -> bool:
+    """Whether a model's description was read from its program, rather than given by a spec."""
+    program = store.program(model)
+    if program is None or not isinstance(store, ContainerStore):
+        return program is not None
+    if magic := _WRAPPED_UNDER_THE_SAME_LABEL.get(program.format or ""):
+        return Stream(store.file_blocks(program.name)).take(len(magic)) != magic
+    return program.format in _READ_BY_RELEASE_1_0
 
 
 def settle_names(parts: Sequence[OpenPart]) -> None:
@@ -105,7 +139,7 @@ def settle_names(parts: Sequence[OpenPart]) -> None:
 def _rename(part: OpenPart, name: str | None) -> None:
     if name:
         part.models = [
-            (origin, replace(model, name=f"{name}/{model.name}" if len(part.models) > 1 else name))
+            (origin, changed(model, name=f"{name}/{model.name}" if len(part.models) > 1 else name))
             for origin, model in part.models
         ]
 

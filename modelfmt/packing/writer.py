@@ -16,6 +16,7 @@ from modelfmt.model.contents import ROLES, role_of
 from modelfmt.model.model import Model
 from modelfmt.model.quant import Quant
 from modelfmt.packing.arrays import NewWeights, add_weights
+from modelfmt.packing.mistakes import warn_of_mistakes
 from modelfmt.wire.atomic import atomic_write, blaming_disk
 from modelfmt.wire.opening import open_source
 from modelfmt.wire.source import Location
@@ -61,7 +62,9 @@ class Writer:
                 for name in sorted(files, key=lambda name: name != program)
             ]
             index, quants = add_weights(self._container.segments, weights)
-            self._container.add_model(_with_quants(model, quants), written, index)
+            model = _with_quants(model, quants)
+            warn_of_mistakes(model, weights=index.kinds)
+            self._container.add_model(model, written, index)
 
     def attach(self, name: str, file: Location, *, role: str | None = None) -> None:
         """Add a file that belongs to no model. Its role is `labels` or `other`, by its name."""

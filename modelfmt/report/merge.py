@@ -13,7 +13,7 @@ from modelfmt.errors import SpecError, member, under
 from modelfmt.model.geometry import INTERLEAVED_AXIS, STRIDED_FORMATS
 from modelfmt.model.measurements import Calibration, Layer, Profile
 from modelfmt.model.memory import PARTS, MemUsage, declared_total
-from modelfmt.model.model import Model, with_info
+from modelfmt.model.model import Model, changed, with_info
 from modelfmt.model.preprocess import CHANNELS, RESIZES, Preprocess
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, Tensors
@@ -43,7 +43,9 @@ _KNOWN_WORDS = {
 }
 
 
-def merge(model: Model, spec: Json, fixed: Collection[str] = ()) -> Model:
+def merge(model: Model, spec: Json, from_programs: Collection[str] = ()) -> Model:
+    """`from_programs` names the models whose descriptions were read from their programs."""
+    fixed = FIXED_BY_A_PROGRAM if model.name in from_programs else FIXED_IN_ANY_FILE
     spec = _stated(spec)
     model = with_info(model, _merge_info(model, spec.get("info", {})))
     inputs = _merge_tensors("input", model.inputs, spec.get("input", ()), fixed)
@@ -63,7 +65,7 @@ def merge(model: Model, spec: Json, fixed: Collection[str] = ()) -> Model:
         memory = _merge_memory(model.mem_usage, spec.get("mem_usage", {}))
     profiles = [_profile(index, entry) for index, entry in enumerate(spec.get("profiles", ()))]
     known_profiles = set(model.profiles)
-    return replace(
+    return changed(
         model,
         inputs=inputs,
         outputs=outputs,

@@ -70,6 +70,23 @@ def test_a_spec_corrects_a_wrapped_layout_but_not_a_shape(llm, tmp_path):
     assert_refused(outcome, "spec.json: output[0].shape: contradicts the file")
 
 
+def test_only_a_description_that_was_read_from_its_program_is_fixed(tmp_path):
+    (tmp_path / "secret.rknn").write_bytes(b"CYPTRKNN" + bytes(range(99)))
+    tensor = {"name": "x", "dtype": "INT8", "shape": [2, 3], "stride": [3, 1]}
+    parts = [
+        modelfmt.Part(name="secret", file=tmp_path / "secret.rknn", spec={"input": [tensor]}),
+        modelfmt.Part(name="read", file=FIXTURES / "colors.tflite"),
+    ]
+    path = modelfmt.pack(parts, tmp_path / "m").file
+    spec = {"input": [{"name": "x", "stride": [16, 1]}]}
+    repacked = modelfmt.pack(path, tmp_path / "again", spec=spec).file
+    assert report("--input", repacked)["input"][0]["stride"] == [16, 1]
+    assert edit(path, "--spec", spec_file(tmp_path, spec))["input"][0]["stride"] == [16, 1]
+    name = report("--input", path, "--model", "read")["input"][0]["name"]
+    with pytest.raises(modelfmt.SpecError, match="contradicts the file"):
+        modelfmt.edit(path, spec={"quant_info": {name: {"scale": [9]}}}, model="read")
+
+
 def test_a_spec_with_models_leaves_the_others(llm, tmp_path):
     spec = {"models": {"decode": {"info": {"stage": "beta"}}}}
     found = edit(llm, "--spec", spec_file(tmp_path, spec))

@@ -96,8 +96,8 @@ def test_usage_errors_write_nothing(tmp_path):
     for arguments, words in [
         ([], "nothing to pack"),
         ([TFLITE, ONNX], "two models are named 'colors'"),
-        ([f"a={TFLITE}", "b=in/colors.tflite"], "two different files"),
-        ([f"a={TFLITE}", "b=in/Colors.TFLITE"], "one file on disk"),
+        ([TFLITE, "--attach", "in/colors.tflite"], "two different files"),
+        ([TFLITE, "--attach", "in/Colors.TFLITE"], "one file on disk"),
         (["--spec", "s.json", TFLITE, ONNX], "no FILE of its own"),
         ([TFLITE, "--set", "core_num=two"], "whole number"),
         ([TFLITE, "--set", "device=-1"], "at least 0"),
@@ -259,6 +259,92 @@ def test_external_data_is_packed_with_its_model(tmp_path):
     (tmp_path / "m.data").unlink()
     outcome = modelfmt_cli("pack", "m.onnx", "-o", "o")
     assert (outcome.code, "'m.data' is missing" in outcome.stderr) == (3, True)
+
+
+def export(folder, factor, **options):
+    """An ONNX model that multiplies by `factor`. All have the same names and sizes."""
+    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [4]) for n in "xy")
+    weight = onnx.numpy_helper.from_array(np.full(4, factor, np.float32), "w")
+    node = onnx.helper.make_node("Mul", ["x", "w"], ["y"])
+    graph = onnx.helper.make_graph([node], "g", [x], [y], [weight])
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    Path(folder).mkdir()
+    path = f"{folder}/model.onnx"
+    onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8), path, **options)
+    return path
+
+
+@pytest.mark.parametrize("flags", [[], ["--compress"]])
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("in_containers", [False, True])
+def test_exports_of_one_name_each_get_a_folder_and_run(tmp_path, flags, external, in_containers):
+    options = {"save_as_external_data": external, "location": "m.data", "size_threshold": 0}
+    factors = {"det": 2, "cls": 3}
+    inputs = {name: export(name, factors[name], **options) for name in factors}
+    originals = files_in(tmp_path)
+    if in_containers:
+        inputs = {name: modelfmt.pack(path, f"{name}.bin").file for name, path in inputs.items()}
+    pack(*(f"{name}={path}" for name, path in inputs.items()), TFLITE, *flags)
+    modelfmt.extract("out.bin", "back")
+    assert files_in(tmp_path / "back") == originals | {TFLITE.name: TFLITE.read_bytes()}
+    np.save("x.npy", np.ones(4, np.float32))
+    for name, factor in factors.items():
+        outcome = modelfmt_cli("run", "out.bin", "x.npy", "--model", name, "-o", "y.npz")
+        assert outcome.code == 0, outcome.stderr
+        with np.load("y.npz") as outputs, modelfmt.open("out.bin") as file:
+            assert outputs["y"].tolist() == file.weights(name)["w"].tolist() == [factor] * 4
+
+
+def test_folders_are_safe_distinct_and_keep_their_labels():
+    parts = []
+    for index, name in enumerate(["../x", "a/b", "A_B", "..", "kept"]):
+        with modelfmt.Writer(f"{index}.bin") as writer:
+            file = "a_b/kernel" if name == "kept" else "Kernel" if index else "kernel"
+            writer.add(modelfmt.Model(), files={file: b"code"})
+            writer.attach(f"{name}.txt" if name == "kept" else "labels.txt", name.encode())
+        parts.append(modelfmt.Part(name=name, file=f"{index}.bin"))
+    packed = modelfmt.pack(parts, "out.bin")
+    programs = ["_x/kernel", "a_b-2/Kernel", "A_B-3/Kernel", "model/Kernel", "a_b/kernel"]
+    assert list(packed.files[::2]) == programs
+    with modelfmt.open("out.bin") as file:
+        assert list(file.files("a/b")) == ["a_b-2/Kernel", "a_b-2/labels.txt"]
+
+
+def test_a_name_may_be_a_file_in_one_input_and_a_folder_in_another():
+    for name, file in (("a", "data"), ("b", "data/w")):
+        with modelfmt.Writer(f"{name}.bin") as writer:
+            writer.add(modelfmt.Model(name=name), files={file: b"code"})
+    assert modelfmt.pack(["a.bin", "b.bin"], "out.bin").files == ("a/data", "b/data/w")
+
+
+@pytest.mark.parametrize("flags", [[], ["--share"], ["--compress"]])
+@pytest.mark.parametrize("name", ["model.safetensors", "b1.onnx"])
+def test_an_attached_copy_of_a_model_is_stored_once(tmp_path, flags, name):
+    folder = tmp_path / "hf"
+    folder.mkdir()
+    batch_sizes(tmp_path)[0].rename(folder / "b1.onnx")
+    with modelfmt.open(folder / "b1.onnx") as file:
+        weights = {f"w{index}": np.array(file.weights()[f"w{index}"]) for index in range(4)}
+    (folder / "b1.onnx").rename(folder / name)
+    if name == "model.safetensors":
+        safetensors.numpy.save_file(weights, folder / name)
+    shutil.copy(folder / name, folder / "copy")
+    pack(folder / name, *flags)
+    alone = Path("out.bin").stat().st_size
+    for inputs in ([folder / name, "--attach", folder], ["out.bin"]):
+        pack(*inputs, *flags)
+        assert Path("out.bin").stat().st_size < alone + 2000
+    modelfmt.extract("out.bin", "back")
+    assert files_in(tmp_path / "back/hf") == files_in(folder)
+
+
+def test_a_writer_stores_equal_files_once():
+    content = np.random.default_rng(0).bytes(2 << 20)
+    for compress in (False, True):
+        with modelfmt.Writer("out.bin", compress=compress) as writer:
+            writer.attach("before", content)
+            writer.add(modelfmt.Model(), files={"program": content, "data": content})
+        assert Path("out.bin").stat().st_size < 1.05 * len(content)
 
 
 def test_progress_ends_at_its_total():
