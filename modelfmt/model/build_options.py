@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from operator import is_
 from typing import Any
 
 from modelfmt.errors import SpecError
@@ -76,7 +77,8 @@ def as_json(value: Any) -> Any:
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, (list, tuple)):
-        return [as_json(item) for item in value]
+        items = list(map(as_json, value))  # kept only if it differs, since there may be very many
+        return value if type(value) is FrozenList and all(map(is_, items, value)) else items
     if isinstance(value, ParsedOptions):
         return value.json
     if isinstance(value, Mapping):

@@ -34,6 +34,7 @@ def noise(size, seed=0):
     return np.random.default_rng(seed).standard_normal(size, np.float32)
 
 
+@pytest.mark.filterwarnings("ignore::modelfmt.ModelWarning")  # its values are arbitrary
 @given(strategies.models())
 def test_any_model_reads_back_equal_and_with_its_types(tmp_path_factory, model):
     path = write(tmp_path_factory.getbasetemp() / "any.bin", model)
