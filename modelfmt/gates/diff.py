@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,8 +26,6 @@ from modelfmt.model.memory import PARTS
 from modelfmt.model.model import Model
 from modelfmt.report.render import SECTIONS, quant_to_json
 from modelfmt.wire.source import Location
-
-_MAX_OPTION_CHANGES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,14 +136,18 @@ def _compare_options(place: Change, old: Model, new: Model) -> Iterable[Change]:
     literals = old.info.get("build_option"), new.info.get("build_option")
     if identical(*literals) or old.build_options is None or new.build_options is None:
         return compare(place, *literals)
-    options = as_json(old.build_options), as_json(new.build_options)
-    changes, key_chars = [], 0
-    for found in compare_maps(place, *options, complete=True):
-        changes.append(found)
-        key_chars += len(found.key or "")
-        if len(changes) > _MAX_OPTION_CHANGES or key_chars > MAX_LITERAL_CHARS:
-            return compare(place, *literals)
-    return changes
+    before, after = as_json(old.build_options), as_json(new.build_options)
+    same = {key for key in before.keys() & after.keys() if identical(before[key], after[key])}
+    before, after = ({k: v for k, v in side.items() if k not in same} for side in (before, after))
+    changes: list[Change] = []
+    chars = len(json.dumps([before, after]))
+    found = compare_maps(place, before, after, complete=True)
+    while chars <= MAX_LITERAL_CHARS:
+        if (difference := next(found, None)) is None:
+            return changes
+        changes.append(difference)
+        chars += len(difference.key or "")  # which repeats the keys of the maps around it
+    return compare(place, *literals)
 
 
 def _compare_quant_info(place: Change, old: Model, new: Model) -> Iterator[Change]:
