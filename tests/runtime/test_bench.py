@@ -1,12 +1,14 @@
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from onnx import helper
 
 import modelfmt
+from modelfmt.runtime.benching.samples import input_shapes, sample_inputs
 from modelfmt.runtime.engines.process import EngineProcess
 from tests.runtime.models import PHOTOS, assert_one_line, mixer_mnn, mixer_onnx, save_onnx
-from tests.support import FIXTURES, modelfmt_cli, report
+from tests.support import FIXTURES, modelfmt_cli, report, shared
 
 ONNX, TFLITE = FIXTURES / "colors.onnx", FIXTURES / "colors.tflite"
 
@@ -27,6 +29,20 @@ def test_models_take_turns_and_are_held_to_the_first(monkeypatch):
     assert turns == [("onnx", 5, 3), ("tflite", 5, 3), ("onnx", 1, 1), ("tflite", 1, 1)]
     assert (first["speedup"], first["exceeds_noise"], first["fps"]) == (1, None, 2500)
     assert (second["speedup"], second["exceeds_noise"], second["loops"]) == (4, True, 6)
+
+
+def test_a_signature_is_timed_without_copying_its_tensors():
+    from modelfmt.runtime.engines import litert, session
+
+    file = shared("cases/engines/tflite_sig.tflite")
+    with modelfmt.open(file) as opened:
+        model = opened.model
+    engine = litert.EngineSession(str(file), model, session.Settings())
+    engine.feed(sample_inputs(model, input_shapes(model, {})[0]))
+    engine._native = native = Mock(wraps=engine._native)
+    engine.time(loops=2, warmup=0)
+    assert model.entry
+    assert [name for name, *_ in native.method_calls] == ["Invoke", "Invoke"]
 
 
 def test_a_folder_means_its_models_by_content(tmp_path):

@@ -13,6 +13,8 @@ from modelfmt.runtime.running.saving import safe_stems
 from tests.runtime.models import (
     PHOTOS,
     assert_one_line,
+    cast_onnx,
+    cast_tflite,
     mixed,
     mixer_mnn,
     mixer_onnx,
@@ -172,6 +174,13 @@ def test_an_input_is_never_saved_over(tmp_path):
     assert np.load(image).shape == (1, 3, 32, 32)
 
 
+def test_nor_is_a_data_file(tmp_path):
+    saving = {"save_as_external_data": True, "location": "w.npy", "size_threshold": 0}
+    model, image = mixer_onnx(tmp_path / "m.onnx", **saving), noise(1, 3, 16, 16)
+    words = save_array(tmp_path / "x.npy", image), "-o", tmp_path / "w.npy"
+    assert_one_line(modelfmt_cli("run", model, *words), 2, "one of the inputs")
+
+
 def test_safe_stems():
     names = ["a/b", "A:b", "", "..", "NUL", "x" * 300, "-rf"]
     assert safe_stems(names) == ["a_b", "A_b_1", "_", "_.", "_NUL", "x" * 100, "_rf"]
@@ -182,6 +191,51 @@ def test_text_goes_in_and_out(tmp_path):
     model = save_onnx(tmp_path / "m.onnx", nodes, *shapes, dtype=onnx.TensorProto.STRING)
     outcome = modelfmt_cli("run", model, save_array(tmp_path / "x.npy", ["\x1b[2J", "b"]))
     assert outcome.stdout == "y: STRING [2]  \\x1b[2J, b\n"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ", "INT4", "UINT4"],
+)
+def test_onnx_types_that_numpy_lacks(name, tmp_path):
+    narrow, wide = getattr(onnx.TensorProto, name), onnx.TensorProto.FLOAT
+    numbers = [1, 6, 3 if name == "UINT4" else -3]
+    given = save_array(tmp_path / "x.npy", numbers)
+    for types in ((narrow, wide), (wide, narrow)):
+        assert values(cast_onnx(tmp_path / "m.onnx", *types), given)["y"].tolist() == numbers
+
+
+@pytest.mark.parametrize(
+    "types",
+    [(0, 18), (18, 0), (0, 17), (17, 0), (20, 0), (21, 21), (22, 22)],
+    ids=["to bfloat16", "bfloat16", "to int4", "int4", "uint4", "e4m3fn", "e5m2"],
+)
+def test_tflite_types_that_numpy_lacks(types, tmp_path):
+    numbers = [1, 6, 3 if types[0] == 20 else -3]
+    given = save_array(tmp_path / "x.npy", numbers)
+    (found,) = values(cast_tflite(tmp_path / "m.tflite", *types), given).values()
+    assert found.tolist() == numbers
+
+
+@pytest.mark.parametrize("name", ["io_bfloat16", "out_float8e4m3fn", "out_fp8_scaled"])
+def test_narrow_floats_give_real_values(name, tmp_path):
+    ones = save_array(tmp_path / "x.npy", np.ones(2))
+    assert values(shared(f"cases/engines/onnx_{name}.onnx"), ones)["y"].tolist() == [1, 1]
+
+
+def test_an_input_with_a_default_may_be_given(tmp_path):
+    nodes, shapes = [helper.make_node("Mul", ["x", "gain"], ["y"])], {"x": [2], "gain": [1]}
+    model = save_onnx(tmp_path / "m.onnx", nodes, shapes, {"y": [2]}, {"gain": np.float32([0.5])})
+    x, gain = save_array(tmp_path / "x.npy", [2.0, 4]), save_array(tmp_path / "g.npy", [3.0])
+    assert values(model, x)["y"].tolist() == [1, 2]
+    assert values(model, f"gain={gain}", x)["y"].tolist() == [6, 12]
+    runs = modelfmt_cli("run", model, x, x, f"gain={gain}", "--json").stdout.splitlines()
+    assert [json.loads(run)["outputs"][0]["values"] for run in runs] == [[6, 12]] * 2
+    assert_one_line(modelfmt_cli("run", model, x, f"gain={x}"), 3, "'gain'", "[1]")
+    assert_one_line(modelfmt_cli("run", model, x, f"gian={gain}"), 2, "'x', 'gain'")
+    assert_one_line(modelfmt_cli("run", model, x, f"gain={gain}", "-o", gain), 2, "of the inputs")
+    with modelfmt.open(model) as file:
+        assert [tensor.name for tensor in file.model.inputs] == ["x"]
 
 
 def test_bad_arrays_are_named(tmp_path):

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib.metadata import version
 
+import ml_dtypes  # noqa: F401  (LiteRT looks up numpy's bfloat16 by its name)
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from modelfmt.buffers.elements import Array
+from modelfmt.buffers.elements import Array, dtype_name, numpy_dtype
+from modelfmt.model import dtypes
 from modelfmt.model.model import Model
 from modelfmt.runtime.engines.session import Session, Settings, no_such_backend
 
@@ -21,42 +24,55 @@ _KERNELS = {
 
 
 class EngineSession(Session):
-    """A signature is called by its names, and a file without one by position."""
+    """Calls a subgraph through the interpreter's native object.
+
+    The public way to call a signature also resizes, allocates and copies every tensor on each
+    call, and that would be timed with it.
+    """
 
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
         super().__init__(path, model, settings)
         if settings.backend not in _KERNELS:
             raise no_such_backend("LiteRT", settings.backend, _KERNELS)
-        self._interpreter = Interpreter(
+        interpreter = Interpreter(
             model_path=path,
             num_threads=settings.threads,
             experimental_op_resolver_type=_KERNELS[settings.backend],
         )
-        self._signature = model.entry and self._interpreter.get_signature_runner(model.entry)
-        self._feeds: dict[str, Array] = {}
-        self._results: dict[str, Array] = {}
+        self._native, self._subgraph = interpreter._interpreter, 0
+        self._inputs = interpreter.get_input_details()
+        self._outputs = interpreter.get_output_details()
+        if model.entry:
+            signature = interpreter.get_signature_runner(model.entry)
+            inputs, outputs = signature.get_input_details(), signature.get_output_details()
+            self._subgraph = self._native.GetSubgraphIndexFromSignature(model.entry)
+            self._inputs = [inputs[tensor.alias or tensor.name] for tensor in model.inputs]
+            self._outputs = [outputs.get(tensor.alias or tensor.name) for tensor in model.outputs]
 
     def feed(self, arrays: Sequence[Array]) -> None:
-        if self._signature:
-            names = [tensor.alias or tensor.name for tensor in self.model.inputs]
-            self._feeds = dict(zip(names, arrays, strict=True))
-            return
-        inputs = list(zip(self._interpreter.get_input_details(), arrays, strict=True))
+        inputs = list(zip(self._inputs, arrays, strict=True))
         for details, array in inputs:
-            if tuple(details["shape"]) != array.shape:
-                self._interpreter.resize_tensor_input(details["index"], array.shape)
-        self._interpreter.allocate_tensors()
+            shape = np.array(array.shape, np.int32)
+            self._native.ResizeInputTensor(details["index"], shape, False, self._subgraph)
+        self._native.AllocateTensors(self._subgraph)
         for details, array in inputs:
-            self._interpreter.set_tensor(details["index"], array)
+            # LiteRT holds an 8-bit float, and an integer of less than a byte, in an 8-bit integer.
+            if _is_float8(dtype_name(array.dtype)):
+                array = array.view(details["dtype"])
+            elif dtypes.is_integer(dtype_name(array.dtype)):
+                array = array.astype(details["dtype"], copy=False)
+            self._native.SetTensor(details["index"], array, self._subgraph)
 
     def call(self) -> None:
-        if self._signature:
-            self._results = self._signature(**self._feeds)
-        else:
-            self._interpreter.invoke()
+        self._native.Invoke(self._subgraph)
 
     def outputs(self) -> list[Array | None]:
-        if self._signature:
-            return [self._results.get(t.alias or t.name) for t in self.model.outputs]
-        outputs = self._interpreter.get_output_details()
-        return [self._interpreter.get_tensor(details["index"]) for details in outputs]
+        arrays = (d and self._native.GetTensor(d["index"], self._subgraph) for d in self._outputs)
+        return [
+            array.view(numpy_dtype(t.dtype)) if array is not None and _is_float8(t.dtype) else array
+            for t, array in zip(self.model.outputs, arrays, strict=True)
+        ]
+
+
+def _is_float8(dtype: str | None) -> bool:
+    return dtypes.is_float(dtype) and dtypes.bits(dtype) == 8

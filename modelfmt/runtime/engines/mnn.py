@@ -86,6 +86,8 @@ class EngineSession(Session):
             stored, type_ = "float32", expr.float
         elif tensor.dtype == "UINT8":
             stored, type_ = "uint8", expr.uint8
+        if stored == "int32" and (array.astype(stored) != array).any():
+            raise ValueError(f"it computes in 32 bits, too few for the values of {tensor.name!r}")
         order = expr.NHWC if is_nhwc else expr.NCHW
         variable = expr.const(array.astype(stored, order="C"), list(array.shape), order, type_)
         if tensor.dtype == "INT8":

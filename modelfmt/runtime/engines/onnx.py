@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,43 +14,75 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from modelfmt.buffers.elements import Array
+from modelfmt.buffers.elements import Array, dtype_name, numpy_dtype, pack_bits, unpack_bits
+from modelfmt.model.dtypes import BITS, ONNX_DTYPES
 from modelfmt.model.measurements import Layer
 from modelfmt.model.model import Model
+from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.engines.session import Session, Settings, no_such_backend
 
 VERSION = onnxruntime.__version__
 
-_FATAL_ONLY = 4
+_ERRORS, _FATAL_ONLY = 3, 4
 _KERNEL_SUFFIX = "_kernel_time"
+_CODE_BY_DTYPE = {dtype: code for code, dtype in ONNX_DTYPES.items()}
+# onnxruntime names a type as in `tensor(float8e4m3fn)`.
+_DTYPE_BY_TYPE = {f"tensor({dtype.lower().replace('_', '')})": dtype for dtype in _CODE_BY_DTYPE}
+_DTYPE_BY_TYPE |= {"tensor(float)": "FLOAT32", "tensor(double)": "FLOAT64"}
 
 # For Windows, whose builds do not read the variable that the child process is given.
 onnxruntime.disable_telemetry_events()
-onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+onnxruntime.set_default_logger_severity(_ERRORS)  # such as why a backend did not start
 
 
 class EngineSession(Session):
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
         super().__init__(path, model, settings)
         self._session = self._load(profiling=False)
-        self._feeds: dict[str, Array] = {}
+        self._feeds: dict[str, Any] = {}
         self._results: list[Any] = []
+        # `run` refuses most outputs of a type that numpy lacks, and gives the rest as bytes.
+        types = (_DTYPE_BY_TYPE.get(output.type) for output in self._session.get_outputs())
+        self._has_raw_outputs = any(map(_numpy_lacks, types))
+
+    def optional_inputs(self) -> list[Tensor]:
+        return [
+            Tensor(
+                name=value.name,
+                dtype=_DTYPE_BY_TYPE.get(value.type),
+                shape=[length if isinstance(length, int) else -1 for length in value.shape],
+            )
+            for value in self._session.get_overridable_initializers()
+        ]
 
     def feed(self, arrays: Sequence[Array]) -> None:
-        self._feeds = {t.name: array for t, array in zip(self.model.inputs, arrays, strict=True)}
+        feeds = {t.name: array for t, array in zip(self.model.inputs, arrays, strict=True)}
+        self._feeds = {
+            name: _to_ort_value(array)
+            if self._has_raw_outputs or _numpy_lacks(dtype_name(array.dtype))
+            else array
+            for name, array in (feeds | self.overrides).items()
+        }
 
     def call(self) -> None:
-        self._results = self._session.run(None, self._feeds)
+        self._results = self._run(self._session)
 
     def outputs(self) -> list[Array | None]:
+        if self._has_raw_outputs:
+            return [_from_ort_value(v) if v.is_tensor() else None for v in self._results]
         return [result if isinstance(result, np.ndarray) else None for result in self._results]
 
     def layers(self, loops: int, warmup: int) -> list[Layer]:
         session = self._load(profiling=True)
         for _ in range(warmup + loops):
-            session.run(None, self._feeds)
-        events = json.loads(Path(session.end_profiling()).read_text("utf-8", "replace"))
-        return _layers(events, warmup)
+            self._run(session)
+        trace = Path(session.end_profiling()).read_text("utf-8", "surrogateescape")
+        return _layers(json.loads(trace), warmup)
+
+    def _run(self, session: Any) -> list[Any]:
+        run = session.run_with_ort_values if self._has_raw_outputs else session.run
+        results: list[Any] = run(None, self._feeds)
+        return results
 
     def _load(self, *, profiling: bool) -> Any:
         options = onnxruntime.SessionOptions()
@@ -68,6 +102,31 @@ class EngineSession(Session):
         if providers[backend] not in session.get_providers():
             raise RuntimeError(f"its {backend} backend did not start")
         return session
+
+
+def _numpy_lacks(dtype: str | None) -> bool:
+    """True of bfloat16, the 8-bit floats and the types of less than a byte."""
+    return dtype in BITS and not hasattr(np, dtype.lower())
+
+
+def _to_ort_value(array: Array) -> Any:
+    dtype = dtype_name(array.dtype) or "STRING"
+    if not _numpy_lacks(dtype):
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, _CODE_BY_DTYPE[dtype])
+    data = (pack_bits(array, BITS[dtype]) if BITS[dtype] < 8 else array).tobytes()
+    ctypes.memmove(value.data_ptr(), data, len(data))
+    return value
+
+
+def _from_ort_value(value: Any) -> Array:
+    dtype, shape = ONNX_DTYPES[value.element_type()], value.shape()
+    if not _numpy_lacks(dtype):
+        return np.array(value.numpy())
+    count, bits = math.prod(shape), BITS[dtype]
+    data = np.frombuffer(ctypes.string_at(value.data_ptr(), math.ceil(count * bits / 8)), np.uint8)
+    elements = unpack_bits(data, bits, count) if bits < 8 else data
+    return elements.view(numpy_dtype(dtype)).reshape(shape)
 
 
 def _providers() -> dict[str, str]:
@@ -95,7 +154,7 @@ def _layers(events: Sequence[dict[str, Any]], warmup: int) -> list[Layer]:
     return [
         Layer(
             id=index,
-            name=node[0],
+            name=node[0].encode(errors="surrogateescape").decode(errors="backslashreplace"),
             op=args.get("op_name"),
             time_us=statistics.median(run[node] for run in timed) if timed else None,
             target=_backend(args.get("provider", "")).upper() or None,

@@ -16,6 +16,7 @@ from typing import IO, Any
 from modelfmt.buffers.elements import Array
 from modelfmt.errors import ModelError, UsageError, naming
 from modelfmt.model.measurements import Layer
+from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.engines import worker
 from modelfmt.runtime.engines.session import Settings
 from modelfmt.runtime.engines.worker import Failure, Request
@@ -23,10 +24,13 @@ from modelfmt.runtime.program import Runnable
 from modelfmt.words import shortened
 
 _LOG_TAIL_BYTES = 1 << 16
-_MAX_QUOTED_LINES = 3
-_MAX_QUOTED_CHARS = 500
+_MAX_QUOTED_LINES = 4
+_MAX_QUOTED_CHARS = 600
+_PROGRESS = re.compile(r"^\w+: [\d.]+ %")  # MNN ends no line after it
+# MNN's quantizer puts the time before every line of its log, its failed checks included.
 _ROUTINE = re.compile(
-    r"INFO|WARNING|The device supports|CPU Group|\[[\d:]+\] |input: |.*%$|Can't Find type="
+    r"INFO|WARNING|The device supports|CPU Group|input: |Can't Find type="
+    r"|\[[\d:]+\] (?!.*(?:Check failed|[Ee]rror))"
 )
 
 
@@ -41,7 +45,6 @@ class EngineProcess:
         self.runnable = runnable
         self._child = child
         self._log = log
-        self._log_start = 0
 
     def load(self, settings: Settings) -> str:
         """Load the model, and return the engine's version."""
@@ -49,6 +52,13 @@ class EngineProcess:
         module = f"{__package__}.{runnable.engine.extra}"
         version: str = self._ask("load it", "load", module, runnable.path, runnable.model, settings)
         return version
+
+    def optional_inputs(self) -> list[Tensor]:
+        tensors: list[Tensor] = self._ask("list its inputs", "optional_inputs")
+        return tensors
+
+    def override(self, name: str, array: Array) -> None:
+        self._ask("run it", "override", name, array)
 
     def run(self, arrays: Sequence[Array]) -> list[Array | None]:
         outputs: list[Array | None] = self._ask("run it", "run", arrays)
@@ -69,25 +79,37 @@ class EngineProcess:
         return self._ask("quantize it", "quantize", module, *arguments)
 
     def printed(self) -> str:
-        """The start and the end of what the engine printed during the last request."""
+        """The start and the end of what the engine has printed since it started."""
         end = self._log.seek(0, os.SEEK_END)
-        self._log.seek(self._log_start)
+        self._log.seek(0)
         head = self._log.read(_LOG_TAIL_BYTES)
         self._log.seek(max(end - _LOG_TAIL_BYTES, self._log.tell()))
         return (head + self._log.read(_LOG_TAIL_BYTES)).decode(errors="backslashreplace")
+
+    def remarks(self, *causes: str) -> str:
+        """`causes`, then the last unusual lines that the engine printed, all on one line."""
+        lines = dict.fromkeys(_PROGRESS.sub("", n).strip() for n in self.printed().splitlines())
+        unusual = [line for line in lines if line and not _ROUTINE.match(line)]
+        said = "; ".join([*causes, *unusual[-_MAX_QUOTED_LINES:]])
+        said = " ".join(said.replace(self.runnable.path, self.runnable.file).split())
+        return shortened(said, _MAX_QUOTED_CHARS)
+
+    def error(self, event: str, *causes: str) -> EngineError:
+        """An error that says what happened, then quotes the engine."""
+        said = self.remarks(*causes)
+        return EngineError(f"{self.runnable.engine.title} {event}" + (f": {said}" if said else ""))
 
     def _ask(self, purpose: str, name: str, *arguments: object) -> Any:
         requests, replies = self._child.stdin, self._child.stdout
         assert requests is not None
         assert replies is not None
-        self._log_start = self._log.seek(0, os.SEEK_END)
         with naming(self.runnable.file):
             try:
                 pickle.dump(Request(name, arguments), requests, pickle.HIGHEST_PROTOCOL)
                 requests.flush()
                 reply = pickle.load(replies)
             except (EOFError, OSError, pickle.UnpicklingError):
-                raise self._error(f"crashed ({self._fate()}) trying to {purpose}") from None
+                raise self.error(f"crashed ({self._fate()}) trying to {purpose}") from None
             if isinstance(reply, Failure):
                 raise self._translated(reply, purpose)
         return reply
@@ -99,15 +121,7 @@ class EngineProcess:
             return error
         if failure.kind == UsageError.__name__:
             return UsageError(f"{self.runnable.file}: {failure.message}")
-        return self._error(f"cannot {purpose}", failure.message or failure.kind)
-
-    def _error(self, event: str, *causes: str) -> EngineError:
-        lines = dict.fromkeys(line.strip() for line in self.printed().splitlines())
-        unusual = [line for line in lines if line and not _ROUTINE.match(line)]
-        said = "; ".join([*causes, *unusual[-_MAX_QUOTED_LINES:]])
-        said = " ".join(said.replace(self.runnable.path, self.runnable.file).split())
-        said = shortened(said, _MAX_QUOTED_CHARS)
-        return EngineError(f"{self.runnable.engine.title} {event}" + (f": {said}" if said else ""))
+        return self.error(f"cannot {purpose}", failure.message or failure.kind)
 
     def _fate(self) -> str:
         code = self._child.wait()

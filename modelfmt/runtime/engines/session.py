@@ -10,6 +10,7 @@ from modelfmt.buffers.elements import Array
 from modelfmt.errors import UsageError
 from modelfmt.model.measurements import Layer
 from modelfmt.model.model import Model
+from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.timing import measure
 
 DEFAULT_BACKEND = "cpu"
@@ -28,6 +29,7 @@ class Session(ABC):
         self.path = path
         self.model = model
         self.settings = settings
+        self.overrides: dict[str, Array] = {}
 
     @abstractmethod
     def feed(self, arrays: Sequence[Array]) -> None:
@@ -40,6 +42,14 @@ class Session(ABC):
     @abstractmethod
     def outputs(self) -> list[Array | None]:
         """Those of the last call; None for one that the engine does not give as an array."""
+
+    def optional_inputs(self) -> list[Tensor]:
+        """The inputs that have a default value, which the model's description does not list."""
+        return []
+
+    def override(self, name: str, array: Array) -> None:
+        """Give an optional input its value for every later `feed`."""
+        self.overrides[name] = array
 
     def layers(self, loops: int, warmup: int) -> list[Layer]:
         """Each layer's median time, where the engine tells it."""

@@ -84,5 +84,8 @@ def _fail(replies: BinaryIO, kind: type[BaseException], error: BaseException, _:
         error = error.__cause__ or error
     ours = (known for known in (ImportError, UsageError) if isinstance(error, known))
     name = next(ours, type(error)).__name__
-    _reply(replies, Failure(name, str(error)))
+    message = str(error)
+    if isinstance(error, UnicodeDecodeError):  # the engine's message, or a string that it gave
+        message = f"{error.object.decode(errors='backslashreplace')} (which is not UTF-8)"
+    _reply(replies, Failure(name, message))
     os._exit(1)

@@ -17,11 +17,10 @@ from modelfmt.report.spec import Spec
 from modelfmt.runtime.engines.process import start_engine
 from modelfmt.runtime.engines.session import Settings
 from modelfmt.runtime.program import open_runnable
-from modelfmt.runtime.running.inputs import Feed, read_inputs, split_runs
+from modelfmt.runtime.running.inputs import Feed, read_inputs, read_overrides, split_runs
 from modelfmt.runtime.running.labels import read_labels, stored_labels
 from modelfmt.runtime.running.outputs import Output, real_outputs, with_top_classes
 from modelfmt.runtime.running.saving import save
-from modelfmt.wire.text import parse_json
 
 _MAX_THREADS = 4
 
@@ -64,20 +63,25 @@ def infer(
         store = cleanup.enter_context(open_store(file))
         name = store.choose(model)
         runnable = cleanup.enter_context(open_runnable(store, name, _described(store, name, spec)))
+        candidates = [read_labels(labels)] if labels else stored_labels(store, name, runnable)
+        engine = cleanup.enter_context(start_engine(runnable))
+        version = engine.load(Settings(min(os.cpu_count() or 1, _MAX_THREADS)))
+        with naming(runnable.file):
+            overrides, inputs = read_overrides(runnable.model, engine.optional_inputs(), inputs)
+        for feed in overrides:
+            engine.override(feed.name, feed.array)
         runs = split_runs(runnable.model, inputs)
         if output is not None and len(runs) > 1:
             raise UsageError(f"-o saves one run, and these inputs make {len(runs)}")
-        candidates = [read_labels(labels)] if labels else stored_labels(store, name, runnable)
-        engine, version = cleanup.enter_context(start_engine(runnable)), None
         for words in runs:
             with naming(runnable.file):
                 feeds = read_inputs(runnable.model, words)
-                version = version or engine.load(Settings(min(os.cpu_count() or 1, _MAX_THREADS)))
                 arrays = engine.run([feed.array for feed in feeds])
                 outputs = with_top_classes(real_outputs(runnable.model, arrays), candidates)
             if labels and not any(output.top for output in outputs):
                 warn(f"{labels} is not used: no output is a row of {candidates[0].classes} scores")
-            sources = [file, spec, labels, *(feed.file for feed in feeds)]
+            feeds += overrides
+            sources = [file, *store.local_paths(), spec, labels, *(feed.file for feed in feeds)]
             yield Inference(
                 file=runnable.file,
                 model=name,
@@ -93,11 +97,7 @@ def infer(
 def _described(store: Store, name: str, spec: str | None) -> Model | None:
     if spec is None:
         return None
-    if spec.lstrip().startswith("{") and not os.path.exists(spec):
-        with naming("--spec"):
-            loaded = Spec.load(parse_json(spec), "--spec")
-    else:
-        loaded = Spec.load(spec)
+    loaded = Spec.load(spec)
     known = [store.model(each) for each in store.names]
     described = dict(loaded.describe(known, fixed_facts(store), name).models)
     if name not in described:

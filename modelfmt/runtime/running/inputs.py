@@ -26,7 +26,7 @@ from modelfmt.errors import (
     warn,
 )
 from modelfmt.model.model import Model
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import Tensor, Tensors
 
 
 class Feed(NamedTuple):
@@ -34,6 +34,24 @@ class Feed(NamedTuple):
     file: str
     array: Array
     """As the engine takes it: quantized, where the input is."""
+
+
+def read_overrides(
+    model: Model, optional: Sequence[Tensor], words: Sequence[str]
+) -> tuple[list[Feed], list[str]]:
+    """The feeds of the optional inputs that `words` name, and the remaining words."""
+    tensors = Tensors([*model.inputs, *optional])
+    feeds: dict[str, Feed] = {}
+    remaining = []
+    for word in words:
+        name, file = _parse(tensors, word)
+        if name is None or tensors[name] not in optional:
+            remaining.append(word)
+        elif name in feeds:
+            raise UsageError(f"input {name!r} is given twice")
+        else:
+            feeds[name] = Feed(name, file, _read(model, tensors[name], file)[name])
+    return list(feeds.values()), remaining
 
 
 def split_runs(model: Model, words: Sequence[str]) -> list[Sequence[str]]:
@@ -44,7 +62,8 @@ def split_runs(model: Model, words: Sequence[str]) -> list[Sequence[str]]:
 def read_inputs(model: Model, words: Sequence[str]) -> list[Feed]:
     """One feed for each input, in order. Files without a name fill what those with one leave."""
     feeds: dict[str, Feed] = {}
-    for name, file in sorted((_parse(model, word) for word in words), key=lambda p: p[0] is None):
+    parsed = (_parse(model.inputs, word) for word in words)
+    for name, file in sorted(parsed, key=lambda pair: pair[0] is None):
         if name in feeds:
             raise UsageError(f"input {name!r} is given twice")
         name = name or next((t.name for t in model.inputs if t.name not in feeds), None)
@@ -57,15 +76,15 @@ def read_inputs(model: Model, words: Sequence[str]) -> list[Feed]:
     return [feeds[tensor.name] for tensor in model.inputs]
 
 
-def _parse(model: Model, word: str) -> tuple[str | None, str]:
+def _parse(inputs: Tensors, word: str) -> tuple[str | None, str]:
     """Names and paths may both hold '=', so each place where it stands is tried."""
-    known = {key for tensor in model.inputs for key in (tensor.name, tensor.alias)}
+    known = {key for tensor in inputs for key in (tensor.name, tensor.alias)}
     for at in (at for at, letter in enumerate(word) if letter == "="):
         if word[:at] in known:
-            return model.inputs[word[:at]].name, word[at + 1 :]
+            return inputs[word[:at]].name, word[at + 1 :]
     name, _, file = word.partition("=")
     if os.path.isfile(file) and not os.path.exists(word):
-        raise unknown_name("input", name, (tensor.alias or tensor.name for tensor in model.inputs))
+        raise unknown_name("input", name, (tensor.alias or tensor.name for tensor in inputs))
     return None, word
 
 

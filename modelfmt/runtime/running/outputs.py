@@ -106,7 +106,8 @@ def _misfit(labels: Labels, output: str, classes: int) -> str:
 def _strings(array: Array) -> Array:
     """Engines give objects, which only a pickle could save."""
     items = [
-        v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in array.flat
+        item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item)
+        for item in array.flat
     ]
     return np.array(items, dtype=str).reshape(array.shape)
 
