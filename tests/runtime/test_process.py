@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.runtime.models import PHOTOS, assert_one_line, mixer_mnn, noise, save_array
-from tests.support import FIXTURES, command_line, modelfmt_cli, run_process
+from tests.runtime.models import PHOTOS, assert_one_line, mixer_mnn, noise, save_array, save_config
+from tests.support import FIXTURES, ROOT, command_line, modelfmt_cli, run_process
 
 MODEL = FIXTURES / "colors.onnx"
 RUN = ("run", MODEL, PHOTOS / "red.png", "--spec", FIXTURES / "colors.json")
@@ -19,7 +19,8 @@ RUN = ("run", MODEL, PHOTOS / "red.png", "--spec", FIXTURES / "colors.json")
 def with_engine(folder, source):
     (folder / "onnxruntime.py").write_text(source)
     (folder / "tmp").mkdir()
-    return {**os.environ, "PYTHONPATH": str(folder), "TMPDIR": str(folder / "tmp")}
+    path = os.pathsep.join([str(folder), str(ROOT)])
+    return {**os.environ, "PYTHONPATH": path, "TMPDIR": str(folder / "tmp")}
 
 
 def test_an_abort_is_one_line(tmp_path):
@@ -28,6 +29,35 @@ def test_an_abort_is_one_line(tmp_path):
     assert_one_line(outcome, 3, MODEL, "onnxruntime crashed", "check failed; in conv")
     assert "\x1b" not in outcome.stderr
     assert not list((tmp_path / "tmp").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import os; os.write(1, b'no layer \\xc8\\xeb\\xff'); os.abort()", r"\xc8\xeb\xff"),
+        ("b'no layer \\xff'.decode()", r"no layer \xff"),
+        ("print('[1:02:03] @ 9: Check failed: w\\n[1:02:03] @ 10: done'); 1 / 0", "failed: w\n"),
+        ("print('Calibrate: 12.50 %Reshape error'); 1 / 0", "by zero; Reshape error"),
+    ],
+)
+def test_the_engines_own_words_are_kept(source, words, tmp_path):
+    assert_one_line(run_process("modelfmt", *RUN, env=with_engine(tmp_path, source)), 3, words)
+
+
+def with_standard_input(file, *arguments):
+    with open(file, "rb") as stream:
+        command = command_line("modelfmt", *arguments)
+        return subprocess.run(command, stdin=stream, capture_output=True, text=True)
+
+
+def test_the_model_may_come_on_standard_input(tmp_path):
+    model, config = tmp_path / "m.onnx", save_config(tmp_path / "config.json")
+    model.write_bytes(MODEL.read_bytes())
+    assert "scores" in with_standard_input(model, "run", "-", *RUN[2:]).stdout
+    assert "litert" in with_standard_input(FIXTURES / "colors.tflite", "bench", "-").stdout
+    assert "wrote" in with_standard_input(model, "quantize", "-", tmp_path / "q.bin", config).stdout
+    assert "another DST" in with_standard_input(model, "quantize", "-", model, config).stderr
+    assert model.read_bytes() == MODEL.read_bytes()
 
 
 def test_telemetry_is_off_before_the_engine_is_imported(tmp_path):

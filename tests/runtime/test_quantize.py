@@ -11,6 +11,7 @@ import modelfmt
 from modelfmt import buffers
 from modelfmt.runtime.quantizing import quantization
 from modelfmt.runtime.quantizing.config import read_config
+from modelfmt.runtime.quantizing.entropy import entropy_ranges
 from modelfmt.runtime.quantizing.photos import split
 from modelfmt.runtime.quantizing.similarity import Cosine
 from tests.runtime.models import (
@@ -103,6 +104,105 @@ def test_a_moving_average(make, used, quantize, tmp_path):
     assert 0.5 < outcome.json["cosine"]["mixed"] < 1
 
 
+def save_photos(folder, order):
+    """Five noisy photos: a dark one, one with a bright pixel, two more, and one to hold out."""
+    photos = np.random.default_rng(0).gamma(4, 6, (5, 32, 32, 3)).astype(np.uint8)
+    photos[0] //= 40
+    photos[1, 0, 0] = 255
+    folder.mkdir()
+    for name, index in enumerate([*order, 4]):
+        Image.fromarray(photos[index]).save(folder / f"{name}.png")
+    return {"path": str(folder), "mean": 0, "normal": 1}
+
+
+def scales(file):
+    return {name: entry["scale"] for name, entry in report(file, "--all")["quant_info"].items()}
+
+
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [(mixer_onnx, "KL"), (mixer_onnx, "EMA"), (mixer_mnn, "EMA"), (mixer_mnn, "ADMM")],
+)
+def test_the_order_of_the_photos_does_not_matter(make, method, quantize, tmp_path):
+    source = make(tmp_path / "m") if make is mixer_onnx else make(tmp_path / "m", "NCHW")
+    for name, order in (("a", [0, 1, 2, 3]), ("b", [3, 2, 1, 0])):
+        photos = save_photos(tmp_path / name, order)
+        quantize(source, target=f"{name}.bin", feature_quantize_method=method, **photos)
+    assert scales(tmp_path / "a.bin") == scales(tmp_path / "b.bin")
+
+
+def test_kl_clips_an_outlier_that_min_max_keeps(quantize, tmp_path):
+    source = mixer_onnx(tmp_path / "m", (1, 3, 32, 32))
+    photos, found = save_photos(tmp_path / "photos", range(4)), {}
+    for method in (None, "KL"):
+        assert quantize(source, feature_quantize_method=method, **photos)[::2] == (0, "")
+        (found[method],) = scales(tmp_path / "out.bin")["image_QuantizeLinear_Output"]
+    assert found[None] == pytest.approx(1)
+    assert 0.25 < found["KL"] < 0.6
+
+
+def test_the_entropy_search():
+    random = np.random.default_rng(0)
+    bell = random.normal(size=100_000).astype(np.float32)
+    tensors = [
+        ("bell", bell * 1e-9),
+        ("bell", bell),
+        ("bell", np.float32([40, np.inf, np.nan])),
+        ("even", random.uniform(-1, 3, 100_000)),
+        ("saturated", (bell * 4).clip(0, 6)),
+        ("constant", np.float32([-2, -2])),
+        ("zero", np.zeros(4)),
+        ("empty", np.zeros(0)),
+    ]
+    ranges = entropy_ranges(lambda: tensors)
+    assert ranges == entropy_ranges(lambda: reversed(tensors))
+    low, high = ranges.pop("bell")
+    assert 3 < -low <= high < 8
+    assert ranges.pop("even") == pytest.approx((-1, 3), abs=0.01)
+    assert ranges == {"saturated": (0, 6), "constant": (-2, 0)}
+
+
+@pytest.mark.usefixtures("no_engine")
+@pytest.mark.parametrize("bits", [2, 4, 7])
+def test_mnn_is_not_asked_for_fewer_bits(bits, quantize, tmp_path):
+    outcome = quantize(mixer_mnn(tmp_path / "m"), quant_bits=bits)
+    assert_one_line(outcome, 3, "config.json", f"quant_bits: expected 8, found {bits}")
+
+
+def test_what_mnn_passes_over_is_said_and_not_recorded(quantize, tmp_path):
+    options = {"feature_quantize_method": "EMA", "weight_clamp_value": 7, "batch_size": 4}
+    outcome = quantize(mixer_mnn(tmp_path / "m"), "--json", **options)
+    assert "weight_clamp_value 7 does not apply to the method EMA" in outcome.stderr
+    assert "batch_size leaves 2 of the 10 photos unused" in outcome.stderr
+    record = report(tmp_path / "out.bin", "--all")["calibration"]
+    assert (record["sample_count"], "weight_clamp_value" in record["options"]) == (8, False)
+
+
+def test_a_poor_result_is_a_warning_where_there_is_no_gate(quantize, tmp_path):
+    outcome = quantize(mixer_mnn(tmp_path / "m", "NCHW"), feature_clamp_value=1, mean=0)
+    assert (outcome.code, "'mixed' has a cosine of only" in outcome.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("batch", "method", "taken"), [(8, "KL", 1), (8, "EMA", 1), (1, "EMA", 5), (1, "ADMM", 10)]
+)
+def test_a_batch_that_mnn_cannot_change(batch, method, taken, quantize, tmp_path):
+    source = mixer_mnn(tmp_path / "m", "NHWC", batch=batch, flat=True)
+    outcome = quantize(source, feature_quantize_method=method, batch_size=5)
+    assert outcome.code == 3
+    assert f"MNN calibrates at batch {taken}, and this model needs {batch}" in outcome.stderr
+    assert "Reshape error" in outcome.stderr
+    assert not (tmp_path / "out.bin").exists()
+
+
+@pytest.mark.parametrize("method", ["KL", "EMA"])
+def test_a_fixed_batch_that_calibrates(method, quantize, tmp_path):
+    sources = mixer_onnx(tmp_path / "a", (4, 3, 16, 16)), mixer_mnn(tmp_path / "b", "NCHW", batch=4)
+    for source in sources:
+        assert quantize(source, "--min-cosine", 0.9, feature_quantize_method=method).code == 0
+        assert report(tmp_path / "out.bin", "--input")["input"][0]["shape"] == [4, 3, 16, 16]
+
+
 def test_a_bias_that_stops_scales_per_channel_gets_one_per_tensor(quantize, tmp_path):
     nodes = [
         helper.make_node("Flatten", ["image"], ["flat"]),
@@ -140,7 +240,7 @@ def test_another_size_is_a_warning_only_where_the_engine_resizes(quantize, tmp_p
     size, words = {"width": 24, "height": 20}, "24x20, is not the model's, 16x16"
     resized = quantize(mixer_mnn(tmp_path / "a"), **size)
     assert (resized.code, "warning" in resized.stderr, words in resized.stderr) == (0, True, True)
-    assert_one_line(quantize(mixer_mnn(tmp_path / "b", flat=True), **size), 3, words)
+    assert_one_line(quantize(mixer_mnn(tmp_path / "b", flat=True), **size), 3, words, "Reshape")
     assert_one_line(quantize(mixer_onnx(tmp_path / "c"), **size), 3, words)
     dynamic = mixer_onnx(tmp_path / "d", ("n", 3, "h", "w"))
     assert_one_line(quantize(dynamic), 3, "expected width and height")
@@ -157,15 +257,17 @@ def test_a_misspelt_operator_is_not_passed_over(make, quantize, tmp_path):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"format": "YUV"}, "format: expected one of GRAY, RGB, BGR, RGBA, BGRA, found 'YUV'"),
+        ({"format": "YUV"}, 'format: expected one of "GRAY", "RGB", "BGR", "RGBA", "BGRA"'),
         ({"format": "GRAY"}, "GRAY does not suit"),
         ({"path": "nowhere"}, "'nowhere' is missing"),
-        ({"path": None}, "path: expected"),
+        ({"path": None}, "expected a key 'path'"),
         ({"mean": [1, 2]}, "mean: expected 1 or 3 values"),
         ({"normal": 0}, "normal: expected"),
-        ({"width": 1e9}, "width: expected"),
-        ({"center_crop_h": 224}, "center_crop_h: expected"),
-        ({"feature_quantize_method": "best"}, "KL, ADMM, EMA"),
+        ({"width": 1e9}, "16384"),
+        ({"center_crop_h": 224}, "center_crop_h: "),
+        ({"mean": [0, "nan", 0]}, "mean[1]: expected a number"),
+        ({"height": True}, "height: expected a whole number"),
+        ({"feature_quantize_method": "best"}, '"KL", "ADMM", "EMA"'),
         ({"input_type": "sequence"}, "input_type: expected"),
         ({"MEAN": 3}, "two spellings"),
     ],
@@ -191,6 +293,8 @@ def test_bad_arguments_stop_before_the_engine(quantize, tmp_path):
     source = mixer_onnx(tmp_path / "m.onnx")
     assert_one_line(quantize(source, target="m.onnx"), 2, "one of the inputs")
     assert_one_line(quantize(source, target="config.json"), 2, "one of the inputs")
+    mixer_mnn(tmp_path / "other.bin")
+    assert_one_line(quantize(source, target="other.bin"), 2, "not a container")
     assert_one_line(quantize(source, target="m.MNN"), 2, "does not convert")
     assert_one_line(quantize(source, target="no/m.bin"), 3, "does not exist")
     assert_one_line(quantize(source, "--min-cosine", "nan"), 2, "--min-cosine")
@@ -202,11 +306,13 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(parents=True)
     file = tmp_path / "configs" / "c.json"
     stated = {"Format": "rgb ", "MEAN": 5, "Path": "a\\b", "Feature_Quantize_Method": "admm"}
+    stated |= {"width": "16", "batch_size": 2.0, "height": None, "debug": False}
     file.write_text(json.dumps(stated, indent=1), encoding="utf-16", newline="\r\n")
     monkeypatch.chdir(tmp_path / "here")
     config = read_config(str(file))
     assert (config.preprocess.color, config.preprocess.mean) == ("RGB", (5, 5, 5))
-    assert config.options == {"feature_quantize_method": "ADMM"}
+    assert json.dumps(config.options) == '{"feature_quantize_method": "ADMM", "batch_size": 2}'
+    assert (config.width, config.height) == (16, None)
     assert config.folder == tmp_path / "configs/a/b"
     Path("a/b").mkdir(parents=True)
     assert read_config(str(file)).folder == Path("a/b")

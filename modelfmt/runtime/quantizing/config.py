@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modelfmt.errors import SpecError, naming, nearest, under, warn
+from modelfmt.errors import SpecError, naming, nearest, warn
 from modelfmt.model import values
 from modelfmt.model.preprocess import CHANNELS, Preprocess
+from modelfmt.report.schemas import conform, validator
 from modelfmt.wire.text import read_json
 
 FEATURE_METHOD, WEIGHT_METHOD, SKIPPED_OPS = (
@@ -19,8 +20,12 @@ FEATURE_METHOD, WEIGHT_METHOD, SKIPPED_OPS = (
     "weight_quantize_method",
     "skip_quant_op_names",
 )
-_MAX_SIDE = 1 << 14
-_MAX_FLOAT32 = 3e38
+CLAMP_VALUES = ("feature_clamp_value", "weight_clamp_value")
+_OPTIONS = (
+    *(FEATURE_METHOD, WEIGHT_METHOD, SKIPPED_OPS, *CLAMP_VALUES),
+    *("quant_bits", "batch_size", "winogradOpt"),
+)
+_SCHEMA = "quantize"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +43,8 @@ class Config:
 
 def read_config(file: str) -> Config:
     with naming(file):
-        stated = _checked(read_json(file), file)
-        if "path" not in stated:
-            raise SpecError("path", "expected the folder of the calibration photos")
+        stated = _normalized(read_json(file), file)
+        conform(stated, _SCHEMA)
         if "format" not in stated:
             warn(f"{file}: it states no format; taking BGR, as MNN does")
         color = stated.get("format", "BGR")
@@ -66,91 +70,42 @@ def read_config(file: str) -> Config:
         )
 
 
-def _word(choices: tuple[str, ...], key: str, value: Any) -> str:
-    word = values.text(key, value).strip().upper()
-    if word not in map(str.upper, choices):
-        raise SpecError(key, f"expected one of {', '.join(choices)}, found {value!r}")
-    return word
-
-
-def _number(key: str, value: Any) -> float:
-    if isinstance(value, bool) or abs(number := values.real(key, value)) > _MAX_FLOAT32:
-        raise SpecError(key, f"expected a number, found {value!r}")
-    return number
-
-
-def _numbers(key: str, value: Any) -> list[float]:
-    return [_number(key, item) for item in (value if isinstance(value, list) else [value])]
-
-
-def _whole(low: int, high: int, key: str, value: Any) -> int:
-    number = _number(key, value)
-    if not (number.is_integer() and low <= number <= high):
-        raise SpecError(key, f"expected a whole number from {low} to {high}, found {value!r}")
-    return int(number)
-
-
-def _fraction(key: str, value: Any) -> float:
-    if not 0 < (number := _number(key, value)) <= 1:
-        raise SpecError(key, f"expected a fraction above 0 and up to 1, found {value!r}")
-    return number
-
-
-def _flag(key: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise SpecError(key, f"expected true or false, found {value!r}")
-    return value
-
-
-def _names(key: str, value: Any) -> list[str]:
-    return [values.text(key, item) for item in (value if isinstance(value, list) else [value])]
-
-
-_Check = Callable[[str, Any], Any]
-_OPTIONS: dict[str, _Check] = {
-    FEATURE_METHOD: partial(_word, ("KL", "ADMM", "EMA")),
-    WEIGHT_METHOD: partial(_word, ("MAX_ABS", "ADMM")),
-    SKIPPED_OPS: _names,
-    "feature_clamp_value": partial(_whole, 1, 127),
-    "weight_clamp_value": partial(_whole, 1, 127),
-    "quant_bits": partial(_whole, 2, 8),
-    "batch_size": partial(_whole, 1, 1 << 16),
-    "winogradOpt": _flag,
-}
-_CHECKS: dict[str, _Check] = {
-    "format": partial(_word, tuple(CHANNELS)),
-    "mean": _numbers,
-    "normal": _numbers,
-    "width": partial(_whole, 1, _MAX_SIDE),
-    "height": partial(_whole, 1, _MAX_SIDE),
-    "center_crop_h": _fraction,
-    "center_crop_w": _fraction,
-    "path": values.text,
-    "used_image_num": partial(_whole, 0, 1 << 31),
-    "used_sample_num": partial(_whole, 0, 1 << 31),
-    "input_type": partial(_word, ("image",)),
-    **_OPTIONS,
-}
-
-
-def _checked(document: Any, file: str) -> dict[str, Any]:
-    """The values that we use, under keys that are spelt as MNN does."""
+def _normalized(document: Any, file: str) -> dict[str, Any]:
+    """The values that we use, with keys and words spelt as the schema spells them."""
     if not isinstance(document, dict):
         raise SpecError("", "expected an object with format, mean, normal, width, height and path")
-    spellings = {key.casefold(): key for key in _CHECKS}
+    schema: Any = validator(_SCHEMA).schema
+    rules = schema["properties"]
     stated: dict[str, Any] = {}
     for written, value in document.items():
-        key = spellings.get(written.strip().casefold())
+        key = _spelt_as(written, rules)
         if key in stated:
             raise SpecError("", f"expected unique keys, found {key!r} in two spellings")
-        if key and value is not None:
-            with under(key):
-                stated[key] = _CHECKS[key]("", value)
-        elif not key and value:
-            guess = nearest(written, _CHECKS, cutoff=0.75)
+        if key in rules and value is not None:
+            stated[key] = _normalized_value(value, rules[key])
+        elif value:
+            guess = nearest(written, rules, cutoff=0.75)
             hint = f"; is it {guess!r}?" if guess else ""
             warn(f"{file}: {written!r} does not apply, and is ignored{hint}")
     return stated
+
+
+def _normalized_value(value: Any, rule: Mapping[str, Any]) -> Any:
+    """A value in the form that its rule asks for. Whatever has no such form is left to fail."""
+    if "items" in rule:
+        items = value if isinstance(value, list) else [value]
+        return [_normalized_value(item, rule["items"]) for item in items]
+    if "enum" in rule and isinstance(value, str):
+        return _spelt_as(value, rule["enum"])
+    if rule.get("type") in ("number", "integer") and not isinstance(value, bool):
+        with suppress(SpecError):
+            number = values.real("", value)
+            return int(number) if rule["type"] == "integer" and number.is_integer() else number
+    return value
+
+
+def _spelt_as(word: str, choices: Iterable[str]) -> str:
+    return next((c for c in choices if c.casefold() == word.strip().casefold()), word)
 
 
 def _per_channel(file: str, key: str, numbers: list[float], color: str) -> list[float]:

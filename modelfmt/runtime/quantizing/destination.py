@@ -14,11 +14,12 @@ from modelfmt.loading.store import Store
 from modelfmt.model.measurements import Calibration
 from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
+from modelfmt.packing.destination import require_replaceable
 from modelfmt.packing.pack import pack
 from modelfmt.packing.parts import Part
 from modelfmt.report.render import to_json
 from modelfmt.runtime.program import Runnable, companions, write_files
-from modelfmt.wire.atomic import atomic_write
+from modelfmt.wire.atomic import atomic_write, stream_at
 from modelfmt.wire.source import is_same_file
 
 _BARE_FORMATS = {".mnn": "mnn", ".onnx": "onnx"}
@@ -28,6 +29,8 @@ def check_destination(target: str, runnable: Runnable, sources: Iterable[object]
     """Raise now what would otherwise show only after the work."""
     if any(is_same_file(source, target) for source in sources):
         raise UsageError(f"{target} is one of the inputs; choose another DST")
+    if stream_at(target) is not None:
+        raise UsageError(f"{target} is a stream, or one is redirected to it; choose another DST")
     if _bare_format(target) not in (None, runnable.format):
         raise UsageError(
             f"{target}: quantizing does not convert; end DST in .{runnable.format} for the bare "
@@ -40,6 +43,8 @@ def check_destination(target: str, runnable: Runnable, sources: Iterable[object]
         raise OSError(errno.ENOENT, "its folder does not exist", target)
     if not os.access(folder, os.W_OK):
         raise OSError(errno.EACCES, "its folder cannot be written to", target)
+    if not _bare_format(target):
+        require_replaceable(target)
 
 
 def write_destination(

@@ -49,12 +49,10 @@ def fit_input(runnable: Runnable, config: Config) -> Fit:
     )
 
 
-def cannot_resize(runnable: Runnable, resized: str) -> SpecError:
-    return SpecError(
-        "",
-        f"{resized}, and {runnable.engine.title} cannot resize this model's input; "
-        "correct width and height",
-    )
+def cannot_resize(runnable: Runnable, resized: str, cause: str | None = None) -> SpecError:
+    """`cause` is the engine's own message, where it was tried."""
+    problem = f"{resized}, and {runnable.engine.title} cannot resize this model's input"
+    return SpecError("", f"{problem}; correct width and height" + (f" ({cause})" if cause else ""))
 
 
 def warn_of_resize(config: Config, resized: str) -> None:

@@ -38,6 +38,11 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
         "path": str(samples.files[0].parent),
     }
     if not _reads_photos_rightly(samples, method):
+        if method.options.get("batch_size", 1) > 1:  # it would fill one item of each batch
+            del config["batch_size"]
+            method = method.without("batch_size")
+        if method.name == "ADMM":  # it would use only the last photo, so make that the best
+            samples = samples._replace(files=samples.files[::-1])
         config |= {"input_type": "sequence", "path": _written_as_text(samples, inputs)}
     Path("config.json").write_text(json.dumps(config))
     _tools.mnnquant(["quantized.out", source, target, "config.json"])
@@ -52,8 +57,13 @@ def _operator_names(source: str) -> list[str]:
 
 
 def _reads_photos_rightly(samples: Samples, method: Method) -> bool:
-    """MNN takes an input's format for its layout, and ADMM overruns an unpadded NCHW one."""
+    """MNN takes an input's format for its layout.
+
+    ADMM also overruns an unpadded NCHW input, and EMA one whose batch is more than one.
+    """
     frame = samples.frame
+    if frame.length("N") > 1:
+        return False
     if frame.tensor.format == "FMT_NCHW":
         return frame.axes == "NCHW" and method.name != "ADMM"
     return frame.tensor.format != "FMT_ND"
@@ -63,9 +73,10 @@ def _written_as_text(samples: Samples, inputs: list[dict[str, Any]]) -> str:
     """A folder for each photo, with the input's values in a file of the input's name."""
     name = f"{samples.frame.tensor.name}.txt"
     check_file_name(name)
-    for index, array in enumerate(samples.arrays()):
-        folder = Path("values", f"{index:08}")
-        (folder / name).parent.mkdir(parents=True)
+    for file in samples.files:
+        Path("values", file.stem, name).parent.mkdir(parents=True)
+    # MNN takes the folders in the order in which the system lists them.
+    for folder, array in zip(Path("values").iterdir(), samples.arrays(), strict=True):
         (folder / "input.json").write_text(json.dumps({"inputs": inputs}))
         np.savetxt(folder / name, array.ravel()[: np.prod(inputs[0]["shape"])], fmt="%.9g")
     return "values"

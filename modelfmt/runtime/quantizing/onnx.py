@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 from onnx import version_converter
 from onnxruntime import quantization
 
 from modelfmt.buffers.elements import Array
+from modelfmt.runtime.quantizing.entropy import entropy_ranges
 from modelfmt.runtime.quantizing.methods import Method
 from modelfmt.runtime.quantizing.photos import Samples
 
 _PER_CHANNEL_OPSET, _ITS_IR_VERSION = 13, 7
+_PROBABILITIES = ("Softmax", "Sigmoid")
+_ERRORS = 3
 
 onnxruntime.disable_telemetry_events()
+onnxruntime.set_default_logger_severity(_ERRORS)
 
 
 def quantize(source: str, target: str, samples: Samples, method: Method) -> Method:
@@ -27,59 +33,67 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
     onnx.save(model, "float.onnx")
     # Folds batch norms and constants. Its symbolic pass needs sympy, and helps only transformers.
     quantization.quant_pre_process("float.onnx", "folded.onnx", skip_symbolic_shape=True)
-    calibrate = partial(_calibrate, "folded.onnx", target, samples, method.name, skipped)
+    calibrate = partial(
+        quantization.quantize_static,
+        "folded.onnx",
+        target,
+        nodes_to_exclude=list(skipped),
+        extra_options={
+            "CalibMovingAverage": method.name == "MovingAverage",
+            "TensorQuantOverrides": _clipped("folded.onnx", samples)
+            if method.name == "Entropy"
+            else {},
+        },
+    )
     try:
-        calibrate(per_channel=per_channel)
+        calibrate(_Reader(samples), per_channel=per_channel)
     except ValueError:  # its per-channel code trips over some biases, such as one of shape [1, n]
         if not per_channel:
             raise
         per_channel = False
-        calibrate(per_channel=per_channel)
+        calibrate(_Reader(samples), per_channel=per_channel)
     return method._replace(options={**method.options, "per_channel": per_channel})
 
 
-def _calibrate(
-    source: str,
-    target: str,
-    samples: Samples,
-    method: str,
-    skipped: Sequence[str],
-    *,
-    per_channel: bool,
-) -> None:
-    is_entropy = method == "Entropy"
-    quantization.quantize_static(
-        source,
-        target,
-        _Reader(samples),
-        per_channel=per_channel,
-        nodes_to_exclude=list(skipped),
-        calibrate_method=quantization.CalibrationMethod["Entropy" if is_entropy else "MinMax"],
-        extra_options={
-            "CalibMovingAverage": method == "MovingAverage",
-            # One photo at a time: else it keeps every tensor of every photo.
-            "CalibStridedMinMax": 1 if is_entropy else None,
-        },
+def _clipped(source: str, samples: Samples) -> dict[str, list[dict[str, Any]]]:
+    """The ranges that the entropy search finds, as overrides of the quantizer's own."""
+    model = onnx.load(source)
+    graph = model.graph
+    # The largest values of a probability or of an output are the ones that its user looks for.
+    clippable = {name for n in graph.node if n.op_type not in _PROBABILITIES for name in n.output}
+    clippable -= {value.name for value in graph.output}
+    inner = [
+        value
+        for value in graph.value_info
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT and value.name in clippable
+    ]
+    graph.output.extend(inner)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
+    names = [value.name for value in inner]
+
+    def activations() -> Iterator[tuple[str, Array]]:
+        for feed in iter(_Reader(samples).get_next, None):
+            yield from feed.items()
+            yield from zip(names, session.run(names, feed), strict=False)
+
+    return {
+        name: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
+        for name, (low, high) in entropy_ranges(activations).items()
+    }
 
 
 class _Reader:
     """What the quantizer calls a `CalibrationDataReader`."""
 
     def __init__(self, samples: Samples) -> None:
-        self._samples = samples
-        self._arrays: Iterator[Array] = samples.arrays()
-
-    def __len__(self) -> int:
-        return len(self._samples.files)
-
-    def set_range(self, start_index: int, end_index: int) -> None:
-        files = self._samples.files[start_index:end_index]
-        self._arrays = self._samples._replace(files=files).arrays()
+        self._feeds = ({samples.frame.tensor.name: array} for array in samples.arrays())
 
     def get_next(self) -> dict[str, Array] | None:
-        array = next(self._arrays, None)
-        return None if array is None else {self._samples.frame.tensor.name: array}
+        return next(self._feeds, None)
 
 
 def _make_weights_constant(model: onnx.ModelProto) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -33,6 +35,10 @@ from modelfmt.runtime.quantizing.similarity import Cosine
 
 _METHODS = {"mnn": methods.for_mnn, "onnx": methods.for_onnx}
 _MNN_SWITCHED_METHOD = "use EMA quantize method instead"
+_MNN_COULD_NOT_RUN = re.compile(
+    r"Compute Shape Error|Reshape error|Broad cast error|code=\d+ in onForward"
+)
+_POOR_COSINE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +93,8 @@ def quantize(
         _require_float(original)
         config = read_config(config_file)
         photos = find_photos(config.folder)
-        check_destination(destination, original, [config_file, *photos, *store.local_paths()])
+        inputs = [source, *store.local_paths(), config_file, *photos]
+        check_destination(destination, original, inputs)
         fit, method = fit_input(original, config), _METHODS[original.format](config)
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="modelfmt-")))
         chosen = split(photos, config.photo_limit)
@@ -100,9 +107,10 @@ def quantize(
         _try_size(reference, held_out, fit, config)
         stem = PurePosixPath(next(iter(store.files(name)))).stem
         program = folder / f"{stem}_int8.{original.format}"
-        method = _calibrate(original, program, samples, method)
+        samples = _in_whole_batches(samples, method, config)
+        method, remarks = _calibrate(original, program, samples, method, config)
         meter.advance(len(samples.files))
-        quantized = _open_result(program, original, cleanup)
+        quantized = _open_result(program, original, remarks, cleanup)
         cosine = _compare(reference, quantized, held_out, meter)
 
         result = Quantization(
@@ -118,6 +126,8 @@ def quantize(
             cosine=cosine,
             min_cosine=min_cosine,
         )
+        if min_cosine is None:
+            _warn_of_poor_outputs(cosine, original.file)
         if not result.failures:
             record = _record(result, method)
             write_destination(destination, quantized, (store, original), fit.preprocess, record)
@@ -143,24 +153,40 @@ def _require_float(runnable: Runnable) -> None:
 
 
 def _fitted(photos: Sequence[Path], fit: Fit, folder: Path, meter: Meter) -> Samples:
+    """The photos at the model's size, in an order that their names do not change.
+
+    The most detailed come first, since MNN's moving average stays close to its first batch.
+    """
     folder.mkdir()
     files = []
     for index, photo in enumerate(photos):
-        files.append(write_fitted(photo, fit.frame, fit.preprocess, folder / f"{index:08}.png"))
+        files.append(write_fitted(photo, fit.frame, fit.preprocess, folder / f"new{index}.png"))
         meter.advance(1)
+    files.sort(key=lambda file: (-file.stat().st_size, zlib.crc32(file.read_bytes())))
+    files = [file.rename(folder / f"{index:08}.png") for index, file in enumerate(files)]
     return fitted_samples(fit.frame, fit.preprocess, files)
+
+
+def _in_whole_batches(samples: Samples, method: Method, config: Config) -> Samples:
+    """MNN would drop a last, partial batch in silence, and our count would be wrong."""
+    files = samples.files
+    if spare := len(files) % method.mnn_batch(len(files)):
+        warn(f"{config.file}: batch_size leaves {spare} of the {len(files)} photos unused")
+        for file in files[-spare:]:
+            file.unlink()
+    return samples._replace(files=files[: len(files) - spare])
 
 
 def _try_size(reference: EngineProcess, samples: Samples, fit: Fit, config: Config) -> None:
     """The float model must run, or the quantizer would crash on it, or calibrate on nothing."""
     try:
         reference.run([next(samples.arrays())])
-    except EngineError:
+    except EngineError as error:
         if fit.resized is None:
             raise
         _run_at_own_size(reference.runnable)  # if this fails too, the size is not to blame
         with naming(config.file):
-            raise cannot_resize(reference.runnable, fit.resized) from None
+            raise cannot_resize(reference.runnable, fit.resized, error.cause) from None
     if fit.resized:
         warn_of_resize(config, fit.resized)
 
@@ -172,18 +198,38 @@ def _run_at_own_size(runnable: Runnable) -> None:
         process.run(sample_inputs(runnable.model, shapes))
 
 
-def _calibrate(original: Runnable, program: Path, samples: Samples, method: Method) -> Method:
-    """Returns the method that the engine really used."""
-    with start_engine(original) as process:
+def _calibrate(
+    original: Runnable, program: Path, samples: Samples, method: Method, config: Config
+) -> tuple[Method, str]:
+    """Returns the method that the engine really used, and anything unusual that it printed."""
+    with start_engine(original) as process, naming(original.file):
         module = f"{__package__}.{original.format}"
-        used: Method = process.quantize(module, original.path, str(program), samples, method)
+        try:
+            used: Method = process.quantize(module, original.path, str(program), samples, method)
+        except EngineError:
+            _require_calibrated(process, samples, method)
+            raise
+        _require_calibrated(process, samples, method)
+        if "batch_size" in method.options and "batch_size" not in used.options:
+            warn(f"{config.file}: MNN cannot batch this model's input, so batch_size is ignored")
         if used.name != "EMA" and _MNN_SWITCHED_METHOD in process.printed():
             warn(f"{original.file}: it has batch norms, so MNN took EMA in place of {used.name}")
-            return used._replace(name="EMA")
-    return used
+            used = methods.for_mnn_method(used._replace(name="EMA"), config)
+        return used, process.remarks()
 
 
-def _open_result(program: Path, original: Runnable, cleanup: ExitStack) -> Runnable:
+def _require_calibrated(process: EngineProcess, samples: Samples, method: Method) -> None:
+    """MNN goes on, and reports success, after it has failed to run the model."""
+    if not _MNN_COULD_NOT_RUN.search(process.printed()):
+        return
+    needed = max(samples.frame.length("N"), 1)
+    batch = 1 if needed > 1 else method.mnn_batch(len(samples.files))
+    if batch == needed:
+        raise process.error("cannot quantize it")
+    raise process.error(f"calibrates at batch {batch}, and this model needs {needed}")
+
+
+def _open_result(program: Path, original: Runnable, remarks: str, cleanup: ExitStack) -> Runnable:
     label = f"{original.file} (quantized)"
     try:
         with open_store(program) as store:
@@ -193,10 +239,8 @@ def _open_result(program: Path, original: Runnable, cleanup: ExitStack) -> Runna
         raise
     if not quantized.model.quant_info:
         with naming(original.file):
-            raise UnsupportedFileError(
-                f"{original.engine.title} quantized nothing in it; another "
-                "feature_quantize_method may do better"
-            )
+            said = f": {remarks}" if remarks else ", and gave no reason"
+            raise UnsupportedFileError(f"{original.engine.title} quantized nothing in it{said}")
     return quantized._replace(file=label)
 
 
@@ -217,6 +261,15 @@ def _compare(
             f"output {name!r} has no cosine: it is not finite, or its size differs from the float's"
         )
     return {name: cosine.value for name, cosine in cosines.items()}
+
+
+def _warn_of_poor_outputs(cosines: Mapping[str, float | None], file: str) -> None:
+    for name, cosine in cosines.items():
+        if cosine is not None and cosine < _POOR_COSINE:
+            warn(
+                f"{file}: once quantized, output {name!r} has a cosine of only {cosine:.2f} to the "
+                "float model's; --min-cosine keeps such a model from being written"
+            )
 
 
 def _record(result: Quantization, method: Method) -> Calibration:
