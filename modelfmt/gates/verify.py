@@ -13,6 +13,7 @@ from modelfmt.loading.container_store import ContainerStore
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.meter import Meter, Progress
 from modelfmt.loading.store import CheckedDigest, Store
+from modelfmt.model.geometry import omits_row_padding
 from modelfmt.vendors.registry import FORMATS
 from modelfmt.wire.source import Location, display_name
 from modelfmt.words import counted, listed
@@ -93,6 +94,13 @@ def _verify_container(
         problems = tuple(integrity.find_damage(container, meter.advance))
     except DamagedFileError as error:
         return replace(result, problems=(error.cause,))
+    for name in store.names:
+        if any(map(omits_row_padding, store.model(name).inputs)):
+            warning = (
+                f"an input of {name!r} has the stride that release 1.0 gave it, without the "
+                "padding of its rows; extract the program and pack it again"
+            )
+            result = replace(result, warnings=(*result.warnings, warning))
     summary = "every byte was checked"
     # Release 1.0 packed such a program without checking it, and a container does not say who did.
     held = {file.format for file in container.metadata.files}

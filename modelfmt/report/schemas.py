@@ -96,6 +96,10 @@ def _problem(error: ValidationError) -> str:
             expected = " or ".join(_TYPE_WORDS[kind] for kind in kinds if kind != "null")
         case "minimum":
             expected = f"at least {rule}"
+        case "maximum":
+            expected = f"at most {rule}"
+        case "exclusiveMinimum":
+            expected = f"more than {rule}"
         case "enum":
             expected = "one of " + ", ".join(json.dumps(item) for item in rule if item is not None)
         case "maxItems":

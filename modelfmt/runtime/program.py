@@ -138,7 +138,14 @@ def _as_called(stated: Model, own: Model) -> Model:
     """The stated model, with the program's own entry and its tensors in their order."""
     info = {**own.info, **stated.info, "entry": own.entry}
     inputs, outputs = _tensors(own.inputs, stated.inputs), _tensors(own.outputs, stated.outputs)
-    return replace(stated, info=info, entry=own.entry, inputs=inputs, outputs=outputs)
+    return replace(
+        stated,
+        info=info,
+        entry=own.entry,
+        inputs=inputs,
+        outputs=outputs,
+        quant_info=stated.quant_info,  # which may give a scale that only a spec states
+    )
 
 
 def _tensors(own: Tensors, stated: Tensors) -> Tensors:

@@ -6,8 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from modelfmt.model.measurements import Profile
-from modelfmt.runtime.profiles.times import layers_us, run_us
-from modelfmt.runtime.profiles.wording import format_fact, format_us
+from modelfmt.runtime.profiles.times import format_fact, format_us, layers_us, run_us
 from modelfmt.words import counted
 from readmodel.facts.wording import UNKNOWN, known
 

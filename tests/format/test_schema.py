@@ -72,6 +72,7 @@ def assert_same(theirs, ours):
             assert theirs.get(field) == pytest.approx(expected, abs=1e-11), field
 
 
+@pytest.mark.filterwarnings("ignore::modelfmt.ModelWarning")  # random models hold likely mistakes
 @settings(max_examples=40)
 @given(strategies.models())
 def test_flatc_decodes_what_our_reader_does(tmp_path_factory, model):

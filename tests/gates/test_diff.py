@@ -72,6 +72,7 @@ def between(tmp_path):
         (replace(BASE, preprocess={"x": Preprocess(color="BGR")}), "preprocess x color changed"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*preprocessing:modelfmt.ModelWarning")
 def test_what_breaks_a_caller(between, new, expected):
     result = between(BASE, new)
     assert summary(result.breaking) == [expected]
@@ -212,6 +213,7 @@ def test_a_model_equals_its_report_and_its_container(name, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["bmodel", "mnn", "onnx", "pte", "rknn", "safetensors", "tflite"])
+@pytest.mark.filterwarnings("ignore:.*person_detect.tflite.*LiteRT refuses this file")
 def test_so_does_the_corpus(kind, tmp_path):
     for path in shared(f"corpus/{kind}").iterdir():
         assert_equal_to_its_report_and_container(path, tmp_path)

@@ -37,7 +37,7 @@ def test_a_signature_is_timed_without_copying_its_tensors():
     file = shared("cases/engines/tflite_sig.tflite")
     with modelfmt.open(file) as opened:
         model = opened.model
-    engine = litert.EngineSession(str(file), model, session.Settings())
+    engine = litert.open_session(str(file), model, session.Settings())
     engine.feed(sample_inputs(model, input_shapes(model, {})[0]))
     engine._native = native = Mock(wraps=engine._native)
     engine.time(loops=2, warmup=0)

@@ -333,3 +333,13 @@ def test_a_photo_fills_both_planes_or_the_advice_is_for_yuv(tmp_path):
     assert json.loads(advised)["preprocess"]["x"]["yuv_format"] == "YUV420SP"
     found = values(file, RED, "--spec", advised)
     assert found["x.uv'"][..., 0].max() < 128 < found["x.uv'"][..., 1].min()  # red: low U, high V
+
+
+def test_a_scale_that_only_a_spec_states_is_applied(tmp_path):
+    ports = [[helper.make_tensor_value_info(name, onnx.TensorProto.INT8, [2])] for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "same", *ports)
+    opsets = [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", np.array([1, 2], np.float32))
+    spec = json.dumps({"quant_info": {"x": {"scale": [0.5]}, "y": {"scale": [2]}}})
+    assert values(tmp_path / "m.onnx", tmp_path / "x.npy", "--spec", spec)["y"].tolist() == [4, 8]

@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 import modelfmt
 from modelfmt import Quant
 from modelfmt.loading.detection import open_store
-from tests.support import FIXTURES, command_line, shared
+from tests.support import FIXTURES, command_line, modelfmt_cli, shared
 from tests.vendors.builders import tflite as built
 from tests.vendors.builders.flat import scalar
 from tests.vendors.builders.tflite import model, operator, quant, subgraph, tensor
@@ -231,6 +231,9 @@ def test_external_buffers_are_packed_and_run_in_litert_once_extracted(tmp_path):
     inputs[0].write(np.ones(4, np.float32))
     compiled.run_by_index(0, inputs, outputs)
     assert outputs[0].read(4, np.float32).tolist() == [17, 18, 19, 20]
+    np.save(tmp_path / "x.npy", np.ones((1, 4), np.float32))
+    ran = modelfmt_cli("run", tmp_path / "m", tmp_path / "x.npy", "--json").json
+    assert ran["outputs"][0]["values"] == [[17, 18, 19, 20]]
 
 
 @pytest.mark.parametrize("packing", [None, "unpacked", "tiled"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -23,7 +24,12 @@ _KERNELS = {
 }
 
 
-class EngineSession(Session):
+def open_session(path: str, model: Model, settings: Settings) -> Session:
+    session = CompiledSession if model.info.get("external_weights") else InterpreterSession
+    return session(path, model, settings)
+
+
+class InterpreterSession(Session):
     """Calls a subgraph through the interpreter's native object.
 
     The public way to call a signature also resizes, allocates and copies every tensor on each
@@ -72,6 +78,43 @@ class EngineSession(Session):
             array.view(numpy_dtype(t.dtype)) if array is not None and _is_float8(t.dtype) else array
             for t, array in zip(self.model.outputs, arrays, strict=True)
         ]
+
+
+class CompiledSession(Session):
+    """For a model with data files, which only LiteRT's `CompiledModel` loads."""
+
+    def __init__(self, path: str, model: Model, settings: Settings) -> None:
+        from ai_edge_litert.compiled_model import CompiledModel
+        from ai_edge_litert.options import CpuOptions, Options
+
+        super().__init__(path, model, settings)
+        if settings.backend != "cpu":
+            raise no_such_backend("LiteRT with a data file", settings.backend, ["cpu"])
+        options = Options(cpu_options=CpuOptions(num_threads=settings.threads))
+        self._compiled = CompiledModel.from_file(path, options=options)
+        self._key = model.entry or self._compiled.get_signature_by_index(0)["key"]
+
+    def feed(self, arrays: Sequence[Array]) -> None:
+        compiled, key = self._compiled, self._key
+        feeds = {t.alias or t.name: a for t, a in zip(self.model.inputs, arrays, strict=True)}
+        for name, array in feeds.items():
+            compiled.resize_input_tensor_by_name(key, name, array.shape, strict=False)
+        self._inputs = {name: compiled.create_input_buffer_by_name(key, name) for name in feeds}
+        for name, array in feeds.items():
+            self._inputs[name].write(array)
+        names = [tensor.alias or tensor.name for tensor in self.model.outputs]
+        self._outputs = {name: compiled.create_output_buffer_by_name(key, name) for name in names}
+
+    def call(self) -> None:
+        self._compiled.run_by_name(self._key, self._inputs, self._outputs)
+
+    def outputs(self) -> list[Array | None]:
+        arrays = []
+        for buffer in self._outputs.values():
+            details = buffer.get_tensor_details()
+            elements = buffer.read(math.prod(details["shape"]), np.dtype(details["dtype"]))
+            arrays.append(elements.reshape(details["shape"]))
+        return arrays
 
 
 def _is_float8(dtype: str | None) -> bool:

@@ -23,7 +23,7 @@ VERSION = MNN.version()
 _FORWARD_TYPES = {"cpu": 0, "metal": 1, "cuda": 2, "opencl": 3, "opengl": 6, "vulkan": 7}
 
 
-class EngineSession(Session):
+class MnnSession(Session):
     """Runs a module, since an `Interpreter` gives wrong values for some quantized models."""
 
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
@@ -130,3 +130,6 @@ def _timed_operators(interpreter: Any, session: Any) -> list[tuple[str, str, flo
     if interpreter.runSessionWithCallBackInfo(session, before, after):
         raise RuntimeError("it cannot run this model layer by layer")
     return operators
+
+
+open_session = MnnSession

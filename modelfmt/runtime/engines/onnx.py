@@ -35,7 +35,7 @@ onnxruntime.disable_telemetry_events()
 onnxruntime.set_default_logger_severity(_ERRORS)  # such as why a backend did not start
 
 
-class EngineSession(Session):
+class OnnxSession(Session):
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
         super().__init__(path, model, settings)
         self._session = self._load(profiling=False)
@@ -162,3 +162,6 @@ def _layers(events: Sequence[dict[str, Any]], warmup: int) -> list[Layer]:
         )
         for index, (node, args) in enumerate(facts.items())
     ]
+
+
+open_session = OnnxSession

@@ -1,4 +1,4 @@
-"""What each engine's module provides: `VERSION`, and a `Session` named `EngineSession`."""
+"""What each engine's module provides: `VERSION`, and `open_session`, which gives a `Session`."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ class _Host:
 
     def load(self, module: str, *arguments: Any) -> str:
         engine = import_module(module)
-        self.session = engine.EngineSession(*arguments)
+        self.session = engine.open_session(*arguments)
         return str(engine.VERSION)
 
     def quantize(self, module: str, *arguments: Any) -> Any:
