@@ -99,6 +99,8 @@ def old_container(tmp_path):
 def test_a_container_of_release_1_0_gives_no_wrong_buffer_in_silence(old_container):
     with modelfmt.open(old_container) as file:
         old = file.model
+    (warning,) = modelfmt.verify(old_container).warnings
+    assert "without the padding of its rows" in warning
     with pytest.raises(ModelError, match=r"padding of its rows.*pack it again"):
         buffers.to_device(old.inputs[0], values(IMAGE[0]))
     with pytest.raises(ModelError, match="native NC1HWC2"):
@@ -115,6 +117,7 @@ def test_extracting_and_packing_again_corrects_it(old_container, tmp_path):
         del entry["input"], entry["output"]
     spec.write_text(json.dumps(described))
     assert modelfmt_cli("pack", parts / "model.rknn", "--spec", spec, "-o", new).code == 0
+    assert modelfmt.verify(new).warnings == ()
     with modelfmt.open(new) as file:
         assert file.model.info["owner"] == "vision"
         assert input_buffer(file.model, PHOTOS) == as_the_npu_reads(PHOTOS)

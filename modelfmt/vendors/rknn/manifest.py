@@ -30,10 +30,7 @@ class Manifest:
     def __init__(self, text: bytes, frame_version: int) -> None:
         self.warnings: list[str] = []
         """What was repaired or assumed, here or by the reader of the body."""
-        decoded = text.rstrip(b"\0").decode(errors="replace")
-        if "\N{REPLACEMENT CHARACTER}" in decoded:
-            self.warnings.append("its JSON has bytes that are not UTF-8; they were replaced")
-        self.members = json_object(decoded)
+        self.members = json_object(text.rstrip(b"\0").decode(errors="replace"))
         self._frame_version = frame_version
         sides = _listed_tensors(self.members)
         entries = [entry for side in sides for entry in side]
