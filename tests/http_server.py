@@ -14,6 +14,8 @@ from urllib.parse import quote, unquote, urlsplit
 class Request:
     target: str
     headers: Message
+    client_port: int = 0
+    """Tells connections apart."""
     body_bytes: int = 0
     """The length of the answer's body, whether or not the client took all of it."""
 
@@ -103,7 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self):
-        server, request = self.server.owner, Request(self.path, self.headers)
+        server = self.server.owner
+        request = Request(self.path, self.headers, self.client_address[1])
         server.requests.append(request)
         answer = None if server.stopping.is_set() else server.answer(request)
         if answer is None:

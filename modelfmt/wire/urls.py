@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from urllib.parse import quote, unquote
 
 HTTP_SCHEMES = ("http", "https")
+_BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs", "hf")
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+"  # one letter is a Windows drive
 _HOST = r"(?:\[[^\]/]*\]|[^/?#@:]*)(?::\d*)?"
@@ -14,7 +16,7 @@ _NUMERIC_HOST = r"(?:localhost|\d+(?:\.\d+){3}|\[[^\]/]*\])(?::\d+)?"
 START = re.compile(rf"(?:\w+::)*{_SCHEME}://")
 CHAIN_LINK = re.compile(rf"::(?={_SCHEME}://)")
 
-# By the standard where that gives a host. Otherwise the password holds a raw /, ? or #.
+# The first form is the standard's. If it finds no host, the password holds a raw /, ? or #.
 _AUTHORITIES = (
     re.compile(rf"(?:(?P<userinfo>[^/?#]*)@)?(?P<host>{_HOST})(?=/|[^@]*\Z)(?![^/?#])"),
     re.compile(rf"(?s)(?P<userinfo>.*?)@(?P<host>{_HOST})(?=/|[^@]*\Z)(?![^/?#])"),
@@ -45,7 +47,7 @@ class Url:
         scheme, _, rest = text.partition("://")
         authority = next(match for form in _AUTHORITIES if (match := form.match(rest)))
         rest = rest[authority.end() :]
-        path = re.split("[?#]", rest, maxsplit=1)[0]
+        path = re.split(_end_of_path(scheme.lower()), rest, maxsplit=1)[0]
         userinfo, host = authority["userinfo"] or "", authority["host"]
         return cls(scheme.lower(), userinfo, host, path, rest[len(path) :])
 
@@ -63,23 +65,43 @@ class Url:
         userinfo = f"{self.userinfo}@" if self.userinfo else ""
         return f"{self.scheme}://{userinfo}{self.host}{self.path}{self.query}"
 
+    @property
+    def file_name(self) -> str:
+        name = (self.host + self.path).rpartition("/")[2]
+        return unquote(name) if self.scheme in HTTP_SCHEMES else name
+
+    def sibling(self, name: str) -> Url:
+        """Address a file in the same folder. The query is kept: a token may cover the folder."""
+        if self.scheme in HTTP_SCHEMES:
+            name = quote(name, errors="replace")
+        elif "/" not in self.path:  # memory://name has no folder
+            return replace(self, host=name, path="")
+        return replace(self, path=f"{self.path.rpartition('/')[0]}/{name}")
+
     def _host_may_be_a_secret(self) -> bool:
-        """`me:12/34@host/a` is a sound URL of the host `me`, but was hardly meant as one."""
+        """`me:12/34@host/a` is a valid URL of the host `me`, but was hardly meant as one."""
         if re.fullmatch(_NUMERIC_HOST, self.host):
             return False
         may_be_a_token = self.scheme in HTTP_SCHEMES and "." not in self.host
         return bool(self.userinfo) or ":" in self.host or may_be_a_token
 
 
+def _end_of_path(scheme: str) -> str:
+    """Return a pattern for where the query starts. Only the web's URLs have a `#` fragment."""
+    if scheme in _BUCKET_SCHEMES:  # a key may hold any character, but `?name=` may be a secret
+        return r"\?(?=[\w.-]+=)"
+    return "[?#]" if scheme in (*HTTP_SCHEMES, "file") else r"\?"
+
+
 def shown(url: str) -> str:
-    """A URL, or a chain of them, without user, password and query."""
+    """Return a URL, or a chain of them, without user, password and query."""
     return "::".join(
         str(Url.parse(link)) if "://" in link else link for link in CHAIN_LINK.split(url)
     )
 
 
 def without_credentials(message: str) -> str:
-    """For a message that may quote a URL which was given where none belongs."""
+    """Clean every URL in a message, such as one that was given where a path belongs."""
 
     def cleaned(match: re.Match[str]) -> str:
         scheme, slashes, rest = match.groups()

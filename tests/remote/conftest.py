@@ -1,4 +1,6 @@
 import os
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +10,7 @@ from tests.http_server import Server
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     for name in list(os.environ):
-        if name.lower().endswith("_proxy") or name == "MODELFMT_TIMEOUT":
+        if name.lower().endswith("_proxy") or name in ("MODELFMT_TIMEOUT", "HF_TOKEN"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("no_proxy", "*")  # nor a proxy from the system's settings
 
@@ -23,3 +25,12 @@ def server():
 def other_server():
     with Server() as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds that retries would have slept."""
+    seconds = []
+    clock = SimpleNamespace(sleep=seconds.append, time=time.time)
+    monkeypatch.setattr("urllib3.util.retry.time", clock)
+    return seconds

@@ -1,7 +1,10 @@
 """Credentials go to the server that they are for, and nowhere else."""
 
 import base64
+import logging
+import select
 import shutil
+import socket
 import ssl
 import subprocess
 from pathlib import Path
@@ -11,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import modelfmt
+from modelfmt.wire.remote import http
 from modelfmt.wire.source import display_name, is_url
 from modelfmt.wire.urls import without_credentials
 from tests.http_server import Answer, Server
@@ -41,6 +45,7 @@ def basic(pair):
         ("https://a.test/npm/@scope/net@1.2/m.bin", "https://a.test/npm/@scope/net@1.2/m.bin"),
         ("http://[::1]:80/a@2/m.bin?x", "http://[::1]:80/a@2/m.bin"),
         ("s3://key:se/cr+et@bucket/m.bin", "s3://bucket/m.bin"),
+        ("s3://bucket/a#1/b?.bin?X-Amz-Signature=x", "s3://bucket/a#1/b?.bin"),
         ("hf://org/net@main/m.bin", "hf://org/net@main/m.bin"),
         ("cache::zip://m.bin::https://me:pw@a.test/z?x", "cache::zip://m.bin::https://a.test/z"),
         (" https://me:pw@a.test/m.bin?x", " https://a.test/m.bin"),
@@ -130,6 +135,25 @@ def test_no_repr_holds_credentials(server):
         assert SECRET not in repr(things)
 
 
+def test_no_log_holds_credentials(server, caplog):
+    url = server.add("m.bin", BIRDS).replace("://", f"://me:{SECRET}@") + f"?sig={SECRET}"
+    server.answer = lambda request: server.ranged(request) if len(server.requests) > 1 else None
+    with caplog.at_level(logging.DEBUG):
+        assert modelfmt.verify(url).ok
+    assert server.address in caplog.text
+    assert SECRET not in caplog.text
+
+
+def test_a_proxy_is_chosen_for_each_redirect(server, other_server, monkeypatch):
+    monkeypatch.setenv("http_proxy", other_server.url(""))
+    monkeypatch.setenv("no_proxy", server.address)
+    other_server.add("m.bin", BIRDS)
+    target = f"http://localhost:{server.address.partition(':')[2]}/m.bin?sig=%3d"
+    server.answer = lambda _: Answer(302, {"Location": target})
+    assert modelfmt.verify(server.url("m.bin")).ok
+    assert {request.target for request in other_server.requests} == {target}
+
+
 @pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "all_proxy"])
 @pytest.mark.parametrize("scheme", ["http://", ""])
 def test_a_proxy_is_used(server, other_server, monkeypatch, variable, scheme):
@@ -161,18 +185,91 @@ def test_a_proxy_that_cannot_serve(server, other_server, monkeypatch, scheme, ca
     assert SECRET not in str(caught.value)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
+@pytest.fixture
+def tls_server(tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
     recipe = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
-        "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
+        "-addext subjectAltName=IP:127.0.0.1,DNS:huggingface.co,DNS:*.huggingface.co,DNS:a.test "
+        "-keyout key.pem -out certificate.pem"
     )
     subprocess.run(recipe.split(), cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "certificate.pem", tmp_path / "key.pem")
-    with Server(tls) as server:
-        url = server.add("m.bin", BIRDS)
-        with pytest.raises(OSError, match="certificate is not trusted"):
-            modelfmt.open(url)
-        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate.pem"))
-        assert run_process("modelfmt", "verify", url)[::2] == (0, "")
+    http._pool_manager.cache_clear()  # it holds the trusted certificates
+    with Server(tls) as running:
+        yield running
+    http._pool_manager.cache_clear()
+
+
+def test_https_needs_a_trusted_certificate(tls_server, tmp_path, monkeypatch):
+    url = tls_server.add("m.bin", BIRDS)
+    with pytest.raises(OSError, match="certificate is not trusted"):
+        modelfmt.open(url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate.pem"))
+    assert run_process("modelfmt", "verify", url)[::2] == (0, "")
+
+
+def test_https_goes_through_a_proxys_tunnel(tls_server, other_server, tmp_path, monkeypatch):
+    def tunnel(handler):
+        logins.append(handler.headers["Proxy-Authorization"])
+        handler.send_response(200)
+        handler.end_headers()
+        with socket.create_connection(tuple(tls_server.address.split(":"))) as server:
+            other_end = {server: handler.connection, handler.connection: server}
+            while data := (end := select.select(other_end, [], [])[0][0]).recv(1 << 16):
+                other_end[end].sendall(data)
+
+    logins = []
+    monkeypatch.setattr("tests.http_server._Handler.do_CONNECT", tunnel, raising=False)
+    monkeypatch.delenv("no_proxy")
+    monkeypatch.setenv("https_proxy", f"me:pw@{other_server.address}")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate.pem"))
+    assert modelfmt.verify(tls_server.add("m.bin", BIRDS) + "?sig=%3d").ok
+    seen = {(r.target, r.headers["Proxy-Authorization"]) for r in tls_server.requests}
+    assert (logins, seen) == ([basic("me:pw")], {("/m.bin?sig=%3d", None)})
+
+
+TOKEN = f"Bearer {SECRET}"
+
+
+@pytest.mark.parametrize(
+    ("start", "redirect", "sent"),
+    [
+        ("https://huggingface.co", "", [TOKEN, TOKEN]),
+        ("https://HuggingFace.co:443", "https://huggingface.co", [TOKEN, TOKEN]),
+        ("https://huggingface.co", "https://a.test", [TOKEN, None]),
+        ("https://huggingface.co", "https://cdn.huggingface.co", [TOKEN, None]),
+        ("https://huggingface.co", "https://huggingface.co:8443", [TOKEN, None]),
+        ("https://huggingface.co", "http://huggingface.co", [TOKEN, None]),
+        ("http://huggingface.co", "https://huggingface.co", [None, TOKEN]),
+        ("https://a.test", "https://huggingface.co", [None, None]),
+        ("https://huggingface.co@a.test", "", [basic("huggingface.co:")] * 2),
+        ("https://me:pw@huggingface.co", "", [basic("me:pw")] * 2),
+        ("http://me:pw@a.test", "https://a.test", [basic("me:pw")] * 2),
+    ],
+)
+def test_who_gets_the_hugging_face_token(
+    server, tls_server, tmp_path, monkeypatch, start, redirect, sent
+):
+    """Every connection is led to one of the two loopback servers, whatever its host."""
+
+    def connect(address, *_, **__):
+        host, port = (server if address[1] == 80 else tls_server).address.split(":")
+        return socket.create_connection((host, int(port)))
+
+    def answer(request):
+        seen.append(request.headers["Authorization"])
+        if request.name == "start":
+            return Answer(302, {"Location": f"{redirect}/m.bin"})
+        return server.ranged(request)
+
+    seen = []
+    monkeypatch.setattr("urllib3.util.connection.create_connection", connect)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate.pem"))
+    monkeypatch.setenv("HF_TOKEN", f"{SECRET}\n")
+    server.add("m.bin", BIRDS)
+    server.answer = tls_server.answer = answer
+    assert modelfmt.verify(f"{start}/start").ok
+    assert (seen[0], set(seen[1:])) == (sent[0], {sent[1]})

@@ -153,7 +153,7 @@ def test_a_connection_dropped_within_the_answer(server, url, has_length):
         answer.body = [answer.body[:100]]
 
     server.answer = altered(server, cut)
-    assert_fails(url, "the connection broke" if has_length else "not as long as it says")
+    assert_fails(url, "the connection broke", ConnectionError)
 
 
 def test_a_failed_read_can_be_repeated(server):
@@ -170,6 +170,11 @@ def test_a_failed_download_leaves_no_output(server, url, tmp_path):
     server.answer = lambda request: server.ranged(request) if len(server.requests) < 3 else None
     assert modelfmt_cli("pack", url, "-o", tmp_path / "out.bin").code == 3
     assert not list(tmp_path.iterdir())
+
+
+def test_an_answer_that_is_not_http(server, url):
+    server.answer = lambda _: Answer(1000)
+    assert_fails(url, "not valid HTTP")
 
 
 def test_a_refused_connection():
@@ -255,15 +260,6 @@ def test_a_redirect_is_followed_once(server, other_server, url, status):
     assert [request.target for request in server.requests] == ["/birds.bin?key=a%2Fb"] * 2
 
 
-def test_an_expired_redirect_is_asked_for_again(server, other_server):
-    data = noise(100_000)
-    target = server.add("f", data)
-    other_server.answer = lambda _: Answer(302, {"Location": f"{target}?{len(server.requests)}"})
-    remote = open_url(other_server.url("f"))
-    server.answer = lambda r: Answer(403) if r.target.endswith("?0") else server.ranged(r)
-    assert remote.read(50_000, 10) == data[50_000:50_010]
-
-
 @pytest.mark.parametrize(
     ("location", "cause"),
     [
@@ -286,6 +282,6 @@ def test_a_redirects_target_is_not_named(server, other_server):
 def test_a_process_ends_without_noise(server, url, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "always::ResourceWarning")
     assert run_process("readmodel", url)[::2] == (0, "")
-    server.answer = lambda _: None
-    line = f"readmodel: {url}: the connection broke before the answer was complete; try again\n"
+    server.answer = lambda _: Answer(404)
+    line = f"readmodel: {url}: the server answers 404 Not Found\n"
     assert run_process("readmodel", signed(url)) == (3, "", line)

@@ -97,9 +97,21 @@ def test_a_missing_package_gives_its_install_command(monkeypatch, scheme, packag
         modelfmt.open(f"{scheme}://bucket/m.bin")
 
 
-@pytest.mark.parametrize("package", ["fsspec", "aiohttp"])
-def test_a_missing_extra_gives_its_install_command(server, monkeypatch, package):
-    monkeypatch.setitem(sys.modules, package, None)
-    code, _, stderr = readmodel(server.url("m.bin"))
+def test_only_other_protocols_need_the_extra(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    assert modelfmt.verify(server.add("m.bin", BIRDS)).ok
+    code, _, stderr = readmodel("memory://m.bin")
     assert code == 3
     assert "pip install '.[remote]'" in stderr
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "hf"])
+@pytest.mark.parametrize("key", ["run#1/m#2.bin", "why?/m?2.bin"])
+def test_a_key_may_hold_any_character(memory, monkeypatch, scheme, key):
+    monkeypatch.setattr(fsspec, "get_filesystem_class", lambda _: MemoryFileSystem)
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (memory, url.partition(":/")[2]))
+    memory.pipe({f"/bucket/{key}": b"model", f"/bucket/{key[: key.index('/')]}/a#?": b"data"})
+    remote = open_url(f"{scheme}://bucket/{key}")
+    assert (remote.name, remote.head(9)) == (f"{scheme}://bucket/{key}", b"model")
+    assert remote.base_name in ("m#2.bin", "m_2.bin")
+    assert remote.sibling("a#?").head(9) == b"data"

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ from onnx import helper, numpy_helper
 
 import modelfmt
 from modelfmt.container.header import MAX_LENGTH, decode_header
-from modelfmt.wire.remote import open_url, source
+from modelfmt.wire.remote import open_url
 from modelfmt.wire.source import Extent
 from tests.remote.material import BIRDS, arrays, container, noise
 from tests.support import FIXTURES, modelfmt_cli, readmodel, report, shared
@@ -150,7 +151,7 @@ def test_a_signed_url_is_sent_as_typed(server):
 @pytest.mark.parametrize("manner", ["exact", "shortened", "widened"])
 def test_any_reads_give_the_files_bytes(server, monkeypatch, seed, manner):
     for name, value in [("PAGE_BYTES", 64), ("WINDOW_BYTES", 4096), ("KEPT_BYTES", 8192)]:
-        monkeypatch.setattr(source, name, value)
+        monkeypatch.setattr(f"modelfmt.wire.remote.{name}", value)
     spans = {
         "exact": lambda start, end: (start, end),
         "shortened": lambda start, end: (start, min(end, start + 700)),
@@ -194,8 +195,8 @@ def test_a_walk_in_either_direction_takes_few_requests(server, step):
 
 
 def test_what_is_kept_is_bounded(server, monkeypatch):
-    monkeypatch.setattr(source, "WINDOW_BYTES", 1 << 17)
-    monkeypatch.setattr(source, "KEPT_BYTES", 1 << 19)
+    monkeypatch.setattr("modelfmt.wire.remote.WINDOW_BYTES", 1 << 17)
+    monkeypatch.setattr("modelfmt.wire.remote.KEPT_BYTES", 1 << 19)
     data = noise(12 << 20)
     pages = open_url(server.add("f", data)).data()
     tracemalloc.start()
@@ -213,6 +214,32 @@ def test_threads_share_an_open_file(server, tmp_path):
     with modelfmt.open(url) as file, ThreadPoolExecutor(8) as pool:
         for name, array in zip(names, pool.map(file.weights().__getitem__, names), strict=True):
             assert np.array_equal(array, weights[name])
+
+
+@pytest.mark.parametrize(("length", "requests"), [(100, 1), (65_536, 1), (70_000, 2), (900_000, 2)])
+def test_a_shards_header_takes_one_or_two_requests(server, length, requests):
+    data = noise(1 << 20)
+    server.add("shard", data)
+    index = open_url(server.add("index", b"{}"))
+    server.requests.clear()
+    shard = index.sibling("shard")
+    for offset, size in [(0, 8), (8, min(length, 65_536)), (8, length)]:
+        assert shard.read(offset, size) == data[offset : offset + size]
+    assert len(server.requests) == requests
+
+
+def test_sixteen_requests_run_at_once_and_keep_their_connections(server):
+    index, all_arrived = open_url(server.add("f", b"data")), threading.Barrier(16, timeout=30)
+
+    def answer(request):
+        all_arrived.wait()
+        return server.ranged(request)
+
+    server.answer = answer
+    with ThreadPoolExecutor(16) as pool:
+        for _ in range(2):
+            assert [shard.size for shard in pool.map(index.sibling, ["f"] * 16)] == [4] * 16
+    assert len({request.client_port for request in server.requests}) == 16
 
 
 READ_AROUND_A_FORK = """

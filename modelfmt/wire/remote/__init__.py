@@ -1,36 +1,207 @@
-"""Files that are named by a URL."""
+"""A file that is named by a URL, as a `Source`: which bytes to ask for, and which to keep."""
 
 from __future__ import annotations
 
-from importlib.util import find_spec
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import accumulate
+from typing import overload
 from urllib.request import url2pathname
 
-from modelfmt.errors import UnsupportedFileError, missing_extra, naming
+from modelfmt.errors import UnsupportedFileError, naming
 from modelfmt.wire import urls
-from modelfmt.wire.remote.source import RemoteSource
-from modelfmt.wire.remote.transport import Transport
-from modelfmt.wire.source import FileSource, Source
+from modelfmt.wire.remote.transport import FsspecTransport, Transport, Window
+from modelfmt.wire.source import BLOCK_BYTES, Bytes, Extent, FileSource, Source
+
+HEAD_BYTES = 512  # enough for a container's header, and to tell most formats
+SIBLING_HEAD_BYTES = 65 << 10  # the whole header of most shards, and all that detection reads
+PAGE_BYTES = 16 << 10
+WINDOW_BYTES = 16 << 20  # the most that one request fetches on a guess
+KEPT_BYTES = 64 << 20  # in windows, and as much again in a parser's pages
+_KEPT_WINDOWS = 64
+_GROWTH = 4
+_BRIDGED_BYTES = 64 << 10  # fetching a gap of this size is quicker than another request
+
+# A plan is given the bytes that are missing, and returns the bytes to ask for.
+_Plan = Callable[[Extent], Extent]
 
 
-def open_url(url: str) -> Source:
-    with naming(urls.shown(url)):
-        if urls.CHAIN_LINK.search(url):
+def open_url(text: str) -> Source:
+    with naming(urls.shown(text)):
+        if urls.CHAIN_LINK.search(text):
             raise UnsupportedFileError("chained URLs are not read; give the file's own URL")
-        parts = urls.Url.parse(url)
-        if parts.scheme == "file":  # mapped, and guarded against overwriting, as any local file
-            folder = "" if parts.host == "localhost" else parts.host
-            return FileSource(url2pathname(folder + parts.path))
-        return RemoteSource(_transport(parts))
+        url = urls.Url.parse(text)
+        if url.scheme == "file":  # mapped, and guarded against overwriting, like any local file
+            folder = "" if url.host == "localhost" else url.host
+            return FileSource(url2pathname(folder + url.path))
+        if url.scheme in urls.HTTP_SCHEMES:
+            from modelfmt.wire.remote.http import HttpTransport
+
+            return RemoteSource(HttpTransport(url))
+        return RemoteSource(FsspecTransport(url))
 
 
-def _transport(url: urls.Url) -> Transport:
-    is_http = url.scheme in urls.HTTP_SCHEMES
-    if not find_spec("fsspec") or (is_http and not find_spec("aiohttp")):
-        raise missing_extra("remote", "reading a URL")
-    if is_http:
-        from modelfmt.wire.remote.http import HttpTransport
+class RemoteSource(Source):
+    """A read fetches only its own bytes, but one that continues an earlier read fetches ahead."""
 
-        return HttpTransport(url)
-    from modelfmt.wire.remote.filesystems import FilesystemTransport
+    def __init__(self, transport: Transport, head_bytes: int = HEAD_BYTES) -> None:
+        self.name = str(transport.url)
+        self._transport = transport
+        self._head = transport.fetch(0, head_bytes)
+        self.size = transport.size
+        # Newest first. The tuple is replaced whole, so there is no lock for a fork to leave held.
+        self._windows: tuple[Window, ...] = ()
+        self._page = lru_cache(KEPT_BYTES // PAGE_BYTES)(self._read_page)
 
-    return FilesystemTransport(url)
+    @property
+    def base_name(self) -> str:
+        name = self._transport.url.file_name
+        name = re.sub(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]', "_", name).rstrip(". ")
+        return name.encode()[-255:].decode(errors="ignore") or "model"
+
+    def head(self, size: int) -> bytes:
+        return self.read(0, min(size, self.size))
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Parsers read a field at a time, so this takes at least a page from `offset` on."""
+        return self._read_with(offset, size, self._plan_page)
+
+    def view(self, offset: int, size: int) -> memoryview:
+        return memoryview(self._read_with(offset, size, self._plan_ahead))
+
+    def data(self) -> Bytes:
+        return _Pages(self.size, self._page, self.read)
+
+    def blocks(self, offset: int, size: int) -> Iterator[bytes]:
+        self.require(offset, size)
+        plan = self._plan_ahead if size < WINDOW_BYTES else _plan_exactly
+        for start in range(offset, offset + size, WINDOW_BYTES):
+            data = self._read_with(start, min(WINDOW_BYTES, offset + size - start), plan)
+            for at in range(0, len(data), BLOCK_BYTES):
+                yield data[at : at + BLOCK_BYTES]
+
+    def gather(self, extents: Iterable[Extent]) -> Iterator[bytes]:
+        for group in _nearby_groups(extents):
+            start = group[0].offset
+            data = self._read_with(
+                start, max(extent.end for extent in group) - start, _plan_exactly
+            )
+            for extent in group:
+                yield data[extent.offset - start : extent.end - start]
+
+    def sibling(self, name: str) -> Source:
+        if {"", ".."} & set(re.split(r"[/\\]", name)) or "::" in name:
+            raise UnsupportedFileError(f"it refers to {name!r}, which leaves the model's folder")
+        transport = type(self._transport)(self._transport.url.sibling(name))
+        return RemoteSource(transport, SIBLING_HEAD_BYTES)
+
+    def close(self) -> None:
+        self._windows = ()
+        self._page.cache_clear()
+
+    def _read_with(self, offset: int, size: int, plan: _Plan) -> bytes:
+        """Return these bytes, fetching those that are missing in as many requests as it takes."""
+        self.require(offset, size)
+        parts, end = [], offset + size
+        while offset < end:
+            window = self._window_at(offset) or self._fetch(plan(Extent(offset, end - offset)))
+            if offset < window.end:
+                parts.append(window.data[offset - window.offset : end - window.offset])
+                offset += len(parts[-1])
+            else:  # the plan began earlier, and the answer was cut before it reached `offset`
+                plan = _plan_exactly
+        return b"".join(parts)
+
+    def _window_at(self, offset: int) -> Window | None:
+        return next((w for w in (self._head, *self._windows) if w.offset <= offset < w.end), None)
+
+    def _fetch(self, extent: Extent) -> Window:
+        window = self._transport.fetch(extent.offset, min(extent.end, self.size) - extent.offset)
+        if len(window.data) <= KEPT_BYTES // 2:
+            windows = (window, *self._windows)[:_KEPT_WINDOWS]
+            totals = accumulate(len(kept.data) for kept in windows)
+            self._windows = windows[: sum(total <= KEPT_BYTES for total in totals)]
+        return window
+
+    def _read_page(self, number: int) -> bytes:
+        offset = number * PAGE_BYTES
+        return self._read_with(offset, min(PAGE_BYTES, self.size - offset), self._plan_either_way)
+
+    def _plan_ahead(self, missing: Extent) -> Extent:
+        """A request that continues an earlier one, padding aside, is a multiple of its length."""
+        for window in self._windows:
+            if 0 <= missing.offset - window.end < PAGE_BYTES:
+                return Extent(missing.offset, max(missing.size, _next_size(window)))
+        return missing
+
+    def _plan_page(self, missing: Extent) -> Extent:
+        return self._plan_ahead(Extent(missing.offset, max(missing.size, PAGE_BYTES)))
+
+    def _plan_either_way(self, missing: Extent) -> Extent:
+        """A FlatBuffer is written from back to front, so reading it in order goes backwards."""
+        for window in self._windows:
+            if window.offset == missing.end:
+                start = max(missing.end - max(missing.size, _next_size(window)), 0)
+                ends = (w.end for w in (self._head, *self._windows) if w.end <= missing.offset)
+                start = max(start, *ends)
+                return Extent(start, missing.end - start)
+        return self._plan_ahead(missing)
+
+
+class _Pages:
+    """A file's bytes for a parser. A page is fetched when the parser first looks at it."""
+
+    def __init__(
+        self, size: int, page: Callable[[int], bytes], read: Callable[[int, int], bytes]
+    ) -> None:
+        self._positions = range(size)
+        self._page = page
+        self._read = read
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @overload
+    def __getitem__(self, index: int, /) -> int: ...
+    @overload
+    def __getitem__(self, index: slice, /) -> bytes: ...
+    def __getitem__(self, index: int | slice, /) -> int | bytes:
+        if not isinstance(index, slice):
+            number, at = divmod(self._positions[index], PAGE_BYTES)
+            return self._page(number)[at]
+        span = self._positions[index]
+        if span.step != 1:
+            return bytes(self[position] for position in span)
+        if len(span) > PAGE_BYTES:
+            return self._read(span.start, len(span))
+        if not span:
+            return b""
+        number, at = divmod(span.start, PAGE_BYTES)
+        data = self._page(number)[at : at + len(span)]
+        if len(data) < len(span):
+            data += self._page(number + 1)[: len(span) - len(data)]
+        return data
+
+
+def _plan_exactly(missing: Extent) -> Extent:
+    return missing
+
+
+def _next_size(window: Window) -> int:
+    return min(_GROWTH * len(window.data), WINDOW_BYTES)
+
+
+def _nearby_groups(extents: Iterable[Extent]) -> Iterator[list[Extent]]:
+    """Split ascending extents into groups, each of which is worth one request."""
+    group: list[Extent] = []
+    for extent in extents:
+        if group and (
+            extent.offset - group[-1].end > _BRIDGED_BYTES
+            or extent.end - group[0].offset > WINDOW_BYTES
+        ):
+            yield group
+            group = []
+        group.append(extent)
+    if group:
+        yield group

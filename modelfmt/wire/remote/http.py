@@ -1,197 +1,226 @@
-"""Ranges over HTTP. fsspec's own reads trust the server, so each answer is judged here."""
+"""Byte ranges over HTTP. No answer is trusted to hold the bytes that were asked for.
+
+urllib3 supplies connection pools, TLS, proxies and the retry policy. The loops over attempts and
+redirects are here, because urllib3's own end before the body is read, choose a proxy only once,
+and rewrite and log the URL.
+"""
 
 from __future__ import annotations
 
 import errno
 import io
+import math
 import os
 import re
-import socket
 import ssl
 from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from http import HTTPStatus
-from urllib.parse import quote, unquote, unquote_to_bytes
+from http.client import BadStatusLine, LineTooLong
+from typing import Any
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
-from yarl import URL
+import urllib3
+from urllib3 import BaseHTTPResponse, Retry, exceptions
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from modelfmt.wire.remote import client
+from modelfmt.errors import UsageError
+from modelfmt.version import VERSION
 from modelfmt.wire.remote.transport import Transport, Version, Window
 from modelfmt.wire.urls import HTTP_SCHEMES, Url
 
-UNASKED_BYTES = 16 << 20  # the most to take unasked from a server that ignores Range
+UNASKED_BYTES = 16 << 20  # the most to take from a server that ignores Range
+_CHUNK_BYTES = 256 << 10
+_PROGRESS_BYTES = 512  # an answer that breaks off sooner counts as a failed attempt
+_KEPT_CONNECTIONS = 32  # to each host
 _MAX_REDIRECTS = 10
-_REDIRECTS = (301, 302, 303, 307, 308)
-_ERRNO_BY_STATUS = {
-    **dict.fromkeys((401, 403, 407), errno.EACCES),
-    **dict.fromkeys((404, 410), errno.ENOENT),
-}
+# The waits are 0, 1, 2, 4 and 8 seconds. A read error has fewer retries, since it may be a stall.
+_RETRY = Retry(
+    total=5,
+    read=3,
+    other=1,
+    status_forcelist={429, *range(500, 600)},
+    backoff_factor=0.5,
+    backoff_jitter=0.25,
+    retry_after_max=30,
+)
+_HUGGING_FACE = "huggingface.co"
+_HEADERS = {"Accept-Encoding": "identity", "User-Agent": f"modelfmt/{VERSION}"}
+_URL_CHARACTERS = "%/:?#@!$&'()*+,;=[]"
+
 _CONTENT_RANGE = re.compile(r"(?i)bytes[ =](\d{1,18})-(\d{1,18})/(\d{1,18})")
-_NO_RANGE = re.compile(r"(?i)bytes \*/(\d{1,18})")
+_UNSATISFIED_RANGE = re.compile(r"(?i)bytes \*/(\d{1,18})")
 _COMPRESSION = re.compile(r"(?i)\b(gzip|deflate|br|zstd|compress)\b")
 _WEB_PAGE = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype\s|!--|html|head|body|meta|script)")
-_URL_CHARACTERS = "%/:?@!$&'()*+,;=[]"
-_DOWNLOAD_IT = "download the file, and give its path"
 
 
-class _RefusalError(Exception):
-    """An answer that is of no use, in words that hold nothing of the server's."""
-
-    def __init__(self, cause: str, code: int = errno.EIO) -> None:
-        self.cause = cause
-        self.code = code
+class _StatusError(Exception):
+    def __init__(self, response: BaseHTTPResponse) -> None:
+        self.response = response
 
 
 class HttpTransport(Transport):
     def __init__(self, url: Url) -> None:
         super().__init__(url)
-        self._target: URL | None = None  # where redirects last led
-
-    def quote(self, name: str) -> str:
-        return quote(name, errors="replace")
-
-    def unquote(self, step: str) -> str:
-        return unquote(step)
+        self._redirect: SplitResult | None = None  # where the last good request ended
 
     def fetch(self, offset: int, size: int) -> Window:
-        seconds = client.patience()
-        try:
-            return client.run(lambda session: self._fetch(session, offset, size, seconds))
-        except _RefusalError as refusal:
-            failure = self._failure(refusal.cause, refusal.code)
-        except TimeoutError:
-            advice = f"set {client.TIMEOUT_VARIABLE} to wait longer"
-            cause = f"the server sent nothing for {seconds:g} s; {advice}"
-            failure = self._failure(cause, errno.ETIMEDOUT)
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ValueError) as error:
-            failure = self._failure(*_explain(error))
-        raise failure  # out here it has no context: aiohttp's errors quote the whole URL
+        timeout = _timeout_seconds()
+        # If the very first connection fails, the URL is more likely wrong than the server busy.
+        retry = _RETRY if self._version else _RETRY.new(connect=1)
+        redirect = self._redirect
+        while True:
+            try:
+                return self._fetch_once(redirect, offset, size, timeout)
+            except (_StatusError, exceptions.HTTPError, OSError, ValueError) as error:
+                code, cause = _explain(error)
+                remaining = _wait_to_retry(retry, error)
+            if not remaining and not redirect:
+                # Out here it has no context, which might quote a URL with its credentials.
+                raise OSError(code, cause, str(self.url))
+            # Servers report an expired signature in all manner of ways, so any failure renews it.
+            retry, redirect = remaining or retry, None
 
-    async def _fetch(
-        self, session: aiohttp.ClientSession, offset: int, size: int, seconds: float
+    def _fetch_once(
+        self, redirect: SplitResult | None, offset: int, size: int, timeout: float
     ) -> Window:
-        timeout = aiohttp.ClientTimeout(connect=seconds, sock_read=seconds)
-        origin = _encoded(f"{self.url.scheme}://{self.url.host}{self.url.path}{self.url.query}")
-        url = self._target or origin
-        may_have_expired = url != origin
+        origin = urlsplit(f"{self.url.scheme}://{self.url.host}{self.url.path}{self.url.query}")
+        url = redirect or origin
         for _ in range(_MAX_REDIRECTS + 1):
             headers = {"Range": f"bytes={offset}-{offset + size - 1}"}
-            if self.url.userinfo and not url.user and _may_see_credentials(url, origin):
-                headers["Authorization"] = _basic(self.url.userinfo)
-            async with session.get(
-                url, headers=headers, allow_redirects=False, proxy=_proxy(url), timeout=timeout
-            ) as answer:
-                if answer.status in _REDIRECTS and "Location" in answer.headers:
-                    url = _redirected(url, answer.headers["Location"])
-                elif may_have_expired and 400 <= answer.status < 500:
-                    url, may_have_expired = origin, False
-                else:
-                    window = await self._receive(answer, offset, size)
-                    self._target = url
+            if authorization := _authorization(url, origin, self.url.userinfo):
+                headers["Authorization"] = authorization
+            with _get(url, headers, timeout) as response:
+                if not (location := response.get_redirect_location()):
+                    window = self._receive(response, offset, size)
+                    self._redirect = None if url == origin else url
                     return window
-        raise _RefusalError(f"the server redirects more than {_MAX_REDIRECTS} times")
+            # http.client decoded the header as Latin-1.
+            url = urlsplit(urljoin(url.geturl(), quote(location, _URL_CHARACTERS, "latin-1")))
+            if url.scheme not in HTTP_SCHEMES:
+                raise OSError(errno.EIO, "the server redirects to a URL that is not http or https")
+        raise OSError(errno.EIO, f"the server redirects more than {_MAX_REDIRECTS} times")
 
-    async def _receive(self, answer: aiohttp.ClientResponse, offset: int, size: int) -> Window:
-        if answer.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return self._nothing(answer)
-        if answer.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
-            raise _RefusalError(*_explain_status(answer.status))
-        if _COMPRESSION.search(answer.headers.get("Content-Encoding", "")):
-            raise _RefusalError(f"the server sends the file compressed; {_DOWNLOAD_IT}")
-        if answer.status == HTTPStatus.PARTIAL_CONTENT or "Content-Range" in answer.headers:
-            window, total = await _part(answer, offset, size)
-        else:
-            window, total = await _from_start(answer, offset, size)
+    def _receive(self, response: BaseHTTPResponse, offset: int, size: int) -> Window:
+        headers = response.headers
+        if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            # The file is empty, or shorter than the first request, or it has shrunk since.
+            is_first = self._version is None
+            stated = _UNSATISFIED_RANGE.fullmatch(headers.get("Content-Range", ""))
+            self._require_unchanged(Version(int(stated[1]) if stated else 0))
+            if is_first:
+                return Window(0, b"")
+        if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
+            raise _StatusError(response)
+        if _COMPRESSION.search(headers.get("Content-Encoding", "")):
+            raise _unusable("the server sends the file compressed")
+        is_range = response.status == HTTPStatus.PARTIAL_CONTENT or "Content-Range" in headers
+        window, file_size = (_read_range if is_range else _read_from_start)(response, offset, size)
         if (
-            answer.content_type == "text/html"
+            headers.get("Content-Type", "").lower().startswith("text/html")
             and window.offset == 0
             and _WEB_PAGE.match(window.data)
             and not self.url.path.lower().endswith((".html", ".htm"))
         ):
-            raise _RefusalError(
-                "the server sends an HTML page, not the file; give the URL of the raw file, "
-                "with credentials if it needs them"
-            )
-        self._require_unchanged(_version(answer, total))
+            advice = "give the URL of the raw file, with credentials if it needs them"
+            raise OSError(errno.EIO, f"the server sends an HTML page, not the file; {advice}")
+        tag = headers.get("ETag", "").removeprefix("W/")
+        self._require_unchanged(Version(file_size, tag, headers.get("Last-Modified")))
         return window
 
-    def _nothing(self, answer: aiohttp.ClientResponse) -> Window:
-        """The file is empty, or shorter than a first request that the server will not shorten."""
-        is_first = self._version is None
-        stated = _NO_RANGE.fullmatch(answer.headers.get("Content-Range", ""))
-        self._require_unchanged(Version(int(stated[1]) if stated else 0))
-        if not is_first:
-            raise _RefusalError(*_explain_status(answer.status))
-        return Window(0, b"")
+
+class _Connection(HTTPConnection):
+    """Takes the path and query from a `:path` header, and sends them unchanged.
+
+    In a URL, urllib3 would turn `%3d` into `%3D`, which breaks a signature, and log the query.
+    """
+
+    def request(self, method: str, url: str, **options: Any) -> None:  # type: ignore[override]
+        headers = dict(options.pop("headers"))
+        target = url.removesuffix("/") + headers.pop(":path")
+        super().request(method, target, headers=headers, **options)
 
 
-async def _part(answer: aiohttp.ClientResponse, offset: int, size: int) -> tuple[Window, int]:
-    """The range that the server chose to send, and the file's size."""
-    stated = _CONTENT_RANGE.fullmatch(answer.headers.get("Content-Range", ""))
-    if not stated:
-        raise _RefusalError(f"the server does not state the range and the size; {_DOWNLOAD_IT}")
-    first, last, total = map(int, stated.groups())
-    if total == 0:
-        return Window(0, b""), 0
-    if not offset - UNASKED_BYTES <= first <= offset <= last < total:
-        raise _RefusalError(f"the server sends other bytes than were asked for; {_DOWNLOAD_IT}")
-    length = last + 1 - first
-    wanted = min(length, offset + size - first)
-    data = await _body(answer, wanted + (wanted == length))  # one more shows a body too long
-    if len(data) != wanted or answer.content_length not in (None, length):
-        raise _RefusalError(f"the server's answer is not as long as it says; {_DOWNLOAD_IT}")
-    return Window(first, data), total
+class _TlsConnection(_Connection, HTTPSConnection):
+    pass
 
 
-async def _from_start(answer: aiohttp.ClientResponse, offset: int, size: int) -> tuple[Window, int]:
-    """From a server that ignores Range: a small file whole, and of a large one its start."""
-    total = answer.content_length
-    if total is None or total <= UNASKED_BYTES:
-        data = await _body(answer, UNASKED_BYTES + 1)
-        if len(data) <= UNASKED_BYTES:
-            return Window(0, data), len(data)
-    elif offset <= UNASKED_BYTES:
-        return Window(0, await _body(answer, offset + size)), total
-    raise _RefusalError(f"the server cannot send parts of a file (no Range); {_DOWNLOAD_IT}")
+@cache
+def _pool_manager(process_id: int, scheme: str, proxy: Url | None) -> urllib3.PoolManager:
+    """Each process has its own, because a forked child must not use its parent's sockets."""
+    options: dict[str, Any] = {"num_pools": 100, "maxsize": _KEPT_CONNECTIONS, "retries": False}
+    if scheme == "https":  # otherwise each connection would load the certificates again
+        options["ssl_context"] = ssl.create_default_context()
+    if proxy is None:
+        return urllib3.PoolManager(**options)
+    if proxy.scheme not in HTTP_SCHEMES:
+        raise OSError(errno.EIO, f"the proxy {proxy} is not an http or https proxy")
+    login = {"Proxy-Authorization": _basic(proxy.userinfo)} if proxy.userinfo else {}
+    return urllib3.ProxyManager(f"{proxy.scheme}://{proxy.host}", proxy_headers=login, **options)
 
 
-async def _body(answer: aiohttp.ClientResponse, limit: int) -> bytes:
-    """Memory is taken as bytes arrive, whatever length the server announces."""
-    body = io.BytesIO()
-    while (missing := limit - body.tell()) and (piece := await answer.content.readany()):
-        body.write(piece[:missing])
-    return body.getvalue()
-
-
-def _version(answer: aiohttp.ClientResponse, size: int) -> Version:
-    tag = answer.headers.get("ETag", "").removeprefix("W/")
-    return Version(size, tag, answer.headers.get("Last-Modified"))
-
-
-def _encoded(url: str) -> URL:
-    """With escapes left as they are: a signature covers them, and yarl would normalize them."""
-    parts = URL(url.partition("#")[0], encoded=True)
-    path, query = (
-        quote(part, _URL_CHARACTERS, errors="surrogateescape")
-        for part in (parts.raw_path, parts.raw_query_string)
+@contextmanager
+def _get(url: SplitResult, headers: dict[str, str], timeout: float) -> Iterator[BaseHTTPResponse]:
+    """Send one request, and yield the response with its body still unread."""
+    name, colon, port = url.netloc.rpartition("@")[2].partition(":")
+    root = f"{url.scheme}://{name.encode('idna').decode()}{colon}{port}/"
+    target = (url.path or "/") + (f"?{url.query}" if url.query else "")
+    headers = {**_HEADERS, **headers, ":path": quote(os.fsencode(target), _URL_CHARACTERS)}
+    manager = _pool_manager(os.getpid(), url.scheme, _proxy_for(url))
+    pool: Any = manager.connection_from_url(root)
+    pool.ConnectionCls = _TlsConnection if pool.scheme == "https" else _Connection
+    response = manager.urlopen(
+        "GET", root, headers=headers, timeout=timeout, redirect=False, preload_content=False
     )
-    authority = URL(f"//{parts.raw_authority}").raw_authority
-    return URL.build(
-        scheme=parts.scheme, authority=authority, path=path, query_string=query, encoded=True
-    )
+    try:
+        yield response
+        if response.get_redirect_location() and response.length_remaining in range(_CHUNK_BYTES):
+            response.drain_conn()  # so that the connection can be used again
+    finally:
+        response.close()
+        response.release_conn()
 
 
-def _redirected(url: URL, location: str) -> URL:
-    target = url.join(URL(location, encoded=True))
-    if target.scheme not in HTTP_SCHEMES:
-        raise _RefusalError("the server redirects to a URL that is not http or https")
-    return _encoded(str(target))
+def _timeout_seconds() -> float:
+    """How long a server may send nothing."""
+    setting = os.environ.get("MODELFMT_TIMEOUT") or "20"
+    try:
+        seconds = float(setting)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"MODELFMT_TIMEOUT must be a positive number of seconds: {setting!r}")
+    return seconds
 
 
-def _may_see_credentials(url: URL, origin: URL) -> bool:
-    ends = [(end.scheme, end.port) for end in (origin, url)]
-    is_upgrade = ends == [("http", 80), ("https", 443)]
-    return url.host == origin.host and (ends[0] == ends[1] or is_upgrade)
+def _proxy_for(url: SplitResult) -> Url | None:
+    """The proxy that the environment names for a URL, by curl's rules."""
+    proxies, (scheme, host, port) = getproxies(), _endpoint(url)
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(f"{host}:{port}") or proxy_bypass(host):
+        return None
+    return Url.parse(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _endpoint(url: SplitResult) -> tuple[str, str, int]:
+    return url.scheme, url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
+
+
+def _authorization(url: SplitResult, origin: SplitResult, userinfo: str) -> str | None:
+    """The credentials for `url`, which is the user's URL `origin` or a redirect from it."""
+    if url.username:  # a redirect that brings its own
+        return _basic(url.netloc.rpartition("@")[0])
+    start, end = _endpoint(origin), _endpoint(url)
+    is_upgrade = (start, end) == (("http", origin.hostname, 80), ("https", origin.hostname, 443))
+    if end != start and not is_upgrade:
+        return None
+    if userinfo:
+        return _basic(userinfo)
+    token = os.environ.get("HF_TOKEN", "").strip()
+    return f"Bearer {token}" if token and end == ("https", _HUGGING_FACE, 443) else None
 
 
 def _basic(userinfo: str) -> str:
@@ -199,41 +228,114 @@ def _basic(userinfo: str) -> str:
     return f"Basic {b64encode(unquote_to_bytes(os.fsencode(pair))).decode()}"
 
 
-def _proxy(url: URL) -> str | None:
-    proxy = client.proxy_for(url)
-    if proxy and Url.parse(proxy).scheme not in HTTP_SCHEMES:
-        raise _RefusalError(f"the proxy {Url.parse(proxy)} is not an http or https proxy")
-    return proxy
+def _read_range(response: BaseHTTPResponse, offset: int, size: int) -> tuple[Window, int]:
+    """Return the range that the server chose to send, and the file's size."""
+    stated = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    if not stated:
+        raise _unusable("the server does not state the range and the size")
+    first, last, file_size = map(int, stated.groups())
+    if file_size == 0:
+        return Window(0, b""), 0
+    if not offset - UNASKED_BYTES <= first <= offset <= last < file_size:
+        raise _unusable("the server sends other bytes than were asked for")
+    length = last + 1 - first
+    wanted = min(length, offset + size - first)
+    if response.length_remaining in (None, length):
+        limit = wanted + 1 if wanted == length else wanted  # one more shows a body that is too long
+        enough = min(offset - first + _PROGRESS_BYTES, wanted)
+        data = _read_body(response, limit, enough=enough)
+        if len(data) < enough:  # without a Content-Length, urllib3 cannot tell
+            raise exceptions.ProtocolError("the body ended early")
+        if len(data) <= wanted:
+            return Window(first, data), file_size
+    raise _unusable("the server's answer is not as long as it says")
 
 
-def _explain_status(status: int, speaker: str = "server") -> tuple[str, int]:
+def _read_from_start(response: BaseHTTPResponse, offset: int, size: int) -> tuple[Window, int]:
+    """From a server that ignores Range, take a small file whole, or the start of a large one."""
+    file_size = response.length_remaining
+    if file_size is None:
+        data = _read_body(response, UNASKED_BYTES + 1, enough=UNASKED_BYTES + 1)
+        if len(data) <= UNASKED_BYTES:
+            return Window(0, data), len(data)
+    elif offset <= UNASKED_BYTES:
+        limit = file_size if file_size <= UNASKED_BYTES else offset + size
+        return Window(0, _read_body(response, limit, enough=offset + _PROGRESS_BYTES)), file_size
+    raise _unusable("the server cannot send parts of a file (no Range)")
+
+
+def _read_body(response: BaseHTTPResponse, limit: int, *, enough: int) -> bytes:
+    """Read up to `limit` bytes, taking memory only as they arrive.
+
+    If the connection fails after `enough` bytes, they are returned. The next request then starts
+    from the byte reached, and has all its retries.
+    """
+    body = io.BytesIO()
+    try:
+        while chunk := response.read1(min(limit - body.tell(), _CHUNK_BYTES), decode_content=False):
+            body.write(chunk)
+    except exceptions.HTTPError:
+        if body.tell() < enough:
+            raise
+    return body.getvalue()
+
+
+def _unusable(cause: str) -> OSError:
+    return OSError(errno.EIO, f"{cause}; download the file, and give its path")
+
+
+def _wait_to_retry(retry: Retry, error: Exception) -> Retry | None:
+    """If `error` deserves another attempt, wait for it and return the retries that remain."""
+    response = error.response if isinstance(error, _StatusError) else None
+    try:
+        if response and retry.is_retry("GET", response.status):
+            retry = retry.increment("GET", response=response)
+        elif isinstance(error, exceptions.HTTPError):
+            retry = retry.increment("GET", error=error)
+        else:
+            return None
+    except exceptions.MaxRetryError:
+        return None
+    try:
+        retry.sleep(response)
+    except (exceptions.InvalidHeader, ValueError):  # Retry-After is neither a number nor a date
+        retry.sleep()
+    return retry
+
+
+def _explain(error: BaseException, peer: str = "server") -> tuple[int, str]:
+    """Return an errno and a cause in our own words, since others' may hold credentials."""
+    match error:
+        case _StatusError():
+            return _explain_status(error.response.status, peer)
+        case exceptions.ProxyError():
+            return _explain(error.original_error, "proxy")
+        case exceptions.NameResolutionError():
+            return errno.EHOSTUNREACH, f"cannot connect to the {peer}: its name is not known"
+        case exceptions.NewConnectionError():
+            code = getattr(error.__cause__, "errno", None) or errno.ECONNREFUSED
+            return code, f"cannot connect to the {peer}: {os.strerror(code)}"
+        case exceptions.TimeoutError():
+            cause = f"the {peer} sent nothing for {_timeout_seconds():g} s"
+            return errno.ETIMEDOUT, f"{cause}; set MODELFMT_TIMEOUT to wait longer"
+        case exceptions.SSLError(args=[ssl.SSLCertVerificationError()]):
+            return errno.EIO, f"the {peer}'s certificate is not trusted, or is for another host"
+        case exceptions.SSLError():
+            return errno.EIO, f"the TLS connection to the {peer} failed"
+        case ValueError():
+            return errno.EINVAL, "this URL, its redirect, the proxy's URL or HF_TOKEN is not valid"
+        case OSError(errno=int(code), strerror=str(cause)):
+            return code, cause
+    if refusal := re.search(r"Tunnel connection failed: (\d{3})", str(error)):
+        return _explain_status(int(refusal[1]), "proxy")
+    if {BadStatusLine, LineTooLong} & set(map(type, error.args)):
+        return errno.EIO, f"the {peer}'s answer is not valid HTTP"
+    return errno.ECONNRESET, "the connection broke before the answer was complete; try again"
+
+
+def _explain_status(status: int, peer: str) -> tuple[int, str]:
     phrase = next((known.phrase for known in HTTPStatus if known == status), "")
-    code = _ERRNO_BY_STATUS.get(status, errno.EIO)
-    advice = "; the credentials are missing, wrong or expired" if code == errno.EACCES else ""
-    return f"the {speaker} answers {status} {phrase}".rstrip() + advice, code
-
-
-def _explain(error: Exception) -> tuple[str, int]:
-    """A cause and an errno, with none of the error's own text."""
-    if isinstance(error, aiohttp.ClientHttpProxyError):
-        return _explain_status(error.status, "proxy")
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return "the server's certificate is not trusted, or is for another host", errno.EIO
-    if isinstance(error, aiohttp.ClientConnectorError):
-        peer = "proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else "server"
-        reason, code = _explain_no_connection(error.os_error)
-        return f"cannot connect to the {peer}: {reason}", code
-    if isinstance(error, ValueError):
-        return "this URL, its redirect or the proxy's URL is not valid", errno.EINVAL
-    if isinstance(error, aiohttp.ClientResponseError):
-        return "the server's answer is not valid HTTP", errno.EIO
-    return "the connection broke before the answer was complete; try again", errno.ECONNRESET
-
-
-def _explain_no_connection(error: OSError) -> tuple[str, int]:
-    if isinstance(error, socket.gaierror):
-        return "its name is not known", errno.EHOSTUNREACH
-    if isinstance(error, ssl.SSLError):
-        return "the TLS handshake failed", errno.EIO
-    code = error.errno or errno.ECONNREFUSED
-    return os.strerror(code), code
+    cause = f"the {peer} answers {status} {phrase}".rstrip()
+    if status in (401, 403, 407):
+        return errno.EACCES, f"{cause}; the credentials are missing, wrong or expired"
+    return errno.ENOENT if status in (404, 410) else errno.EIO, cause
