@@ -45,6 +45,13 @@ def digest(data: Buffer) -> bytes:
         hasher.in_use.release()
 
 
+def digest_of_blocks(blocks: Iterable[Buffer]) -> bytes:
+    hasher = blake3()
+    for block in blocks:
+        hasher.update(block)
+    return hasher.digest()
+
+
 def hashed(blocks: Iterable[Buffer], hasher: blake3) -> Iterator[Buffer]:
     """The same blocks, each given to `hasher` as it passes."""
     for block in blocks:

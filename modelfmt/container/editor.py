@@ -16,7 +16,7 @@ from modelfmt.container.header import ALIGNMENT, MAX_LENGTH, Header, encode_head
 from modelfmt.container.integrity import check_structure
 from modelfmt.container.metadata import ModelEntry, Superseded, encode_metadata
 from modelfmt.container.reader import Container
-from modelfmt.errors import ModelError
+from modelfmt.errors import ModelError, truncated
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
 from modelfmt.wire.atomic import blaming_disk
@@ -34,7 +34,9 @@ def revise(path: str | os.PathLike[str], change: Callable[[Container], Revision]
             if not os.path.samestat(os.fstat(file.fileno()), os.fstat(source.fileno())):
                 raise ModelError("it was replaced as it was being opened; try again")
             header, metadata = _revised(Container(source, source.head(MAX_LENGTH)), change)
-        if source.size > header.file_length:
+        if (size := os.fstat(file.fileno()).st_size) < header.file_length:  # cut meanwhile
+            raise truncated(size, header.file_length)
+        if size > header.file_length:
             file.truncate(header.file_length)
         if metadata is not None:
             _commit(file, header, metadata)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 from blake3 import blake3
@@ -14,10 +15,9 @@ from modelfmt.container.weight_index import Place
 from modelfmt.container.workers import in_order
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import repeats_too_much
-from modelfmt.wire.source import Buffer, Source
+from modelfmt.wire.source import Buffer, LocalSource, Source
 from modelfmt.wire.stream import Stream
 
-_MAP_METADATA_FROM = 1 << 20  # below it, a read is quicker than a mapping
 _HEADER_TRIES = 4
 _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
 
@@ -26,8 +26,7 @@ class Container:
     def __init__(self, source: Source, head: bytes, *, verify: bool = True) -> None:
         self.source = source
         self.header = header = _settled_header(source, head)
-        read = source.view if header.metadata_length >= _MAP_METADATA_FROM else source.read
-        data = read(header.metadata_offset, header.metadata_length)
+        data = source.read(header.metadata_offset, header.metadata_length)
         if digest(data) != header.metadata_digest:
             raise DamagedFileError("the metadata is damaged: it does not match its digest")
         self.metadata = Metadata(data)
@@ -52,10 +51,11 @@ class Container:
     def read_segment(self, index: int) -> memoryview:
         """The decoded bytes: a view of the file itself, unless they are compressed or remote."""
         segment = self.segment(index)
-        data = self.source.view(segment.offset, segment.stored_size)
         if segment.encoding:
-            data = _decode(segment, data)
-        # Only a mapping gives the same bytes again; whatever is fetched anew is checked anew.
+            data = _decode(segment, self.source.unmapped_view(segment.offset, segment.stored_size))
+        else:
+            data = self.source.view(segment.offset, segment.stored_size)
+        # Only a local file gives the same bytes again; whatever is fetched anew is checked anew.
         if self._verify and not (index in self._checked and self.source.path):
             _compare(digest(data), segment.digest)
             self._checked.add(index)
@@ -80,6 +80,12 @@ class Container:
             raise DamagedFileError("it lies outside its segment")
         if place.size == segment.size:
             return self.read_segment(place.segment)
+        if isinstance(self.source, LocalSource) and not (self.source.may_map or segment.encoding):
+            # A copy of the whole segment may not fit in memory, so it is checked block by block.
+            if self._verify and place.segment not in self._checked:
+                deque(self.segment_blocks(place.segment), maxlen=0)
+                self._checked.add(place.segment)
+            return self.source.view(segment.offset + place.offset, place.size)
         # Its neighbours in an uncut file are likely to be next: do not fetch it again for each.
         latest = self._latest
         if latest is None or latest[0] != place.segment:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from modelfmt.container.digests import digest
+from modelfmt.container.digests import digest_of_blocks
 from modelfmt.errors import naming
 from modelfmt.gates.changes import Change, change, compare
 from modelfmt.gates.opening import weight_digest
@@ -90,4 +90,4 @@ def compare_files(old: Store, new: Store, models: Iterable[tuple[str, str]]) -> 
 
 
 def _digest(store: Store, file: FileFacts) -> str:
-    return file.digest or digest(store.read_file(file.name)).hex()
+    return file.digest or digest_of_blocks(store.file_blocks(file.name)).hex()

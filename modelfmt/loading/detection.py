@@ -13,18 +13,24 @@ from modelfmt.model.contents import Program, Submodel
 from modelfmt.vendors import registry
 from modelfmt.wire import text
 from modelfmt.wire.opening import open_source
-from modelfmt.wire.source import Location, Source, display_name
+from modelfmt.wire.source import LocalSource, Location, Source, display_name
 
 
 class NotAModelError(UnsupportedFileError):
     """The file is of no format that we read, so a spec may describe it."""
 
 
-def open_store(location: Location, *, verify: bool = True, opaque: bool = False) -> Store:
-    """With `opaque`, a file that we do not read is a program that has no models yet."""
+def open_store(
+    location: Location, *, verify: bool = True, opaque: bool = False, may_map: bool = False
+) -> Store:
+    """With `opaque`, a file that we do not read is a program that has no models yet.
+
+    With `may_map`, weights and files are views of the file itself; see `Source.may_map`.
+    """
     source = None
     try:
         source = open_source(location)
+        source.may_map = may_map and isinstance(source, LocalSource)
         return _detect(source, verify)
     except BaseException as error:
         if source and opaque and isinstance(error, NotAModelError):

@@ -21,7 +21,7 @@ def open(location: Location, *, verify: bool = True) -> ModelFile:
 
     A container's payload is checked against its digests when first read, unless `verify` is False.
     """
-    return ModelFile(open_store(location, verify=verify))
+    return ModelFile(open_store(location, verify=verify, may_map=True))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,8 @@ from modelfmt.wire.source import Bytes, Extent
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
 _LONGEST_VARINT = 10
+_SHORT_VARINT_KEYS = frozenset(number << 3 | VARINT for number in range(1, 16))
+_SHORT_DELIMITED_KEYS = frozenset(number << 3 | DELIMITED for number in range(1, 16))
 
 
 class Field(NamedTuple):
@@ -50,7 +52,10 @@ class Message:
     __slots__ = ("_data", "_fields")
 
     def __init__(
-        self, data: Bytes, parts: Iterable[Extent] | None = None, until: Container[int] = ()
+        self,
+        data: Bytes,
+        parts: Iterable[tuple[int, int]] | None = None,
+        until: Container[int] = (),
     ) -> None:
         """`parts` is all of `data` by default. Reading stops at a field numbered in `until`."""
         self._data = data
@@ -89,24 +94,20 @@ class Message:
 
     def messages(self, number: int, *, until: Container[int] = ()) -> Iterator[Message]:
         for start, end in self._spans(number, DELIMITED):
-            yield Message(self._data, [Extent(start, end - start)], until)
+            yield Message(self._data, [(start, end - start)], until)
 
     def extents(self, number: int, wire_type: int = DELIMITED) -> Iterator[Extent]:
         """Where a field's values lie, in order: packed runs, and single ones of `wire_type`."""
-        spans: Iterable[tuple[int, int]] = self._spans(number, DELIMITED)
-        if wire_type != DELIMITED:
-            singles = self._spans(number, wire_type)
-            spans = sorted([*spans, *singles]) if self.has(number) else singles
-        return (Extent(start, end - start) for start, end in spans)
+        return (Extent(start, end - start) for start, end in self._runs(number, wire_type))
 
     def integers(self, number: int) -> Iterator[int]:
         """A repeated varint, packed or not."""
-        for run in self.extents(number, VARINT):
-            position, end = run.offset, run.end
+        for start, end in self._runs(number, VARINT):
+            position = start
             while position < end:
                 value, position = _varint(self._data, position)
                 if position > end:
-                    raise DamagedFileError(f"damaged: the numbers at {run.offset} end inside one")
+                    raise DamagedFileError(f"damaged: the numbers at {start} end inside one")
                 yield _signed(value)
 
     def numbers(self, number: int, code: str) -> Iterator[Any]:
@@ -117,13 +118,29 @@ class Message:
                 raise DamagedFileError(f"damaged: the numbers at {run.offset} end inside one")
             yield from (value for (value,) in layout.iter_unpack(self._data[run.offset : run.end]))
 
-    def _spans(self, number: int, wire_type: int) -> Iterator[tuple[int, int]]:
-        bounds = iter(self._fields.get(number << 3 | wire_type, ()))
-        return zip(bounds, bounds, strict=False)
+    def _runs(self, number: int, wire_type: int) -> Iterable[tuple[int, int]]:
+        singles = self._spans(number, wire_type)
+        if wire_type == DELIMITED or not self.has(number):
+            return singles
+        return sorted([*self._spans(number, DELIMITED), *singles])
+
+    def _spans(self, number: int, wire_type: int) -> Iterable[tuple[int, int]]:
+        bounds = self._fields.get(number << 3 | wire_type)
+        if bounds is None:
+            return ()
+        if len(bounds) == 2:
+            return ((bounds[0], bounds[1]),)
+        return zip(bounds[::2], bounds[1::2], strict=True)
 
 
 def _field(data: Bytes, position: int) -> tuple[int, int, int]:
     """The key of the field at `position`, and where its value starts and ends."""
+    head = data[position : position + 2]
+    if len(head) == 2 and head[1] < 0x80:  # most fields have a key and a number of one byte each
+        if head[0] in _SHORT_DELIMITED_KEYS:
+            return head[0], position + 2, position + 2 + head[1]
+        if head[0] in _SHORT_VARINT_KEYS:
+            return head[0], position + 1, position + 2
     key, start = _varint(data, position)
     wire_type = key & 7
     if 0 < key >> 3 < 1 << 29:

@@ -8,7 +8,8 @@ import stat
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, overload
 
 from modelfmt.errors import (
@@ -23,12 +24,15 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 Location: TypeAlias = str | os.PathLike[str] | Buffer
 
 BLOCK_BYTES = 4 << 20
+_PAGE_BYTES = 16 << 10
+_KEPT_PAGES = 4096
+_READ_WHOLE_BELOW = 2 << 20  # reading so little takes less time than turning its pages
 STDIN, STDOUT, STDERR = range(3)
 _MAX_LINKS = 40  # Linux follows no more
 
 
 class Bytes(Protocol):
-    """What the parsers need of their input. A mapping has it, and so have pages fetched on use."""
+    """What the parsers need of their input. Bytes have it, and so have pages read on use."""
 
     def __len__(self) -> int: ...
     @overload
@@ -54,6 +58,11 @@ class Source(ABC):
     size: int
     path: str | None = None
     """Where it is on this machine, if it is."""
+    may_map = False
+    """Whether `view` may map the file, which is only for views that go to the library's caller.
+
+    Touching a mapping of a file that has been cut kills the process, where a read raises an error.
+    """
 
     @property
     def base_name(self) -> str:
@@ -72,8 +81,12 @@ class Source(ABC):
         """A copy of exactly these bytes."""
 
     def view(self, offset: int, size: int) -> memoryview:
-        """These bytes, read-only and without a copy where possible. The view outlives `close`."""
+        """These bytes, read-only and without a copy where allowed. The view outlives `close`."""
         return memoryview(self.read(offset, size))
+
+    def unmapped_view(self, offset: int, size: int) -> memoryview:
+        """A view that is safe to touch, whatever then happens to the file."""
+        return memoryview(self.read(offset, size)) if self.may_map else self.view(offset, size)
 
     def data(self) -> Bytes:
         """The whole file, for a parser. Only the parts that it touches are read."""
@@ -126,7 +139,7 @@ class MemorySource(Source):
         return self._data[offset : offset + size]
 
 
-class _OpenFile(Source):
+class LocalSource(Source):
     """A regular file, which may have no path."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
@@ -152,25 +165,37 @@ class _OpenFile(Source):
         while len(data) < size:
             more = self._read_some(offset + len(data), size - len(data))
             if not more:
-                raise truncated(os.fstat(self.fileno()).st_size, self.size)
+                raise self._cut()
             data += more
         return data
 
     def view(self, offset: int, size: int) -> memoryview:
+        if size == 0 or not self.may_map:
+            return memoryview(self.read(offset, size))
         self.require(offset, size)
-        if size == 0:
-            return memoryview(b"")
         mapping = self._mapping
         if mapping is None or len(mapping) < offset + size:
-            mapping = memoryview(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ))
-            if len(mapping) < offset + size:
-                raise truncated(len(mapping), self.size)
+            descriptor = self.fileno()
+            try:
+                mapping = memoryview(mmap.mmap(descriptor, self.size, access=mmap.ACCESS_READ))
+            except ValueError:  # it is shorter than it was
+                raise self._cut() from None
             self._mapping = mapping
         return mapping[offset : offset + size]
+
+    def data(self) -> Bytes:
+        if self.size < _READ_WHOLE_BELOW:
+            return self.read(0, self.size)
+        return _Pages(self.size, self.read)
 
     def close(self) -> None:
         self._mapping = None  # unmapped when the last view of it goes
         self._file.close()
+
+    def _cut(self) -> DamagedFileError:
+        error = truncated(os.fstat(self.fileno()).st_size, self.size)
+        error.file = self.name
+        return error
 
     def _read_some(self, offset: int, size: int) -> bytes:
         if sys.platform != "win32":  # no shared position, so threads and forks do not disturb it
@@ -180,7 +205,7 @@ class _OpenFile(Source):
             return self._file.read(min(size, 1 << 30))
 
 
-class FileSource(_OpenFile):
+class FileSource(LocalSource):
     path: str
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -200,10 +225,12 @@ class FileSource(_OpenFile):
         homes = (os.path.realpath(folder), os.path.dirname(os.path.realpath(self.path)))
         if not any(is_inside(home, os.path.realpath(path)) for home in homes):
             raise UnsupportedFileError(f"it refers to {name!r}, which leaves the model's folder")
-        return FileSource(path)
+        sibling = FileSource(path)
+        sibling.may_map = self.may_map
+        return sibling
 
 
-class StreamSource(_OpenFile):
+class StreamSource(LocalSource):
     """What is left of an open stream, such as standard input.
 
     A redirected file is read where it lies. A pipe is first copied to a temporary file.
@@ -227,6 +254,37 @@ class StreamSource(_OpenFile):
     @property
     def base_name(self) -> str:
         return "stdin" if self.name == "-" else super().base_name
+
+
+class _Pages:
+    """A large file's bytes for a parser, read where it looks."""
+
+    __slots__ = ("_page", "_read", "_size")
+
+    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        @lru_cache(_KEPT_PAGES)
+        def page(number: int) -> bytes:
+            start = number * _PAGE_BYTES
+            return read(start, min(_PAGE_BYTES, size - start)) if 0 <= start < size else b""
+
+        self._size, self._read, self._page = size, read, page
+
+    def __len__(self) -> int:
+        return self._size
+
+    @overload
+    def __getitem__(self, index: int, /) -> int: ...
+    @overload
+    def __getitem__(self, index: slice, /) -> bytes: ...
+    def __getitem__(self, index: int | slice, /) -> int | bytes:
+        if isinstance(index, int):
+            return self._page(index // _PAGE_BYTES)[index % _PAGE_BYTES]
+        start, stop, _ = index.indices(self._size)  # no parser takes steps
+        at = start % _PAGE_BYTES
+        end = at + stop - start
+        if at <= end <= _PAGE_BYTES:
+            return self._page(start // _PAGE_BYTES)[at:end]
+        return self._read(start, max(stop - start, 0))
 
 
 def descriptor_of(path: str | os.PathLike[str], dash: int = STDIN) -> int | None:
