@@ -15,6 +15,7 @@ from modelfmt import buffers
 from modelfmt.cli.main import COMMANDS, command_parser
 from readmodel.arguments import build_parser
 from tests.support import FIXTURES, ROOT, modelfmt_cli, readmodel
+from tests.vendors.builders import bmodel
 
 PINNED = Path(__file__).with_name("stable.txt")
 
@@ -109,6 +110,8 @@ def json_lines():
     ]:
         outcome = modelfmt_cli(*name.split(), *arguments, "--json")
         yield from key_lines(f"json {name}", outcome.json)
+    Path("m.bmodel").write_bytes(next(iter(bmodel.samples().values())))
+    yield from key_lines("json verify", modelfmt_cli("verify", "m.bmodel", "--json").json)
     reports = readmodel("--all", "--weights", FIXTURES / "v1/plain.bin", onnx, "absent").stdout
     for report in reports.splitlines():
         yield from key_lines("json readmodel", json.loads(report))

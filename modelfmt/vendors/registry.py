@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError
 from modelfmt.limits import MAX_MODELS
-from modelfmt.model.contents import Program, Repairs
+from modelfmt.model.contents import Program
 from modelfmt.wire.source import Source
 
 
@@ -64,15 +64,4 @@ def read(format_: Format, source: Source) -> Program:
         raise DamagedFileError(f"{format_.title} file is damaged: it holds no model")
     if len(program.submodels) > MAX_MODELS:
         raise UnsupportedFileError(f"it holds more than the limit of {MAX_MODELS} models")
-    return program._replace(warnings=[*program.warnings, *_undecodable_text(program)])
-
-
-def _undecodable_text(program: Program) -> list[str]:
-    """A warning for the names and descriptions in which a reader has replaced bytes."""
-    repairs = Repairs()
-    for model, weights in program.submodels:
-        tensors = [*(model.inputs or ()), *(model.outputs or ()), *(w.tensor for w in weights)]
-        for text in [*map(str, model.info.values()), *(tensor.name for tensor in tensors)]:
-            if "\ufffd" in text:
-                repairs.add("bytes that are not UTF-8 are shown as U+FFFD", text)
-    return repairs.warnings()
+    return program

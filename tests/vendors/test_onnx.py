@@ -542,7 +542,6 @@ REPAIRED = {
     "more than once": _defined_twice(),
     "below -1": builder.model([], [info(name, FLOAT, [-2]) for name in "abcdefgh"], []),
     "backslashes": builder.holding(builder.external("k", np.float32([1]), location="a\\b")),
-    "not UTF-8": builder.convnet().SerializeToString().replace(b"builder", b"bui\xffder"),
 }
 
 

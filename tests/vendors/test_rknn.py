@@ -185,7 +185,6 @@ def with_scale(scale):
 
 
 REPAIRS = {
-    "not UTF-8": frame(GRAPH, json.dumps(manifest1()).encode().replace(b"Tiny", b"\xff")),
     "twice": with_input_listed_twice(),
     "input_fmt": frame(GRAPH, manifest1(input_fmt=7)),
     "std_value": frame(GRAPH, manifest1(std_value=["x"])),
@@ -301,3 +300,8 @@ def test_embedded_text_of_any_structure_gives_a_model_or_a_model_error(original,
         except ModelError as error:
             assert error.cause.startswith("RKNN file is ")  # noqa: PT017 (either outcome is right)
     assert opened > 40
+
+
+def test_bytes_of_its_json_that_are_not_utf8_are_shown_as_escapes():
+    data = frame(GRAPH, json.dumps(manifest1()).encode().replace(b"Tiny", b"a\xff"))
+    assert r"a\xff" in model(data).name

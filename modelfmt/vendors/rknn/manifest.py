@@ -6,6 +6,7 @@ Only the list of inputs and outputs is required.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class Manifest:
     def __init__(self, text: bytes, frame_version: int) -> None:
         self.warnings: list[str] = []
         """What was repaired or assumed, here or by the reader of the body."""
-        self.members = json_object(text.rstrip(b"\0").decode(errors="replace"))
+        self.members = json_object(_as_json_text(text.rstrip(b"\0")))
         self._frame_version = frame_version
         sides = _listed_tensors(self.members)
         entries = [entry for side in sides for entry in side]
@@ -124,3 +125,9 @@ def _listed_tensors(members: Mapping[str, Any]) -> list[list[Mapping[str, Any]]]
         [by_id[tensor] for tensor in sorted(side, key=side.__getitem__)]
         for side in positions.values()
     ]
+
+
+def _as_json_text(data: bytes) -> str:
+    """Decode JSON so that each byte that is not UTF-8 reads as `\\xNN` once it is parsed."""
+    text = data.decode(errors="surrogateescape")
+    return re.sub("[\udc80-\udcff]", lambda byte: rf"\\x{ord(byte[0]) & 0xFF:02x}", text)
