@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from modelfmt.gates.diff import diff
     from modelfmt.gates.fit import fit
     from modelfmt.gates.verify import verify
-    from modelfmt.loading.file import ModelFile, open
+    from modelfmt.loading.model_file import ModelFile, open
     from modelfmt.loading.reporting import from_report, to_report
     from modelfmt.model.measurements import Calibration, Layer, Profile
     from modelfmt.model.memory import MemUsage
@@ -51,7 +51,7 @@ _NAMES_BY_MODULE = {
     "gates.diff": ["diff"],
     "gates.fit": ["fit"],
     "gates.verify": ["verify"],
-    "loading.file": ["ModelFile", "open"],
+    "loading.model_file": ["ModelFile", "open"],
     "loading.reporting": ["from_report", "to_report"],
     "model.measurements": ["Calibration", "Layer", "Profile"],
     "model.memory": ["MemUsage"],

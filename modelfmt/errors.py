@@ -1,4 +1,8 @@
-"""What can go wrong, in words that name the file and the cause."""
+"""The errors and warnings of modelfmt, and the one place where they are put into words.
+
+Code that finds a fault raises only its reason. On the way up, `in_file`, `in_part` and
+`at_json_path` record where it was found. The message is built from those when it is asked for.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,72 @@ from itertools import islice
 
 
 class ModelError(Exception):
-    """A model, or a file that describes one, cannot be used."""
+    """A model, or a file that describes one, cannot be used.
 
-    file: str | None = None
+    Attributes:
+        file: The path or URL of the file, without credentials, or None if no file is involved.
+        cause: The message without the file's name.
+    """
+
+    _verb = ""
+
+    def __init__(self, *reason: object, file: str | None = None, part: str | None = None) -> None:
+        super().__init__(*reason)
+        self.file = file
+        self.part = part  # of the file, such as "the header" or "weight 'w'"
 
     def __str__(self) -> str:
         return f"{self.file}: {self.cause}" if self.file else self.cause
 
     @property
     def cause(self) -> str:
-        return str(self.args[0]) if self.args else ""
+        """The message without the file's name."""
+        reason = str(self.args[0]) if self.args else ""
+        return f"{self.part}{self._verb}: {reason}" if self.part else reason
 
 
 class DamagedFileError(ModelError):
-    """A file is not what was written: cut, altered, or something else saved in its place."""
+    """A file is not what was written: it was cut or altered, or something else was saved as it."""
+
+    _verb = " is damaged"
+
+
+class TruncatedFileError(DamagedFileError):
+    """A file ends early. With `at_least`, its full length is unknown, or an offset is wrong."""
+
+    def __init__(
+        self, found: int, expected: int, at_least: bool = False, **context: str | None
+    ) -> None:
+        super().__init__(found, expected, at_least, **context)
+
+    @property
+    def cause(self) -> str:
+        found, expected, at_least = self.args
+        if at_least:
+            state = f"truncated or damaged: found {found} bytes, expected at least {expected}"
+        else:
+            state = f"truncated: found {found} bytes, expected {expected}"
+        subject = f"{self.part} is " if self.part else ""
+        return f"{subject}{state}; download or copy it again"
 
 
 class UnsupportedFileError(ModelError):
-    """A file may well be sound, but this release cannot do what was asked with it."""
+    """A file may be intact, but this release cannot do what was asked with it."""
+
+    _verb = " cannot be read"
+
+
+class UnknownFormatError(UnsupportedFileError):
+    """A file is not a model that we can read. A spec may still describe it."""
 
 
 class SpecError(ModelError, ValueError):
-    """A description breaks a rule. `path` says where, as a JSON path."""
+    """A description or a buffer breaks a rule.
+
+    Attributes:
+        path: The JSON path of the value, such as `input[0].shape`. It may be empty.
+        problem: What is wrong with the value.
+    """
 
     def __init__(self, path: str, problem: str) -> None:
         super().__init__(path, problem)
@@ -39,6 +87,7 @@ class SpecError(ModelError, ValueError):
 
     @property
     def cause(self) -> str:
+        """The path and the problem."""
         return f"{self.path}: {self.problem}" if self.path else self.problem
 
 
@@ -56,42 +105,76 @@ class UnknownNameError(UsageError, KeyError):
     __str__ = ValueError.__str__  # KeyError would quote the message
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> UnknownNameError:
+@contextmanager
+def in_file(file: str | None) -> Iterator[None]:
+    """Record that errors from within are about `file`, unless they already name a file."""
+    try:
+        yield
+    except ModelError as error:
+        error.file = error.file or file
+        raise
+
+
+@contextmanager
+def in_part(part: str) -> Iterator[None]:
+    """Record that errors from within are about this part of a file, unless they name a smaller one.
+
+    A file that describes something impossible is damaged, so a `SpecError` becomes that.
+    """
+    try:
+        yield
+    except SpecError as error:
+        raise DamagedFileError(error.cause, file=error.file, part=part) from error
+    except ModelError as error:
+        error.part = error.part or part
+        raise
+
+
+@contextmanager
+def at_json_path(path: str) -> Iterator[None]:
+    """Put `path` before the JSON path of a `SpecError` from within."""
+    try:
+        yield
+    except SpecError as error:
+        dot = "." if path and error.path[:1] not in ("", "[") else ""
+        error.path = f"{path}{dot}{error.path}"
+        error.args = (error.path, error.problem)
+        raise
+
+
+def json_step(key: str) -> str:
+    """Return a key as a step of a JSON path: `name`, or `['odd name']`."""
+    return key if key.isidentifier() else f"[{key!r}]"
+
+
+def unknown_name(noun: str, name: object, known: Iterable[str]) -> UnknownNameError:
+    """Return the error for a name that is not among the `known` names of some `noun`."""
     names = list(islice(known, 9))
-    listed = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
-    return UnknownNameError(f"no {kind} is named {name!r}; there is {listed or 'none'}")
-
-
-def truncated(found: int, expected: int, *, at_least: bool = False) -> DamagedFileError:
-    """The error for a file that ends early; `at_least` where its full length is not stated."""
-    if at_least:
-        cause = f"truncated or damaged: found {found} bytes, expected at least {expected}"
-    else:
-        cause = f"truncated: found {found} bytes, expected {expected}"
-    return DamagedFileError(f"{cause}; download or copy it again")
+    listing = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+    return UnknownNameError(f"no {noun} is named {name!r}; there is {listing or 'none'}")
 
 
 def missing_extra(extra: str, purpose: str) -> UnsupportedFileError:
+    """Return the error for work that needs one of the package's optional dependencies."""
     return UnsupportedFileError(
         f"{purpose} needs the '{extra}' extra; in modelfmt's checkout, run: "
         f"pip install '.[{extra}]'"
     )
 
 
-def explain(error: BaseException) -> str:
+def describe_error(error: BaseException, *, known_file: str | None = None) -> str:
+    """Return an error's message for a user. It leaves out `known_file`, which they were told."""
+    if isinstance(error, ModelError) and error.file == known_file:
+        return error.cause
     if isinstance(error, OSError) and error.strerror:
-        name = "''" if error.filename == "" else error.filename  # as from an unset variable
-        return error.strerror if name is None else f"{name}: {error.strerror}"
+        if error.filename in (None, known_file):
+            return error.strerror
+        return f"{error.filename or repr('')}: {error.strerror}"  # an unset variable gives ''
     return "not enough memory" if isinstance(error, MemoryError) else str(error)
 
 
-def cause_in(file: str, error: BaseException) -> str:
-    """For a result that names `file` itself. An error about another file still names that."""
-    return explain(error).removeprefix(f"{file}: ")
-
-
-def nearest(word: str, choices: Iterable[str], *, cutoff: float = 0.6) -> str | None:
-    """The choice that `word` most likely misspells."""
+def closest_match(word: str, choices: Iterable[str], *, cutoff: float = 0.6) -> str | None:
+    """Return the choice that `word` most likely misspells, if any is similar enough."""
     import difflib
 
     by_folded = {choice.casefold(): choice for choice in choices}
@@ -101,50 +184,3 @@ def nearest(word: str, choices: Iterable[str], *, cutoff: float = 0.6) -> str | 
 
 def warn(message: str) -> None:
     warnings.warn(message, ModelWarning, stacklevel=3)
-
-
-@contextmanager
-def naming(file: str | None) -> Iterator[None]:
-    """Make errors from within name `file`, unless they already name one."""
-    try:
-        yield
-    except ModelError as error:
-        error.file = error.file or file
-        raise
-
-
-@contextmanager
-def about(subject: str) -> Iterator[None]:
-    """Make errors from within say which part of a file they are about."""
-    try:
-        yield
-    except DamagedFileError as error:
-        raise DamagedFileError(f"{subject} is damaged: {error.cause}") from None
-    except (UnsupportedFileError, SpecError) as error:
-        raise UnsupportedFileError(f"{subject} cannot be read: {error.cause}") from None
-
-
-@contextmanager
-def breaches_as_damage() -> Iterator[None]:
-    """Our writer breaks no rule of a description, so a container that does is damaged."""
-    try:
-        yield
-    except SpecError as error:
-        raise DamagedFileError(f"the metadata is damaged: {error.cause}") from None
-
-
-@contextmanager
-def under(path: str) -> Iterator[None]:
-    """Put `path` before the JSON path of a `SpecError` from within."""
-    try:
-        yield
-    except SpecError as error:
-        joint = "." if path and error.path[:1] not in ("", "[") else ""
-        error.path = f"{path}{joint}{error.path}"
-        error.args = (error.path, error.problem)
-        raise
-
-
-def member(key: str) -> str:
-    """A key as a step of a JSON path."""
-    return key if key.isidentifier() else f"[{key!r}]"

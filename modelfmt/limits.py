@@ -12,6 +12,7 @@ MAX_METADATA_BYTES = 1 << 30
 MAX_CHUNK_BYTES = 1 << 24
 MAX_FILE_NAME_BYTES = 1024
 MAX_TEXT_BYTES = 1 << 28  # a report, spec, policy, config or log
+MAX_INFLATED_BYTES = 1 << 31  # a compressed member of a ZIP, which is held in memory
 MAX_LITERAL_CHARS = 1 << 20  # a longer Python literal is kept as text, and not parsed
 MAX_INLINE_SCALES = 1 << 16  # beyond it a reader names the weight that holds them
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from modelfmt.errors import UsageError
-from modelfmt.terminal.running import Parser
+from modelfmt.terminal import Parser
 from modelfmt.version import VERSION
-from modelfmt.wire.source import STDIN, STDOUT, descriptor_of
+from modelfmt.wire.locations import STDIN, STDOUT, descriptor_of
 
 PROGRAM = "readmodel"
 DEFAULT_MODEL = "model.bin"

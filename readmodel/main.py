@@ -6,14 +6,21 @@ import json
 import sys
 from collections.abc import Sequence
 
-from modelfmt.errors import UnknownNameError, UsageError, explain
+from modelfmt.errors import UnknownNameError, UsageError, describe_error
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.reporting import ALL, build_report
 from modelfmt.loading.store import Store
 from modelfmt.report.render import Json
-from modelfmt.terminal.output import format_json, print_json
-from modelfmt.terminal.running import BAD_FILE, FILE_ERRORS, OK, complain, run_command
-from modelfmt.wire.source import STDOUT, display_name
+from modelfmt.terminal import (
+    BAD_FILE,
+    FILE_ERRORS,
+    OK,
+    complain,
+    format_json,
+    print_json,
+    run_command,
+)
+from modelfmt.wire.locations import STDOUT, display_name
 from readmodel import saving
 from readmodel.arguments import PROGRAM, Request, parse
 
@@ -66,7 +73,7 @@ def _inspect_several(request: Request, targets: dict[str, str], prints: bool) ->
         except BrokenPipeError:
             raise
         except (*FILE_ERRORS, UnknownNameError) as error:
-            code, failure = BAD_FILE, name | {"error": explain(error)}
+            code, failure = BAD_FILE, name | {"error": describe_error(error)}
             saved.append(failure)
             complain(PROGRAM, failure["error"])
             if prints and not request.pretty:

@@ -11,7 +11,9 @@ from modelfmt.errors import UsageError
 from modelfmt.vendors import registry
 from modelfmt.wire import text
 from modelfmt.wire.atomic import atomic_write, stream_at
-from modelfmt.wire.source import STDIN, STDOUT, FileSource, display_name, first_among, open_stream
+from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.locations import STDIN, STDOUT, display_name, first_among, open_stream
+from modelfmt.wire.source import FileSource
 
 _SAMPLE_BYTES = 4096
 
@@ -54,4 +56,4 @@ def _may_be_a_model(path: str) -> bool:
     with closing(FileSource(path)) as source:
         sample = text.peek(source.head(_SAMPLE_BYTES))[:-1]  # the last may be cut
         is_binary = "\N{REPLACEMENT CHARACTER}" in sample or any(c < "\t" for c in sample)
-        return is_binary or (source.size > 0 and registry.by_structure(source) is not None)
+        return is_binary or (source.size > 0 and registry.detect(Bundle(source)) is not None)

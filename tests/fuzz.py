@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 
 import atheris
@@ -18,7 +19,6 @@ from tests.support import FIXTURES, ROOT
 
 with atheris.instrument_imports(include=["modelfmt"], enable_loader_override=False):
     import modelfmt
-    from modelfmt.vendors.registry import FORMATS
 
     for package in ("vendors", "container", "loading", "report", "gates", "buffers"):
         folder = import_module(f"modelfmt.{package}").__path__
@@ -26,9 +26,10 @@ with atheris.instrument_imports(include=["modelfmt"], enable_loader_override=Fal
             import_module(module.name)
 
 from tests.container.samples import with_metadata
-from tests.vendors.test_mutation import samples, use_fully
+from tests.vendors.test_mutation import READ_FORMATS, samples, try_sample
 
-TARGETS = ("container", "report", *(format_.name for format_ in FORMATS))
+TARGETS = ("container", "report", *(format_.name for format_ in READ_FORMATS))
+SEPARATOR = b"\n--next file--\n"
 LIMITS = ("-timeout=10", "-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-max_len=65536")
 
 
@@ -39,12 +40,22 @@ def seeds(target):
         return {path.name: path.read_bytes() for path in FIXTURES.glob("[!v]*/*.json")} | {
             "birds": (FIXTURES / "birds.json").read_bytes()
         }
-    return samples(target)
+    return {name: joined(name, files) for name, files in samples(target).items()}
+
+
+def joined(name, files):
+    """The fuzzer mutates one string, so a sample of several files is its name and their bytes."""
+    return SEPARATOR.join([name.encode(), *files.values()] if len(files) > 1 else files.values())
+
+
+def use_sample(data, known_samples):
+    name, *contents = data.split(SEPARATOR)
+    names = known_samples.get(name.decode("latin-1")) if contents else None
+    try_sample(dict(zip(names, contents, strict=False)) if names else {"model": data})
 
 
 def use_vendor_file(data):
-    with suppress(modelfmt.ModelError):
-        use_fully(data)
+    try_sample({"model": data})
 
 
 def use_container(data):
@@ -69,7 +80,8 @@ def fuzz(target, seconds):
     for name, data in seeds(target).items():
         (folder / "corpus" / name).write_bytes(data)
     options = [f"-max_total_time={seconds}", f"-artifact_prefix={folder}/", *LIMITS]
-    use = use_container if target == "container" else use_vendor_file
+    use = {"container": use_container, "report": use_vendor_file}.get(target)
+    use = use or partial(use_sample, known_samples=samples(target))
     atheris.Setup([sys.argv[0], str(folder / "corpus"), *options], use)
     atheris.Fuzz()
 

@@ -38,7 +38,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str | None:
 def integer_range(name: str) -> tuple[int, int]:
     """The least and the greatest value of an integer type, or of BOOL."""
     count = 2 if name == "BOOL" else 1 << dtypes.BITS[name]
-    return (-count // 2, count // 2 - 1) if name.startswith("INT") else (0, count - 1)
+    return (-count // 2, count // 2 - 1) if dtypes.kind(name) == "int" else (0, count - 1)
 
 
 def widened(array: Array) -> Array:

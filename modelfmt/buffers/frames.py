@@ -11,9 +11,8 @@ from modelfmt.buffers.checks import check_shape, refusal
 from modelfmt.buffers.elements import Array
 from modelfmt.buffers.photos import cropped, fitted
 from modelfmt.errors import warn
-from modelfmt.model.geometry import INTERLEAVED_AXIS
 from modelfmt.model.preprocess import CHANNELS, RESIZES, Preprocess
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import INTERLEAVED_AXIS, Tensor
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -32,8 +32,8 @@ def to_device(tensor: Tensor, array: ArrayLike) -> memoryview:
     placement = place(tensor, values.shape)
     try:
         return _laid_out(values, placement).data
-    except MemoryError:
-        raise refusal(tensor, f"no memory for a buffer of {placement.allocated} bytes") from None
+    except MemoryError as error:
+        raise refusal(tensor, f"no memory for a buffer of {placement.allocated} bytes") from error
 
 
 def from_device(

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 import numpy as np
 
 from modelfmt.buffers.elements import Array
-from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, missing_extra, naming
+from modelfmt.errors import (
+    DamagedFileError,
+    SpecError,
+    UnsupportedFileError,
+    in_file,
+    missing_extra,
+)
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 
 if TYPE_CHECKING:
@@ -26,8 +32,8 @@ _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, st
 def require_pillow() -> None:
     try:
         import PIL.Image  # noqa: F401
-    except ImportError:
-        raise missing_extra("image", "preparing a photo") from None
+    except ImportError as error:
+        raise missing_extra("image", "preparing a photo") from error
 
 
 def load_photos(image: Photo | Sequence[Photo]) -> list[Image]:
@@ -44,11 +50,11 @@ def _load(photo: object) -> Image:
     if isinstance(photo, np.ndarray):
         return _from_array(photo)
     if isinstance(photo, Image):
-        with naming(os.fsdecode(getattr(photo, "filename", "")) or None):
+        with in_file(os.fsdecode(getattr(photo, "filename", "")) or None):
             return _decoded(photo)
     if isinstance(photo, str | os.PathLike):
         # Opened here, so that a missing file stays an OSError and is not taken for damage.
-        with open(photo, "rb") as file, naming(os.fsdecode(photo)):
+        with open(photo, "rb") as file, in_file(os.fsdecode(photo)):
             return _decoded(file)
     raise TypeError(f"expected a path, a PIL image or an array, found {type(photo).__name__}")
 
@@ -65,12 +71,12 @@ def _decoded(photo: Image | BinaryIO) -> Image:
             return upright
         else:
             return upright.convert("RGBA" if upright.has_transparency_data else "RGB")
-    except UnidentifiedImageError:
-        raise UnsupportedFileError("not a photo in a format that Pillow reads") from None
+    except UnidentifiedImageError as error:
+        raise UnsupportedFileError("not a photo in a format that Pillow reads") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning, MemoryError) as error:
-        raise UnsupportedFileError(f"the photo is too large; reduce it first. {error}") from None
+        raise UnsupportedFileError(f"the photo is too large; reduce it first. {error}") from error
     except _DAMAGE as error:
-        raise DamagedFileError(f"the photo is damaged: {error}") from None
+        raise DamagedFileError(f"the photo is damaged: {error}") from error
     # Pillow holds some formats' 16-bit samples in 32 bits, and would clip them all at 255.
     if upright.mode == "I" and samples.size and 0 <= samples.min() <= samples.max() <= 0xFFFF:
         samples = samples.astype(np.uint16)

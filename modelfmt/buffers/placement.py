@@ -11,9 +11,19 @@ from typing import Any, NamedTuple
 
 from modelfmt.buffers.checks import check_shape, refusal
 from modelfmt.errors import SpecError
-from modelfmt.model import dtypes, geometry
-from modelfmt.model.geometry import Axis
-from modelfmt.model.tensor import Tensor
+from modelfmt.model import dtypes
+from modelfmt.model.tensor import (
+    INTERLEAVED_AXIS,
+    STRIDED_FORMATS,
+    Axis,
+    Tensor,
+    axes_at,
+    check_axes,
+    interleaving,
+    native_bytes,
+    omits_row_padding,
+    sizes_at,
+)
 
 REPACK = "take the program out with `modelfmt extract`, and pack it again"
 _FIELDS = (
@@ -58,20 +68,20 @@ def place(tensor: Tensor, shape: tuple[int, ...]) -> Placement:
 def _place(fields: tuple[Any, ...], shape: tuple[int, ...]) -> Placement:
     tensor = Tensor(**dict(zip(_FIELDS, fields, strict=True)))
     check_shape(tensor, shape)
-    if geometry.omits_row_padding(tensor):
+    if omits_row_padding(tensor):
         problem = "its stride leaves out the padding of its rows, as release 1.0 did for RKNN"
         raise refusal(tensor, f"{problem}; {REPACK}")
-    loops = geometry.axes_at(tensor, shape)
+    loops = axes_at(tensor, shape)
     if loops is None:
         raise unknown_layout(tensor)
     try:
-        geometry.check_axes(tensor, loops)
+        check_axes(tensor, loops)
     except SpecError as error:
-        raise refusal(tensor, f"shape {list(shape)} is too large; {error.problem}") from None
-    span, allocated = geometry.sizes_at(tensor, shape, loops)
+        raise refusal(tensor, f"shape {list(shape)} is too large; {error.problem}") from error
+    span, allocated = sizes_at(tensor, shape, loops)
     if span > allocated:
         raise refusal(tensor, f"shape {list(shape)} needs {span} bytes; {allocated} are allocated")
-    if native := geometry.native_bytes(tensor):
+    if native := native_bytes(tensor):
         allocated = span
     width = dtypes.BITS[tensor.dtype or ""]
     if max(allocated * 8, math.prod(filter(None, shape)) * width) > sys.maxsize:
@@ -94,9 +104,9 @@ def _place(fields: tuple[Any, ...], shape: tuple[int, ...]) -> Placement:
 def unknown_layout(tensor: Tensor) -> SpecError:
     if tensor.stride is None and tensor.block_layout is None:
         cause = "it has neither a stride nor a block_layout"
-    elif tensor.format in geometry.INTERLEAVED_AXIS:
+    elif tensor.format in INTERLEAVED_AXIS:
         cause = f"{tensor.format} needs a dimension to interleave, and a block_layout"
-    elif tensor.format in geometry.STRIDED_FORMATS:
+    elif tensor.format in STRIDED_FORMATS:
         cause = f"no stride follows from runtime_format {tensor.runtime_format!r}"
     else:
         cause = f"this release does not know format {tensor.format!r}"
@@ -113,7 +123,7 @@ class _Block(NamedTuple):
 
 def _blocks(tensor: Tensor, shape: tuple[int, ...], loops: list[Axis]) -> list[_Block]:
     """One block, unless an interleaved dimension ends in a short one, which a buffer may cut."""
-    interleaved = geometry.interleaving(tensor)
+    interleaved = interleaving(tensor)
     if interleaved is None:
         return [_Block((), 0, loops)]
     axis, size = interleaved

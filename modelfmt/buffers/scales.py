@@ -93,4 +93,4 @@ def _check_count(tensor: Tensor, quant: Quant, shape: tuple[int, ...]) -> None:
     try:
         check_against_shape(quant, shape)
     except SpecError as error:
-        raise refusal(tensor, error.cause) from None
+        raise refusal(tensor, error.cause) from error

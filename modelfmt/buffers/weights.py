@@ -9,8 +9,7 @@ import numpy as np
 from modelfmt.buffers.elements import Array, dtype_name, numpy_dtype, pack_bits, unpack_bits
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError
 from modelfmt.model import dtypes
-from modelfmt.model.geometry import STRIDED_FORMATS
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import STRIDED_FORMATS, Tensor
 
 
 def as_array(kind: Tensor, data: memoryview) -> Array:
@@ -45,5 +44,5 @@ def _dense(kind: Tensor, data: memoryview) -> Array:
         data = np.ascontiguousarray(unpack_bits(np.frombuffer(data, np.uint8), width, count)).data
     try:
         return np.frombuffer(data, dtype).reshape(shape)
-    except ValueError:  # no elements, but dimensions whose product overflows
-        raise UnsupportedFileError(f"numpy has no array of shape {list(shape)}") from None
+    except ValueError as error:  # no elements, but dimensions whose product overflows
+        raise UnsupportedFileError(f"numpy has no array of shape {list(shape)}") from error

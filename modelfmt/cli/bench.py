@@ -12,10 +12,16 @@ from modelfmt.runtime.benching.results import Benchmark, Result
 from modelfmt.runtime.benching.samples import parse_shape
 from modelfmt.runtime.engines.session import DEFAULT_BACKEND
 from modelfmt.runtime.timing import LOOPS, WARMUP
-from modelfmt.terminal.output import print_json, print_line, print_table
-from modelfmt.terminal.progress import progress_bar
-from modelfmt.terminal.running import BAD_FILE, OK, complain
-from modelfmt.words import counted
+from modelfmt.terminal import (
+    BAD_FILE,
+    OK,
+    complain,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+)
+from modelfmt.wording import pluralize
 
 _SWITCH = {"on": True, "off": False}
 _VERDICTS = {True: "exceeds the noise", False: "within the noise", None: "too few loops to judge"}
@@ -86,8 +92,8 @@ def _print_benchmark(found: Benchmark, plan: Plan) -> None:
         headers += ["speed-up", ""]
         rows = [[*row, *_verdict(found, r)] for row, r in zip(rows, found.results, strict=True)]
     print_table(headers, rows, right=range(2, 9))
-    threads = counted(plan.threads or 1, "thread")
-    print_line(f"{counted(plan.loops, 'loop')} after {plan.warmup} to warm up, on {threads}")
+    threads = pluralize(plan.threads or 1, "thread")
+    print_line(f"{pluralize(plan.loops, 'loop')} after {plan.warmup} to warm up, on {threads}")
     for note in found.notes:
         print_line(note)
     for entry in found.skipped:
@@ -98,7 +104,7 @@ def _print_benchmark(found: Benchmark, plan: Plan) -> None:
             print_line()
             _print_layers(result)
     if plan.into is not None:
-        print_line(f"{plan.into}: stored {counted(len(found.results), 'profile')}")
+        print_line(f"{plan.into}: stored {pluralize(len(found.results), 'profile')}")
 
 
 def _row(result: Result) -> list[object]:

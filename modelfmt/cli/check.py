@@ -8,11 +8,17 @@ from modelfmt.cli import options
 from modelfmt.cli.verify import each_warning_once
 from modelfmt.errors import warn
 from modelfmt.gates.check import FileCheck, check
-from modelfmt.terminal.output import print_json, print_line
-from modelfmt.terminal.progress import progress_bar
-from modelfmt.terminal.running import BAD_FILE, GATE_SAID_NO, OK, complain
-from modelfmt.terminal.wrapping import print_wrapped
-from modelfmt.words import counted
+from modelfmt.terminal import (
+    BAD_FILE,
+    GATE_SAID_NO,
+    OK,
+    complain,
+    print_json,
+    print_line,
+    print_wrapped,
+    progress_bar,
+)
+from modelfmt.wording import pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -58,7 +64,7 @@ def _print_file(file: FileCheck) -> None:
         summary = "only its structure was checked" if is_bare else file.summary
         print_line(f"{file.file}: ok; {summary}")
     elif file.failures:
-        print_line(f"{file.file}: {counted(len(file.failures), 'failure')}")
+        print_line(f"{file.file}: {pluralize(len(file.failures), 'failure')}")
         width = max(len(failure.rule) for failure in file.failures)
         for model, rule, message in file.failures:
             print_wrapped(

@@ -12,12 +12,8 @@ from typing import Any
 from modelfmt.cli import options
 from modelfmt.gates.changes import Change, identical
 from modelfmt.gates.diff import Diff, diff
-from modelfmt.terminal.output import print_json, print_line
-from modelfmt.terminal.progress import progress_bar
-from modelfmt.terminal.running import GATE_SAID_NO, OK
-from modelfmt.terminal.wrapping import print_wrapped
-from modelfmt.units import format_size
-from modelfmt.words import counted, listed, shortened
+from modelfmt.terminal import GATE_SAID_NO, OK, print_json, print_line, print_wrapped, progress_bar
+from modelfmt.wording import format_size, join_names, pluralize, shorten
 
 _UNCOMPARED = {
     "only_old": "known in OLD only",
@@ -65,7 +61,7 @@ def _print(result: Diff) -> None:
                 print_line(f"  {what}")
             print_wrapped(f"  {'' if is_too_long else what:{width}}  ", how)
     if result.changes:
-        print_line(f"{counted(len(result.changes), 'change')}, {len(result.breaking)} breaking.")
+        print_line(f"{pluralize(len(result.changes), 'change')}, {len(result.breaking)} breaking.")
     else:
         print_line("No change in what could be compared." if result.not_compared else "No change.")
 
@@ -83,7 +79,7 @@ def _rows(changes: Sequence[Change]) -> Iterator[tuple[str, str]]:
                 what = " ".join(filter(None, (section, change.name, change.key)))
                 yield indent + what, _how(change)
             if rest := Counter(_UNCOMPARED.get(c.kind, c.kind) for c in found[shown:]):
-                counts = listed([f"{count:,} {kind}" for kind, count in rest.items()])
+                counts = join_names([f"{count:,} {kind}" for kind, count in rest.items()])
                 yield indent + section, f"also {counts}; see --json"
 
 
@@ -130,14 +126,14 @@ def _contrast(old: Any, new: Any) -> str:
     parting = next((i for i, (a, b) in enumerate(zip_longest(before, after)) if a != b), 0)
     if (start := parting - _VALUE_CHARS // 2) > 0:
         before, after = f"...{before[start:]}", f"...{after[start:]}"
-    return " -> ".join(shortened(text, _VALUE_CHARS) for text in (before, after))
+    return " -> ".join(shorten(text, _VALUE_CHARS) for text in (before, after))
 
 
 def _brief(value: Any) -> str:
     if isinstance(value, float):
         return repr(float(f"{value:.6g}"))
     if not isinstance(value, list):
-        return shortened(_text(value), _VALUE_CHARS)
+        return shorten(_text(value), _VALUE_CHARS)
     if len(value) > _LIST_ITEMS:
         return f"{len(value)} values"
     return f"[{','.join(map(_brief, value))}]"

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from modelfmt.cli import options
 from modelfmt.errors import UsageError
 from modelfmt.packing.editing import edit
-from modelfmt.terminal.running import OK
+from modelfmt.terminal import OK
 
 
 def configure(parser: ArgumentParser) -> None:

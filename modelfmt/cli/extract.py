@@ -6,9 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options
 from modelfmt.packing.extract import METADATA_NAME, extract
-from modelfmt.terminal.output import print_json, print_line
-from modelfmt.terminal.progress import progress_bar
-from modelfmt.terminal.running import OK
+from modelfmt.terminal import OK, print_json, print_line, progress_bar
 
 
 def configure(parser: ArgumentParser) -> None:

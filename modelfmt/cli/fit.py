@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from modelfmt.cli import options
 from modelfmt.gates.counting import Footprint
 from modelfmt.gates.fit import Fit, fit
-from modelfmt.terminal.output import print_json, print_line, print_table
-from modelfmt.terminal.progress import progress_bar
-from modelfmt.terminal.running import GATE_SAID_NO, OK
-from modelfmt.terminal.wrapping import print_wrapped
-from modelfmt.units import format_size
-from modelfmt.words import listed
+from modelfmt.terminal import (
+    GATE_SAID_NO,
+    OK,
+    print_json,
+    print_line,
+    print_table,
+    print_wrapped,
+    progress_bar,
+)
+from modelfmt.wording import format_size, join_names
 
 _VERDICTS = {True: "fits in", False: "does not fit in", None: "is not known to fit in"}
 
@@ -81,7 +85,7 @@ def _placements(result: Fit) -> Iterator[str]:
     for device in result.devices:
         place = "unknown" if device.device is None else f"device {device.device}"
         names = [f"{file} {name!r}" if len(files) > 1 else name for file, name in device.models]
-        yield f"{place}: {listed(names)}"
+        yield f"{place}: {join_names(names)}"
 
 
 def _rows(result: Fit) -> Iterator[list[object]]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from modelfmt.terminal.running import Parser, run_command
+from modelfmt.terminal import Parser, run_command
 from modelfmt.version import VERSION
 
 PROGRAM = "modelfmt"

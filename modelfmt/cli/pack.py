@@ -12,12 +12,9 @@ from modelfmt.cli import options
 from modelfmt.errors import UsageError
 from modelfmt.packing.pack import pack
 from modelfmt.packing.parts import Part
-from modelfmt.terminal.output import print_json, print_line
-from modelfmt.terminal.progress import progress_bar
-from modelfmt.terminal.running import OK, Parser
-from modelfmt.units import format_size
-from modelfmt.wire.source import is_url
-from modelfmt.words import counted
+from modelfmt.terminal import OK, Parser, print_json, print_line, progress_bar
+from modelfmt.wire.locations import is_url
+from modelfmt.wording import format_size, pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -59,7 +56,7 @@ def run(args: Namespace) -> int:
     if args.json:
         print_json(packed.to_json())
     else:
-        counts = f"{counted(len(packed.models), 'model')}, {counted(len(packed.files), 'file')}"
+        counts = f"{pluralize(len(packed.models), 'model')}, {pluralize(len(packed.files), 'file')}"
         print_line(f"{packed.file}: {counts}, {format_size(packed.size)}")
     return OK
 
@@ -72,7 +69,7 @@ def _parts(args: Namespace) -> list[Part]:
     owners = [0] * len(args.spec) if len(parts) == 1 else _files_before_specs(args.words)
     for owner, spec in zip(owners, args.spec, strict=True):
         if owner < 0 or parts[owner].spec is not None:
-            raise UsageError(f"--spec {spec} has no FILE of its own before it")
+            raise UsageError("a --spec has no FILE of its own before it")
         parts[owner] = replace(parts[owner], spec=spec)
     return parts
 

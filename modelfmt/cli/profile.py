@@ -14,10 +14,8 @@ from modelfmt.runtime.profiles import Log, tool_titles
 from modelfmt.runtime.profiles.comparison import Comparison, compare
 from modelfmt.runtime.profiles.runs import Additions, pick_runs, read_log, store_log
 from modelfmt.runtime.profiles.times import format_fact, format_us
-from modelfmt.terminal.output import print_json, print_line, print_table
-from modelfmt.terminal.running import OK
-from modelfmt.units import format_size
-from modelfmt.words import counted, listed
+from modelfmt.terminal import OK, print_json, print_line, print_table
+from modelfmt.wording import format_size, join_names, pluralize
 
 _MAX_COMPARED_LAYERS = 10
 
@@ -74,9 +72,9 @@ def _compare(args: Namespace) -> None:
 
 
 def _describe_additions(additions: Additions) -> str:
-    changes = [f"stored {counted(additions.runs, 'run')}"] if additions.runs else []
+    changes = [f"stored {pluralize(additions.runs, 'run')}"] if additions.runs else []
     if additions.memory_parts:
-        changes.append(f"filled {listed(additions.memory_parts)} in mem_usage")
+        changes.append(f"filled {join_names(additions.memory_parts)} in mem_usage")
     return "; ".join(changes) or "the log adds nothing to what it holds"
 
 

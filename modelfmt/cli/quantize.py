@@ -6,11 +6,16 @@ from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options
 from modelfmt.runtime.quantizing.quantization import Quantization, quantize
-from modelfmt.terminal.output import print_json, print_line, print_table
-from modelfmt.terminal.progress import progress_bar
-from modelfmt.terminal.running import GATE_SAID_NO, OK, complain
-from modelfmt.units import format_size
-from modelfmt.words import counted, listed
+from modelfmt.terminal import (
+    GATE_SAID_NO,
+    OK,
+    complain,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+)
+from modelfmt.wording import format_size, join_names, pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -44,14 +49,14 @@ def run(args: Namespace) -> int:
         _print_quantization(result)
     if not result.failures:
         return OK
-    outputs = listed([repr(name) for name in result.failures])
+    outputs = join_names([repr(name) for name in result.failures])
     verdict = f"the cosine of {outputs} does not reach {result.min_cosine}"
     complain("modelfmt", f"{verdict}, so {result.destination} is not written")
     return GATE_SAID_NO
 
 
 def _print_quantization(result: Quantization) -> None:
-    photos = counted(result.sample_count, "photo")
+    photos = pluralize(result.sample_count, "photo")
     print_line(f"calibrated by {result.engine} with {result.method} on {photos}")
     ratio = result.size_before / result.size_after
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
@@ -59,7 +64,7 @@ def _print_quantization(result: Quantization) -> None:
         f"size: {format_size(result.size_before)} -> {format_size(result.size_after)}, {change}"
     )
     rows = [(name, "unknown" if c is None else f"{c:.6f}") for name, c in result.cosine.items()]
-    heading = f"cosine on {counted(result.held_out_count, 'held-out photo')}"
+    heading = f"cosine on {pluralize(result.held_out_count, 'held-out photo')}"
     print_table(("output", heading), rows)
     if not result.failures:
         print_line(f"wrote {result.destination}")

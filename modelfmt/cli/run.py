@@ -8,8 +8,7 @@ from contextlib import closing
 from modelfmt.cli import options
 from modelfmt.runtime.running.inference import Inference, infer
 from modelfmt.runtime.running.outputs import Output
-from modelfmt.terminal.output import print_json, print_line, print_table
-from modelfmt.terminal.running import OK
+from modelfmt.terminal import OK, print_json, print_line, print_table
 
 _MAX_PRINTED_VALUES = 10
 

@@ -9,12 +9,19 @@ from contextlib import contextmanager
 from typing import Any
 
 from modelfmt.cli import options
-from modelfmt.errors import cause_in, warn
-from modelfmt.gates.verify import Verification, verify
-from modelfmt.terminal.output import print_json, print_line
-from modelfmt.terminal.progress import progress_bar
-from modelfmt.terminal.running import BAD_FILE, FILE_ERRORS, OK, complain
-from modelfmt.wire.source import display_name
+from modelfmt.errors import describe_error, warn
+from modelfmt.gates.verify import verify
+from modelfmt.loading.store import Verification
+from modelfmt.terminal import (
+    BAD_FILE,
+    FILE_ERRORS,
+    OK,
+    complain,
+    print_json,
+    print_line,
+    progress_bar,
+)
+from modelfmt.wire.locations import display_name
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -61,5 +68,5 @@ def _verify(file: str) -> Verification:
         with progress_bar(f"verify {name}") as progress:
             return verify(file, progress=progress)
     except FILE_ERRORS as error:
-        problem = cause_in(name, error)
+        problem = describe_error(error, known_file=name)
         return Verification(file=name, format=None, checked="nothing", problems=(problem,))

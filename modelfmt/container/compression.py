@@ -18,7 +18,7 @@ from modelfmt.container.segment_index import ZSTD_PLANES, ZSTD_ROTATED_PLANES, S
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_CHUNK_BYTES
 from modelfmt.model import dtypes
-from modelfmt.wire.source import Buffer
+from modelfmt.wire.locations import Buffer
 
 _LENGTH = struct.Struct("<I")
 _WIDTHS = (1, 2, 4, 8)
@@ -139,8 +139,8 @@ def allocate(size: int) -> memoryview:
     """Memory that is not touched, and so not paid for, until it is written."""
     try:
         return np.empty(size, np.uint8).data
-    except (MemoryError, ValueError):
-        raise UnsupportedFileError(f"its {size} bytes do not fit in memory") from None
+    except (MemoryError, ValueError) as error:
+        raise UnsupportedFileError(f"its {size} bytes do not fit in memory") from error
 
 
 def _join(planes: Sequence[Any], into: Any = None) -> Any:
@@ -158,14 +158,14 @@ def _check_frame(plane: Buffer, count: int) -> None:
     try:
         if len(plane) != count and zstandard.frame_content_size(plane) != count:
             raise DamagedFileError("a compressed chunk does not decode to its declared size")
-    except zstandard.ZstdError:
-        raise DamagedFileError("a compressed chunk is not a zstd frame") from None
+    except zstandard.ZstdError as error:
+        raise DamagedFileError("a compressed chunk is not a zstd frame") from error
 
 
 def _decode_plane(plane: Buffer, count: int) -> Any:
     try:
         if len(plane) != count:
             plane = _contexts.decompressor.decompress(plane, allow_extra_data=False)
-    except zstandard.ZstdError:
-        raise DamagedFileError("a compressed chunk does not decode to its declared size") from None
+    except zstandard.ZstdError as error:
+        raise DamagedFileError("a compressed chunk does not decode to its declared size") from error
     return np.frombuffer(plane, np.uint8)

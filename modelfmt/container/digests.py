@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from blake3 import blake3
 
 from modelfmt.container.workers import after_fork, core_count, on_worker
-from modelfmt.wire.source import Buffer
+from modelfmt.wire.locations import Buffer
 
 DIGEST_BYTES = 32
 _PARALLEL_FROM = 256 << 10

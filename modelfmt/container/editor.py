@@ -14,13 +14,12 @@ from typing import BinaryIO
 from modelfmt.container.digests import digest
 from modelfmt.container.header import ALIGNMENT, MAX_LENGTH, Header, encode_header
 from modelfmt.container.integrity import check_structure
-from modelfmt.container.metadata import ModelEntry, Superseded, encode_metadata
+from modelfmt.container.metadata import ModelRecord, Superseded, encode_metadata
 from modelfmt.container.reader import Container
-from modelfmt.errors import ModelError, truncated
+from modelfmt.errors import ModelError, TruncatedFileError
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
-from modelfmt.wire.atomic import blaming_disk
-from modelfmt.wire.locks import locked
+from modelfmt.wire.atomic import blaming_disk, locked
 from modelfmt.wire.source import FileSource
 
 Revision = tuple[Mapping[str, Model], Overview | None]
@@ -35,7 +34,7 @@ def revise(path: str | os.PathLike[str], change: Callable[[Container], Revision]
                 raise ModelError("it was replaced as it was being opened; try again")
             header, metadata = _revised(Container(source, source.head(MAX_LENGTH)), change)
         if (size := os.fstat(file.fileno()).st_size) < header.file_length:  # cut meanwhile
-            raise truncated(size, header.file_length)
+            raise TruncatedFileError(size, header.file_length)
         if size > header.file_length:
             file.truncate(header.file_length)
         if metadata is not None:
@@ -55,10 +54,11 @@ def _revised(
     if repr(before) == repr((dict(models), overview)):
         return header, None
     entries = [
-        ModelEntry(
+        ModelRecord(
             models.get(name) or old.model(name),
             old.files_by_model[name],
             old.weights(name).record(),
+            old.described_by_program(name),
         )
         for name in old.names
     ]
@@ -76,7 +76,12 @@ def _commit(file: BinaryIO, old: Header, metadata: memoryview) -> None:
         with suppress(OSError):
             file.truncate(old.file_length)
         raise
-    new = Header(offset + len(metadata), offset, len(metadata), digest(metadata), length=old.length)
+    new = old._replace(
+        file_length=offset + len(metadata),
+        metadata_offset=offset,
+        metadata_length=len(metadata),
+        metadata_digest=digest(metadata),
+    )
     _write_at(file, 0, encode_header(new))
 
 

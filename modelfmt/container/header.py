@@ -7,20 +7,20 @@ import struct
 from typing import NamedTuple
 from zlib import crc32
 
-from modelfmt.errors import DamagedFileError, UnsupportedFileError, truncated
+from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_METADATA_BYTES
 
 # As in PNG: a byte with the top bit, both line endings and DOS's end of file, so that a transfer
 # that treats the file as text changes it.
 MAGIC = b"\x89MFT\r\n\x1a\n"
-MAJOR, MINOR = 1, 0
+MAJOR, NEWEST_MINOR = 1, 1
 BLAKE3 = 1
 LENGTH = 128
 MAX_LENGTH = 512  # one sector, so that an edit replaces it in one write
 ALIGNMENT = 64
 
 TEXT_MODE = (
-    "damaged by a text-mode transfer, which changed its line endings or encoding; "
+    "a text-mode transfer changed its line endings or encoding; "
     "copy it again as binary (in Git, mark it 'binary' in .gitattributes)"
 )
 
@@ -34,7 +34,7 @@ class Header(NamedTuple):
     metadata_offset: int
     metadata_length: int
     metadata_digest: bytes
-    minor: int = MINOR
+    minor: int = 0
     length: int = LENGTH
 
 
@@ -64,25 +64,25 @@ def decode_header(head: bytes, file_size: int) -> Header:
     """The header in `head`, the first `MAX_LENGTH` bytes of a file of `file_size`."""
     if not MAGIC.startswith(head[: len(MAGIC)]):
         if re.match(_MAGIC_AS_TEXT, head):
-            raise DamagedFileError(TEXT_MODE)
-        raise DamagedFileError("the header is damaged: its magic is wrong")
+            raise DamagedFileError(TEXT_MODE, part="the file")
+        raise DamagedFileError("its magic is wrong", part="the header")
     if len(head) < LENGTH:
         stated = _FIELDS.unpack_from(head)[7] if len(head) >= _FIELDS.size else 0
-        raise truncated(len(head), max(stated, LENGTH), at_least=stated < LENGTH)
+        raise TruncatedFileError(len(head), max(stated, LENGTH), at_least=stated < LENGTH)
     _, major, minor, length, _, algorithm, features, *fields = _FIELDS.unpack_from(head)
     if not LENGTH <= length <= len(head) or head[_CHECKSUM] != _checksum(head[:length]):
-        raise DamagedFileError("the header is damaged: it does not match its checksum")
+        raise DamagedFileError("it does not match its checksum", part="the header")
     _require_support(major, minor, algorithm, features)
     header = Header._make([*fields, minor, length])
     if file_size < header.file_length:
-        raise truncated(file_size, header.file_length)
+        raise TruncatedFileError(file_size, header.file_length)
     if (
         header.metadata_offset < length
         or header.metadata_offset % ALIGNMENT
         or header.metadata_offset + header.metadata_length != header.file_length
         or header.metadata_length > MAX_METADATA_BYTES
     ):
-        raise DamagedFileError("the header is damaged: the metadata cannot lie where it says")
+        raise DamagedFileError("the metadata cannot lie where it says", part="the header")
     return header
 
 

@@ -7,28 +7,34 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, repeat
 
 from modelfmt.container.header import ALIGNMENT
-from modelfmt.container.metadata import FileEntry, Metadata
+from modelfmt.container.metadata import FileRecord, Metadata
 from modelfmt.container.reader import Container, checked
 from modelfmt.container.weight_index import NONE
-from modelfmt.errors import DamagedFileError, about, breaches_as_damage
-from modelfmt.model.geometry import fits_in
+from modelfmt.errors import DamagedFileError, in_part
+from modelfmt.model import dtypes
 from modelfmt.model.names import check_file_names
+from modelfmt.model.tensor import fits_in
 from modelfmt.wire.flatbuffer import checked_index
-from modelfmt.wire.source import BLOCK_BYTES, Buffer, Extent
-from modelfmt.words import listed
+from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import BLOCK_BYTES, Extent
+from modelfmt.wording import join_names
 
 
-def check_structure(container: Container) -> None:
-    """Raise unless the metadata is consistent and accounts for every byte of the file."""
+def check_structure(container: Container, *, with_block_types: bool = False) -> None:
+    """Raise unless the metadata is consistent and accounts for every byte of the file.
+
+    Release 1.0 did not know the sizes of block types such as Q4_K, and wrote such weights with any
+    shape. Those files must still extract, so that check is made only `with_block_types`.
+    """
     _check_layout(container)
     metadata = container.metadata
-    with breaches_as_damage():
+    with in_part("the metadata"):
         check_file_names(file.name for file in metadata.files)
     for file in metadata.files:
-        with about(f"file {file.name!r}"):
+        with in_part(f"file {file.name!r}"):
             container.check_file_size(file)
     _ = metadata.overview, [metadata.model(name) for name in metadata.names]  # each may raise
-    _check_weights(metadata)
+    _check_weights(metadata, with_block_types)
 
 
 def find_damage(container: Container, advance: Callable[[int], None]) -> Iterator[str]:
@@ -75,7 +81,7 @@ def bytes_to_check(container: Container) -> int:
     return loose + files + sum(old.size for old in metadata.superseded)
 
 
-def _distinct_files(metadata: Metadata) -> dict[tuple[bytes, Sequence[int]], FileEntry]:
+def _distinct_files(metadata: Metadata) -> dict[tuple[bytes, Sequence[int]], FileRecord]:
     """One file for each content: what is stored once is read once, however many names it has."""
     return {(file.digest, file.segments): file for file in metadata.files}
 
@@ -95,10 +101,10 @@ def _check_layout(container: Container) -> None:
     for index, (offset, size) in enumerate(extents):
         if offset < end:
             raise DamagedFileError(
-                f"the metadata is damaged: the segments overlap or are out of order, at {offset}"
+                f"the segments overlap or are out of order, at {offset}", part="the metadata"
             )
         if offset % ALIGNMENT or offset > header.metadata_offset:
-            raise DamagedFileError(f"the metadata is damaged: a segment is misplaced, at {offset}")
+            raise DamagedFileError(f"a segment is misplaced, at {offset}", part="the metadata")
         for start in range(end, offset, BLOCK_BYTES):
             gaps.append((index, Extent(start, min(offset - start, BLOCK_BYTES))))
         end = offset + size
@@ -107,10 +113,10 @@ def _check_layout(container: Container) -> None:
         if padding != bytes(len(padding)):
             is_segment = index < len(metadata.segments)
             after = _listing(_owners(container), index) if is_segment else "the metadata"
-            raise DamagedFileError(f"the padding before {after} is damaged: it is not zero")
+            raise DamagedFileError("it is not zero", part=f"the padding before {after}")
 
 
-def _check_weights(metadata: Metadata) -> None:
+def _check_weights(metadata: Metadata, with_block_types: bool) -> None:
     sizes = metadata.segments.columns.get("size", ())
     pieces: set[tuple[int, int, int]] = set()  # a file, a start in it, and the segment there
     for number, file in enumerate(metadata.files):
@@ -121,7 +127,7 @@ def _check_weights(metadata: Metadata) -> None:
         weights.check_order()
         for name, row in weights.rows().items():
             kind, (segment, size, offset, file_number, start) = (
-                weights.kind(row),
+                weights.tensor(row),
                 weights.place(row),
             )
             if file_number != NONE and file_number not in own_files:
@@ -130,13 +136,15 @@ def _check_weights(metadata: Metadata) -> None:
                 continue
             elif offset + size > sizes[checked_index(segment, len(sizes))]:
                 problem = "it lies outside its segment"
-            elif not fits_in(kind, size):
+            elif not fits_in(kind, size) and (
+                with_block_types or dtypes.kind(kind.dtype) != "block"
+            ):
                 problem = "its size does not fit its shape"
             elif file_number != NONE and (file_number, start - offset, segment) not in pieces:
                 problem = "its segment is not in its file"
             else:
                 continue
-            raise DamagedFileError(f"weight {name!r} is damaged: {problem}")
+            raise DamagedFileError(problem, part=f"weight {name!r}")
 
 
 def _owners(container: Container) -> dict[int, list[str]]:
@@ -160,4 +168,4 @@ def _owners(container: Container) -> dict[int, list[str]]:
 
 def _listing(owners: dict[int, list[str]], index: int) -> str:
     first, *others = owners.get(index) or [f"segment {index}"]
-    return f"{first} (and with it {listed(others)})" if others else first
+    return f"{first} (and with it {join_names(others)})" if others else first

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,17 +11,18 @@ from modelfmt.container.descriptions import decode_model, encode_model
 from modelfmt.container.digests import DIGEST_BYTES
 from modelfmt.container.segment_index import SegmentIndex
 from modelfmt.container.weight_index import WeightIndex
-from modelfmt.errors import DamagedFileError, SpecError, breaches_as_damage
+from modelfmt.errors import DamagedFileError, SpecError, in_part
 from modelfmt.limits import MAX_FILES, MAX_METADATA_BYTES, MAX_MODELS
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
 from modelfmt.wire.flatbuffer import FlatBuffer, Table, checked_index
-from modelfmt.wire.source import Buffer
+from modelfmt.wire.locations import Buffer
 
 IDENTIFIER = b"MFT1"
+METADATA = "the metadata"  # as errors name this part of a container
 
 
-class FileEntry(NamedTuple):
+class FileRecord(NamedTuple):
     name: str
     role: str
     format: str | None
@@ -36,16 +37,26 @@ class Superseded(NamedTuple):
     digest: bytes
 
 
-class ModelEntry(NamedTuple):
+class ModelRecord(NamedTuple):
     model: Model
     files: Sequence[int]
     weights: Mapping[str, Any] | None
     """The record of its `WeightIndex`."""
+    described_by_program: bool | None = None
+    """None where the rule of format 1.0 gives the right answer."""
+
+
+def minor_version(models: Iterable[ModelRecord]) -> int:
+    """Return the oldest minor version that has every field which these models use.
+
+    An older release does not edit a newer version, so a file claims no more than it needs.
+    """
+    return 1 if any(entry.described_by_program is not None for entry in models) else 0
 
 
 def encode_metadata(
-    models: Sequence[ModelEntry],
-    files: Sequence[FileEntry],
+    models: Sequence[ModelRecord],
+    files: Sequence[FileRecord],
     segments: SegmentIndex,
     overview: Overview | None,
     superseded: Sequence[Superseded] = (),
@@ -58,10 +69,7 @@ def encode_metadata(
     if len(names) < len(models):
         raise SpecError("models", "expected unique names, found a duplicate")
     container = {
-        "models": [
-            {**encode_model(entry.model), "files": entry.files, "weights": entry.weights}
-            for entry in models
-        ],
+        "models": [{**entry._asdict(), **encode_model(entry.model)} for entry in models],
         "files": [file._asdict() for file in files],
         "segments": segments.columns,
         "superseded": [old._asdict() for old in superseded] or None,
@@ -72,8 +80,8 @@ def encode_metadata(
     builder = flatbuffers.Builder(4096 + 128 * len(segments))
     try:
         builder.Finish(records.CONTAINER.write(builder, container), IDENTIFIER)
-    except flatbuffers.builder.BuilderSizeError:
-        raise too_large from None
+    except flatbuffers.builder.BuilderSizeError as error:
+        raise too_large from error
     if builder.Offset() > MAX_METADATA_BYTES:
         raise too_large
     return memoryview(builder.Bytes)[builder.Head() :]
@@ -85,18 +93,18 @@ class Metadata:
     def __init__(self, data: Buffer) -> None:
         self.data = memoryview(data)
         if self.data[4:8] != IDENTIFIER:
-            raise DamagedFileError("the metadata is damaged: it lacks its identifier")
+            raise DamagedFileError("it lacks its identifier", part=METADATA)
         self._root = records.CONTAINER.read(FlatBuffer(self.data).root())
         self._tables: dict[str, Table] = {}
         self._weights = {}
         self._models: dict[str, Model] = {}
         if problem := _wrong_count(self._root.get("models", ()), self._root.get("files", ())):
-            raise DamagedFileError(f"the metadata is damaged: {problem}")
+            raise DamagedFileError(f"{problem}", part=METADATA)
         for table in self._root["models"]:
             fields = records.MODEL.read(table, ("name", "weights"))
             name = fields.get("name", "")
             if name in self._tables:
-                raise DamagedFileError(f"the metadata is damaged: two models are named {name!r}")
+                raise DamagedFileError(f"two models are named {name!r}", part=METADATA)
             self._tables[name] = table
             self._weights[name] = WeightIndex(_columns(records.WEIGHT_INDEX, fields.get("weights")))
         self.names = tuple(self._tables)
@@ -104,12 +112,17 @@ class Metadata:
 
     def model(self, name: str) -> Model:
         if name not in self._models:
-            with breaches_as_damage():
+            with in_part(METADATA):
                 self._models[name] = decode_model(self._tables[name])
         return self._models[name]
 
     def weights(self, name: str) -> WeightIndex:
         return self._weights[name]
+
+    def described_by_program(self, name: str) -> bool | None:
+        with in_part(METADATA):
+            fields = records.MODEL.read(self._tables[name], ["described_by_program"])
+        return fields.get("described_by_program")
 
     @cached_property
     def files_by_model(self) -> dict[str, list[int]]:
@@ -122,9 +135,9 @@ class Metadata:
         }
 
     @cached_property
-    def files(self) -> list[FileEntry]:
+    def files(self) -> list[FileRecord]:
         files = [
-            FileEntry(
+            FileRecord(
                 fields.get("name", ""),
                 fields.get("role", "other"),
                 fields.get("format"),
@@ -135,7 +148,7 @@ class Metadata:
             for fields in map(records.FILE.read, self._root.get("files", ()))
         ]
         if len({file.name for file in files}) < len(files):
-            raise DamagedFileError("the metadata is damaged: two files have one name")
+            raise DamagedFileError("two files have one name", part=METADATA)
         return files
 
     @cached_property
@@ -150,7 +163,7 @@ class Metadata:
         fields = _columns(records.OVERVIEW, self._root.get("overview"))
         if "model" not in fields:
             return None
-        with breaches_as_damage():
+        with in_part(METADATA):
             return Overview(tuple(fields.get("sections", ())), decode_model(fields["model"]))
 
 
@@ -168,5 +181,5 @@ def _columns(record: records.Record, table: Table | None) -> dict[str, Any]:
 
 def _digest(fields: Mapping[str, Any]) -> bytes:
     if len(fields.get("digest", b"")) != DIGEST_BYTES:
-        raise DamagedFileError(f"the metadata is damaged: a digest is not {DIGEST_BYTES} bytes")
+        raise DamagedFileError(f"a digest is not {DIGEST_BYTES} bytes", part=METADATA)
     return bytes(fields["digest"])

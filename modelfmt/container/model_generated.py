@@ -1892,7 +1892,17 @@ class Model(object):
             return obj
         return None
 
-def ModelStart(builder): builder.StartObject(15)
+    # Since 1.1. Whether the inputs and outputs were read from the program, rather than given by a
+    # spec. Absent means that they were if the program's format is bmodel, executorch, mnn, onnx,
+    # rknn (unless it is encrypted), safetensors or tflite.
+    # Model
+    def DescribedByProgram(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(34))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return None
+
+def ModelStart(builder): builder.StartObject(16)
 def ModelAddName(builder, name): builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
 def ModelAddInfo(builder, info): builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(info), 0)
 def ModelStartInfoVector(builder, numElems): return builder.StartVector(4, numElems, 4)
@@ -1916,6 +1926,7 @@ def ModelAddEntry(builder, entry): builder.PrependUOffsetTRelativeSlot(12, flatb
 def ModelAddFiles(builder, files): builder.PrependUOffsetTRelativeSlot(13, flatbuffers.number_types.UOffsetTFlags.py_type(files), 0)
 def ModelStartFilesVector(builder, numElems): return builder.StartVector(4, numElems, 4)
 def ModelAddWeights(builder, weights): builder.PrependUOffsetTRelativeSlot(14, flatbuffers.number_types.UOffsetTFlags.py_type(weights), 0)
+def ModelAddDescribedByProgram(builder, describedByProgram): builder.PrependBoolSlot(15, describedByProgram, None)
 def ModelEnd(builder): return builder.EndObject()
 
 

@@ -18,18 +18,21 @@ _SPARE_JOBS = 6  # beyond one a core, so that a large weight does not leave the 
 
 class ReadAhead:
     def __init__(
-        self, count: int, read: Callable[[int], memoryview], is_worth_it: Callable[[int], bool]
+        self,
+        count: int,
+        read: Callable[[int], memoryview | None],
+        is_worth_it: Callable[[int], bool],
     ) -> None:
         self._count = count
         self._read = read
         self._is_worth_it = is_worth_it
-        self._pending: dict[int, Callable[[], memoryview]] = {}
+        self._pending: dict[int, Callable[[], memoryview | None]] = {}
         self._last = self._next = -2
         # Only the thread that began is served: others bring their own cores, and a forked child
         # has no worker to finish what is pending.
         self._owner = (os.getpid(), threading.get_ident())
 
-    def read(self, row: int) -> memoryview:
+    def read(self, row: int) -> memoryview | None:
         if self._owner != (os.getpid(), threading.get_ident()):
             return self._read(row)
         started = self._pending.pop(row, None)

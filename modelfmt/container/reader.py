@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from blake3 import blake3
 
 from modelfmt.container.digests import digest, hashed
-from modelfmt.container.header import MAX_LENGTH, MINOR, Header, decode_header
-from modelfmt.container.metadata import FileEntry, Metadata
+from modelfmt.container.header import MAX_LENGTH, NEWEST_MINOR, Header, decode_header
+from modelfmt.container.metadata import METADATA, FileRecord, Metadata
 from modelfmt.container.segment_index import Segment
 from modelfmt.container.weight_index import Place
 from modelfmt.container.workers import in_order
-from modelfmt.errors import DamagedFileError, UnsupportedFileError
+from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import repeats_too_much
-from modelfmt.wire.source import Buffer, LocalSource, Source
-from modelfmt.wire.stream import Stream
+from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import LocalSource, Source, Stream
 
 _HEADER_TRIES = 4
 _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
@@ -28,14 +28,15 @@ class Container:
         self.header = header = _settled_header(source, head)
         data = source.read(header.metadata_offset, header.metadata_length)
         if digest(data) != header.metadata_digest:
-            raise DamagedFileError("the metadata is damaged: it does not match its digest")
-        self.metadata = Metadata(data)
+            raise DamagedFileError("it does not match its digest", part="the metadata")
+        with in_part(METADATA):
+            self.metadata = Metadata(data)
         self._verify = verify
         self._checked: set[int] = set()
         self._latest: tuple[int, memoryview] | None = None
 
     def require_current_version(self) -> None:
-        if self.header.minor > MINOR:
+        if self.header.minor > NEWEST_MINOR:
             raise UnsupportedFileError(
                 f"its format version, 1.{self.header.minor}, is newer than this release's, so "
                 "writing it again would lose fields; upgrade modelfmt"
@@ -80,7 +81,8 @@ class Container:
             raise DamagedFileError("it lies outside its segment")
         if place.size == segment.size:
             return self.read_segment(place.segment)
-        if isinstance(self.source, LocalSource) and not (self.source.may_map or segment.encoding):
+        is_copied = isinstance(self.source, LocalSource) and not self.source.may_map
+        if not segment.encoding and (is_copied or not self._verify):
             # A copy of the whole segment may not fit in memory, so it is checked block by block.
             if self._verify and place.segment not in self._checked:
                 deque(self.segment_blocks(place.segment), maxlen=0)
@@ -99,7 +101,7 @@ class Container:
         segment = self.metadata.segments[place.segment]
         return bool(self.source.path and segment.encoding and place.size == segment.size)
 
-    def read_file(self, file: FileEntry) -> memoryview:
+    def read_file(self, file: FileRecord) -> memoryview:
         self.check_file_size(file)
         if len(file.segments) == 1:
             return self.read_segment(file.segments[0])
@@ -111,7 +113,7 @@ class Container:
             end += len(block)
         return whole.toreadonly()
 
-    def file_blocks(self, file: FileEntry, *, thorough: bool = False) -> Iterator[Buffer]:
+    def file_blocks(self, file: FileRecord, *, thorough: bool = False) -> Iterator[Buffer]:
         self.check_file_size(file)
         blocks = (
             block
@@ -120,12 +122,12 @@ class Container:
         )
         return checked(blocks, file.digest) if self._verify and len(file.segments) != 1 else blocks
 
-    def file_offset(self, file: FileEntry) -> int | None:
+    def file_offset(self, file: FileRecord) -> int | None:
         """Where a runtime can map the file in place, if it can."""
         segment = self.segment(file.segments[0]) if len(file.segments) == 1 else None
         return None if segment is None or segment.encoding else segment.offset
 
-    def check_file_size(self, file: FileEntry) -> None:
+    def check_file_size(self, file: FileRecord) -> None:
         sizes = {index: self.segment(index).size for index in set(file.segments)}
         if sum(sizes[index] for index in file.segments) != file.size:
             raise DamagedFileError("its segments do not add up to its size")

@@ -127,7 +127,7 @@ def _read_value(fields: dict[str, Any], depth: int) -> Any:
     kind = fields.get("kind", _NULL)
     if kind in (_LIST, _MAP):
         if depth > MAX_NESTING:
-            raise DamagedFileError(f"damaged: a value nests more than {MAX_NESTING} deep")
+            raise DamagedFileError(f"a value nests more than {MAX_NESTING} deep")
         items = fields.get("items", ())
         if kind == _MAP:
             return _read_map(items, depth + 1)
@@ -135,8 +135,8 @@ def _read_value(fields: dict[str, Any], depth: int) -> Any:
     if kind == _BIG_INTEGER:
         try:
             return int(fields.get("text", ""), 16)
-        except ValueError:
-            raise DamagedFileError("damaged: a big integer is not hexadecimal") from None
+        except ValueError as error:
+            raise DamagedFileError("a big integer is not hexadecimal") from error
     if kind > _BIG_INTEGER:
         raise UnsupportedFileError(f"it holds a value of unknown kind {kind}; upgrade modelfmt")
     integer = fields.get("integer", 0)
@@ -293,7 +293,7 @@ MODEL = Record(
     outputs=children(TENSOR), quant_info=children(QUANT), vendor_quant_info=ANY,
     mem_usage=child(MEM_USAGE), preprocess=children(PREPROCESS), calibration=child(CALIBRATION),
     profiles=children(PROFILE), device=ULONG, entry=TEXT, files=numbers("I"),
-    weights=child(WEIGHT_INDEX),
+    weights=child(WEIGHT_INDEX), described_by_program=BOOL,
 )
 FILE = Record(
     "File", name=TEXT, role=TEXT, format=TEXT, size=ULONG, digest=BYTES, segments=numbers("I"),

@@ -80,10 +80,10 @@ def check_columns(
     what: str, columns: Mapping[str, Any], lengths: Mapping[str, int], rows_to_spare: int
 ) -> None:
     if rows_to_spare < 0:
-        raise DamagedFileError(f"the metadata is damaged: it lists more {what} than the limit")
+        raise DamagedFileError(f"it lists more {what} than the limit", part="the metadata")
     for name, length in lengths.items():
         if (found := len(columns.get(name, ()))) != length:
             raise DamagedFileError(
-                f"the metadata is damaged: column {name!r} of its {what} has {found} entries, "
-                f"expected {length}"
+                f"column {name!r} of its {what} has {found} entries, expected {length}",
+                part="the metadata",
             )

@@ -13,8 +13,8 @@ from modelfmt.container.segment_index import Encoding, SegmentIndex
 from modelfmt.container.workers import in_order, submit
 from modelfmt.errors import SpecError
 from modelfmt.limits import MAX_SEGMENTS
-from modelfmt.wire.source import Buffer
-from modelfmt.wire.stream import Stream
+from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import Stream
 
 PAGE_ALIGNMENT = 16 << 10  # the largest page in common use
 _PAGE_ALIGNED_FROM = 1 << 20

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from modelfmt.container.descriptions import decode_tensor, encode_tensor
 from modelfmt.container.segment_index import check_columns
-from modelfmt.errors import DamagedFileError, SpecError, breaches_as_damage
+from modelfmt.errors import DamagedFileError, SpecError, in_part
 from modelfmt.limits import MAX_WEIGHTS
 from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import text
@@ -40,6 +40,7 @@ class WeightIndex:
         self._ends = columns.get("name_ends", ())
         self._kinds: dict[int, Tensor] = {}
         self._rows: dict[str, int] | None = None
+        self._found: dict[str, int] = {}
         names = ["sorted_rows", "kind", "segment", "size"]
         names += ["offset"] * ("offset" in columns) + ["file", "file_offset"] * ("file" in columns)
         check_columns("weights", columns, dict.fromkeys(names, len(self)), MAX_WEIGHTS - len(self))
@@ -51,7 +52,7 @@ class WeightIndex:
         """Each name with its row, in the order in which they were written."""
         if self._rows is None:
             if any(start > end for start, end in pairwise([0, *self._ends, len(self._pool)])):
-                raise DamagedFileError("the metadata is damaged: its weights' names overlap")
+                raise DamagedFileError("its weights' names overlap", part="the metadata")
             pool = bytes(self._pool)
             spans = enumerate(pairwise([0, *self._ends]))
             rows = {
@@ -59,23 +60,28 @@ class WeightIndex:
                 for row, (start, end) in spans
             }
             if len(rows) != len(self):
-                raise DamagedFileError("the metadata is damaged: two weights have one name")
+                raise DamagedFileError("two weights have one name", part="the metadata")
             self._rows = rows
         return self._rows
 
-    def find(self, name: str) -> int | None:
+    def row(self, name: str) -> int:
+        """Return a weight's row, or raise `KeyError`. One lookup does not decode every name."""
         if self._rows is not None:
-            return self._rows.get(name)
-        key, order = name.encode(errors="surrogatepass"), self._columns.get("sorted_rows", ())
-        at = bisect_left(order, key, key=self._name)
-        return int(order[at]) if at < len(order) and self._name(order[at]) == key else None
+            return self._rows[name]
+        if name not in self._found:
+            key, order = name.encode(errors="surrogatepass"), self._columns.get("sorted_rows", ())
+            at = bisect_left(order, key, key=self._name)
+            if at == len(order) or self._name(order[at]) != key:
+                raise KeyError(name)
+            self._found[name] = order[at]
+        return self._found[name]
 
-    def kind(self, row: int) -> Tensor:
+    def tensor(self, row: int) -> Tensor:
         """The weight's description, without its name."""
         index = self._columns["kind"][row]
         if index not in self._kinds:
             kinds = self._columns.get("kinds", ())
-            with breaches_as_damage():
+            with in_part("the metadata"):
                 self._kinds[index] = decode_tensor(kinds[checked_index(index, len(kinds))])
         return self._kinds[index]
 
@@ -90,11 +96,11 @@ class WeightIndex:
         self.rows()
         names = map(self._name, self._columns.get("sorted_rows", ()))
         if any(before >= after for before, after in pairwise(names)):
-            raise DamagedFileError("the metadata is damaged: its weights are out of order")
+            raise DamagedFileError("its weights are out of order", part="the metadata")
 
     def record(self) -> dict[str, Any] | None:
         """The columns as they are, to be written again."""
-        with breaches_as_damage():
+        with in_part("the metadata"):
             kinds = [decode_tensor(table) for table in self._columns.get("kinds", ())]
         return {**self._columns, "kinds": map(_encode_kind, kinds)} if len(self) else None
 

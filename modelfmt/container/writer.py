@@ -8,18 +8,18 @@ from typing import BinaryIO, NamedTuple
 
 from blake3 import blake3
 
-from modelfmt.container.digests import digest, hashed
+from modelfmt.container.digests import digest, digest_of_blocks, hashed
 from modelfmt.container.header import ALIGNMENT, Header, encode_header
-from modelfmt.container.metadata import FileEntry, ModelEntry, encode_metadata
+from modelfmt.container.metadata import FileRecord, ModelRecord, encode_metadata, minor_version
 from modelfmt.container.segment_writer import SegmentWriter
-from modelfmt.container.weight_index import Place, WeightList
+from modelfmt.container.weight_index import NONE, Place, WeightList
 from modelfmt.errors import SpecError, UsageError
 from modelfmt.limits import repeats_too_much
-from modelfmt.model.contents import Overview
+from modelfmt.model.contents import Overview, StoredFile
 from modelfmt.model.model import Model
 from modelfmt.model.names import check_file_name, check_file_names
-from modelfmt.wire.source import Buffer
-from modelfmt.wire.stream import Stream
+from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import Stream
 
 
 class Piece(NamedTuple):
@@ -30,93 +30,97 @@ class Piece(NamedTuple):
     dtype: str | None = None
 
 
-class NewFile(NamedTuple):
-    name: str
-    role: str
-    format: str | None
-    size: int
-    blocks: Iterable[Buffer]
-    cuts: Iterable[Piece] = ()
-    """Ranges that get segments of their own, so that other files can share them."""
-
-
-class WrittenFile(NamedTuple):
-    number: int
-    starts: Sequence[int]
-    segments: Sequence[int]
-
-    def place(self, offset: int, size: int) -> Place:
-        """Where a range of the file went. No cut may run through it."""
-        piece = bisect_right(self.starts, offset) - 1
-        return Place(self.segments[piece], size, offset - self.starts[piece], self.number, offset)
-
-
 class ContainerWriter:
     def __init__(self, file: BinaryIO, *, compress: bool) -> None:
         self.segments = SegmentWriter(file, compress=compress)
         self.overview: Overview | None = None
         self._file = file
-        self._models: dict[str, ModelEntry] = {}
-        self._files: dict[str, tuple[FileEntry, WrittenFile]] = {}
+        self._models: dict[str, ModelRecord] = {}
+        self._files: list[FileRecord] = []
+        self._file_numbers: dict[str, int] = {}
+        self._piece_starts: list[list[int]] = []  # for each file, where each segment begins in it
 
     def require_new_model(self, name: str) -> None:
         if name in self._models:
             raise SpecError("models", f"expected unique names, found a duplicate of {name!r}")
 
-    def add_model(self, model: Model, files: Sequence[WrittenFile], weights: WeightList) -> None:
+    def add_model(
+        self,
+        model: Model,
+        files: Iterable[str],
+        weights: WeightList,
+        described_by_program: bool | None = None,
+    ) -> None:
+        """Add a model whose files, given by name, and weights have been stored."""
         self.require_new_model(model.name)
-        numbers = [file.number for file in files]
-        self._models[model.name] = ModelEntry(model, numbers, weights.record())
+        numbers = [self._file_numbers[name] for name in files]
+        record = ModelRecord(model, numbers, weights.record(), described_by_program)
+        self._models[model.name] = record
 
-    def add_file(self, file: NewFile) -> WrittenFile:
-        """Store a file. One name may come again with the same bytes: models then share the file.
+    def add_file(
+        self, file: StoredFile, blocks: Iterable[Buffer], cuts: Iterable[Piece] = ()
+    ) -> None:
+        """Store a file. Each of `cuts` gets a segment of its own, which other files can share.
 
-        It keeps the cuts of the first time, so those must already serve all of its weights.
+        One name may come again with the same bytes: models then share the file. It keeps the cuts
+        of the first time, so those must already serve all of its weights.
         """
         check_file_name(file.name)
-        if file.name in self._files:
-            return self._shared(file)
-        pieces = list(_pieces(file.size, file.cuts))
+        if file.name in self._file_numbers:
+            self._require_same(file, blocks)
+            return
+        size = file.size or 0
+        pieces = list(_pieces(size, cuts))
         if len(pieces) == 1:
-            mapped, dtype = file.role == "program", pieces[0].dtype
-            stream = Stream(file.blocks)
-            blocks = stream.blocks(file.size)
-            segments = [self.segments.add_blocks(blocks, file.size, dtype, mapped=mapped)]
+            stream, mapped = Stream(blocks), file.role == "program"
+            only = self.segments.add_blocks(
+                stream.blocks(size), size, pieces[0].dtype, mapped=mapped
+            )
             stream.finish()
-            whole = self.segments.digest(segments[0])
+            segments, whole = [only], self.segments.digest(only)
         else:
-            segments, whole = self._add_pieces(file, pieces)
-        entry = FileEntry(file.name, file.role, file.format, file.size, whole, segments)
-        written = WrittenFile(len(self._files), [piece.offset for piece in pieces], segments)
-        self._files[file.name] = (entry, written)
-        return written
+            segments, whole = self._add_pieces(file.name, blocks, pieces)
+        self._file_numbers[file.name] = len(self._files)
+        self._files.append(
+            FileRecord(file.name, file.role, file.format or None, size, whole, segments)
+        )
+        self._piece_starts.append([piece.offset for piece in pieces])
+
+    def place(self, file: str, offset: int | None, size: int) -> Place:
+        """Return where a range of a stored file went. No cut may run through it."""
+        number = self._file_numbers[file]
+        if offset is None:
+            return Place(NONE, size, file=number)
+        starts = self._piece_starts[number]
+        piece = bisect_right(starts, offset) - 1
+        segment = self._files[number].segments[piece]
+        return Place(segment, size, offset - starts[piece], number, offset)
 
     def finish(self) -> int:
         """Complete the file, and give its length."""
-        check_file_names(self._files)
-        files = [entry for entry, _ in self._files.values()]
+        check_file_names(self._file_numbers)
         models = list(self._models.values())
-        metadata = encode_metadata(models, files, self.segments.index(), self.overview)
+        metadata = encode_metadata(models, self._files, self.segments.index(), self.overview)
         offset = self.segments.align(ALIGNMENT)
         length = offset + self._file.write(metadata)
         self._file.truncate(length)  # a repeat that was taken back may have reached further
         self._file.seek(0)
-        self._file.write(encode_header(Header(length, offset, len(metadata), digest(metadata))))
+        header = Header(length, offset, len(metadata), digest(metadata), minor_version(models))
+        self._file.write(encode_header(header))
         return length
 
-    def _shared(self, file: NewFile) -> WrittenFile:
-        (first, written), hasher = self._files[file.name], blake3()
-        for block in file.blocks:
-            hasher.update(block)
-        if hasher.digest() != first.digest:
+    def _require_same(self, file: StoredFile, blocks: Iterable[Buffer]) -> None:
+        first = self._files[self._file_numbers[file.name]]
+        if digest_of_blocks(blocks) != first.digest:
             raise name_clash(file.name)
-        if file.role == "program" != first.role:
+        if file.role == "program" and first.role != "program":
             raise UsageError(f"{file.name!r} is a program, but was added as {first.role!r} before")
-        return written
 
-    def _add_pieces(self, file: NewFile, pieces: Sequence[Piece]) -> tuple[list[int], bytes]:
+    def _add_pieces(
+        self, name: str, blocks: Iterable[Buffer], pieces: Sequence[Piece]
+    ) -> tuple[list[int], bytes]:
         hasher = blake3()
-        stream = Stream(hashed(file.blocks, hasher))
+        stream = Stream(hashed(blocks, hasher))
         segments = [
             self.segments.add(stream.take(size), dtype)
             if size <= 1 << 20
@@ -125,8 +129,8 @@ class ContainerWriter:
         ]
         stream.finish()
         distinct = {index: piece.size for index, piece in zip(segments, pieces, strict=True)}
-        if repeats_too_much(file.size, sum(distinct.values())):
-            raise SpecError("", f"{file.name!r} repeats its weights more often than the limit")
+        if repeats_too_much(sum(piece.size for piece in pieces), sum(distinct.values())):
+            raise SpecError("", f"{name!r} repeats its weights more often than the limit")
         return segments, hasher.digest()
 
 

@@ -6,18 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from modelfmt.errors import ModelError, UsageError, cause_in, naming, unknown_name
+from modelfmt.errors import ModelError, UsageError, describe_error, in_file, unknown_name
 from modelfmt.gates.counting import Counting, counting
 from modelfmt.gates.fit import fit_stores
 from modelfmt.gates.opening import locations, models_of
 from modelfmt.gates.policy import PolicyLike, load_policy
 from modelfmt.gates.rules import breaches, near_misses
-from modelfmt.gates.verify import Verification, verify_store
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.meter import Progress
-from modelfmt.loading.store import CheckedDigest, Store
-from modelfmt.units import parse_size
-from modelfmt.wire.source import Location, display_name
+from modelfmt.loading.store import CheckedDigest, Progress, Store, Verification
+from modelfmt.wire.locations import Location, display_name
+from modelfmt.wording import parse_size
 
 
 class Failure(NamedTuple):
@@ -121,8 +119,8 @@ def _check_file(location: Location, demands: _Demands, progress: Progress | None
     failures: list[Failure] = []
     warnings: list[str] = []
     try:
-        with open_store(location) as store, naming(name):
-            verification = verify_store(store, progress)
+        with open_store(location) as store, in_file(name):
+            verification = store.verify(progress)
             problems += verification.problems
             warnings += verification.warnings
             for finding in _apply(demands, store):
@@ -131,7 +129,9 @@ def _check_file(location: Location, demands: _Demands, progress: Progress | None
                 else:
                     warnings.append(finding)
     except (ModelError, OSError) as error:
-        problems = problems or [cause_in(name, error)]  # known damage is met again by the rules
+        problems = problems or [
+            describe_error(error, known_file=name)
+        ]  # known damage is met again by the rules
     return FileCheck(
         file=name,
         checked=verification.checked,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from modelfmt.errors import UsageError, nearest
+from modelfmt.errors import UsageError, closest_match
 from modelfmt.gates import sharing
 from modelfmt.gates.sharing import Resident
 from modelfmt.model.memory import (
@@ -17,7 +17,7 @@ from modelfmt.model.memory import (
     part_bytes,
     total_bytes,
 )
-from modelfmt.words import listed
+from modelfmt.wording import join_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ def _parts(parts: str | Iterable[str]) -> tuple[str, ...]:
     names = [p.strip().lower() for p in (parts.split(",") if isinstance(parts, str) else parts)]
     for name in names or [""]:
         if name not in PARTS:
-            meant = nearest(name, PARTS)
+            meant = closest_match(name, PARTS)
             hint = f"did you mean {meant!r}?" if meant else f"expected some of {', '.join(PARTS)}"
             raise UsageError(f"{name!r} is not a part of memory; {hint}")
     return tuple(part for part in PARTS if part in names)
@@ -104,7 +104,7 @@ def assumptions(devices: Sequence[Sequence[Resident]], how: Counting) -> Iterato
         yield f"only these parts count: {', '.join(how.parts)}"
     for part in how.parts:
         if guessed := [r.label for r in residents if r.model.mem_usage.basis[part] == "estimated"]:
-            yield f"the {part} figure is estimated for {listed(guessed)}"
+            yield f"the {part} figure is estimated for {join_names(guessed)}"
     yield from _about_totals(residents, how)
     if any(len(device) > 1 for device in devices):
         if "weights" in how.parts and how.same_weights:
@@ -130,11 +130,11 @@ def _about_totals(residents: Sequence[Resident], how: Counting) -> Iterator[str]
 def _about_tensors(residents: Sequence[Resident], globs: Sequence[str]) -> Iterator[str]:
     tensors = [t for resident in residents for t in sharing.shared_tensors(resident.model, globs)]
     if tags := sorted({repr(tensor.sharing_tag) for tensor in tensors if tensor.sharing_tag}):
-        yield f"shared: tensors of one tag are one buffer on a device ({listed(tags)})"
+        yield f"shared: tensors of one tag are one buffer on a device ({join_names(tags)})"
     for glob in globs:
         if any(sharing.matched_name(tensor, [glob]) for tensor in tensors):
             yield f"shared: tensors of one name that matches {glob!r} are one buffer on a device"
         else:
             yield f"no input or output matches {glob!r}"
     if sizeless := sorted({repr(t.name) for t in tensors if sharing.buffer_bytes(t) is None}):
-        yield f"tensors of unknown size are not shared ({listed(sizeless)})"
+        yield f"tensors of unknown size are not shared ({join_names(sizeless)})"

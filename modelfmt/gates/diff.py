@@ -16,16 +16,15 @@ from modelfmt.gates.changes import (
     identical,
 )
 from modelfmt.gates.interfaces import compare_preprocess, compare_tensors, pair_up
-from modelfmt.gates.opening import chips, open_sound
+from modelfmt.gates.opening import chips, open_verified
 from modelfmt.gates.payloads import compare_files, compare_weights
 from modelfmt.limits import MAX_LITERAL_CHARS
-from modelfmt.loading.meter import Progress
-from modelfmt.loading.store import Store
+from modelfmt.loading.store import Progress, Store
 from modelfmt.model.build_options import as_json
 from modelfmt.model.memory import PARTS
 from modelfmt.model.model import Model
 from modelfmt.report.render import SECTIONS, quant_to_json
-from modelfmt.wire.source import Location
+from modelfmt.wire.locations import Location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +61,11 @@ def diff(old: Location, new: Location, *, progress: Progress | None = None) -> D
 
     A file that is damaged or cannot be read raises, as for `open`.
     """
-    with open_sound(old, progress) as before, open_sound(new, progress) as after:
+    with open_verified(old, progress) as before, open_verified(new, progress) as after:
         found = list(_compare_stores(before, after))
     return Diff(
-        old=before.source.name,
-        new=after.source.name,
+        old=before.name,
+        new=after.name,
         changes=tuple(entry for entry in found if entry.kind not in UNCOMPARED_KINDS),
         not_compared=tuple(entry for entry in found if entry.kind in UNCOMPARED_KINDS),
     )

@@ -15,15 +15,13 @@ from modelfmt.gates.counting import (
     footprints,
     unknown_parts,
 )
-from modelfmt.gates.opening import locations, models_of, open_sound
+from modelfmt.gates.opening import locations, models_of, open_verified
 from modelfmt.gates.sharing import Resident
-from modelfmt.loading.meter import Progress
-from modelfmt.loading.store import Store
+from modelfmt.loading.store import Progress, Store
 from modelfmt.model.model import Model
 from modelfmt.model.values import python_literal
-from modelfmt.units import format_size, parse_size
-from modelfmt.wire.source import Location
-from modelfmt.words import listed
+from modelfmt.wire.locations import Location
+from modelfmt.wording import format_size, join_names, parse_size
 
 
 class Deployed(NamedTuple):
@@ -100,7 +98,7 @@ def fit(
     limit = None if memory is None else parse_size(memory)
     how = counting(shared=shared, same_weights=same_weights, shared_io=shared_io, parts=parts)
     with ExitStack() as cleanup:
-        stores = [cleanup.enter_context(open_sound(file, progress)) for file in locations(files)]
+        stores = [cleanup.enter_context(open_verified(file, progress)) for file in locations(files)]
         return fit_stores(stores, limit, how)
 
 
@@ -115,7 +113,7 @@ def fit_stores(stores: Sequence[Store], limit: int | None, how: Counting) -> Fit
     )
     assumed = list(assumptions(list(by_device.values()), how))
     if unstated := [r.label for r in by_device.get(0, ()) if r.model.device is None]:
-        assumed.insert(0, f"device 0 is assumed for {listed(unstated)}")
+        assumed.insert(0, f"device 0 is assumed for {join_names(unstated)}")
     return Fit(
         memory=limit,
         counted="shared" if how.shared else "unshared",
@@ -131,7 +129,7 @@ def _residents(stores: Sequence[Store]) -> Iterator[Resident]:
         for model in models_of(store):
             label = repr(model.name)
             if len(stores) > 1:
-                label = store.source.name + (f" {label}" if len(store.names) > 1 else "")
+                label = store.name + (f" {label}" if len(store.names) > 1 else "")
             yield Resident(store, model, label)
 
 
@@ -167,7 +165,7 @@ def _judge(
             fits = False
     return DeviceFit(
         device=device,
-        models=tuple(Deployed(store.source.name, model.name) for store, model, _ in residents),
+        models=tuple(Deployed(store.name, model.name) for store, model, _ in residents),
         unshared=unshared,
         shared=shared,
         headroom=headroom,

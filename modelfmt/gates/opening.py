@@ -7,13 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from modelfmt.errors import DamagedFileError, ModelError, UsageError, about, naming
-from modelfmt.gates.verify import verify_store
+from modelfmt.errors import DamagedFileError, UsageError, in_file
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.meter import Progress
-from modelfmt.loading.store import Store, WeightTable
+from modelfmt.loading.store import Progress, Store
 from modelfmt.model.model import Model
-from modelfmt.wire.source import Location, is_url
+from modelfmt.wire.locations import Location, is_url
 
 _OF_THE_WHOLE_BUILD = ("target", "version", "build_option", "device_num")
 
@@ -27,12 +25,12 @@ def locations(files: Location | Iterable[Location]) -> list[Location]:
 
 
 @contextmanager
-def open_sound(location: Location, progress: Progress | None) -> Iterator[Store]:
+def open_verified(location: Location, progress: Progress | None) -> Iterator[Store]:
     """A damaged file raises. Of a remote one, only what is fetched anyway is checked."""
     with open_store(location) as store:
         if store.source.path or not is_url(location):
-            with naming(store.source.name):
-                for problem in verify_store(store, progress).problems:
+            with in_file(store.name):
+                for problem in store.verify(progress).problems:
                     raise DamagedFileError(problem)
         yield store
 
@@ -43,16 +41,6 @@ def models_of(store: Store) -> list[Model]:
     whole = store.overview.model.info if store.overview else {}
     inherited = {key: whole[key] for key in _OF_THE_WHOLE_BUILD if key in whole}
     return [replace(m, info={**inherited, **m.info}) for m in models] if inherited else models
-
-
-def weight_digest(store: Store, table: WeightTable, name: str) -> bytes | None:
-    """None for a weight that its file does not store plainly."""
-    try:
-        row = table.rows()[name]
-        return None if table.facts(row).offset is None else table.digest(row)
-    except ModelError:  # named only now, since a model may have a million weights
-        with naming(store.source.name), about(f"weight {name!r}"):
-            raise
 
 
 def chips(target: object) -> set[str]:

@@ -6,51 +6,53 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from modelfmt.container.digests import digest_of_blocks
-from modelfmt.errors import naming
 from modelfmt.gates.changes import Change, change, compare
-from modelfmt.gates.opening import weight_digest
-from modelfmt.loading.store import FileFacts, Store
-
-
-class _Weights:
-    def __init__(self, store: Store, model: str) -> None:
-        self._store = store
-        with naming(store.source.name):
-            self._table = store.weights(model)
-            self.facts = {name: self._table.facts(row) for name, row in self._table.rows().items()}
-
-    def described(self, name: str) -> dict[str, Any]:
-        kind, size, _, _ = self.facts[name]
-        return {"dtype": kind.dtype, "shape": kind.shape, "size": size}
-
-    def digest(self, name: str) -> bytes | None:
-        return weight_digest(self._store, self._table, name)
+from modelfmt.loading.store import Store, WeightTable
+from modelfmt.model.contents import Weight
 
 
 def compare_weights(old: Store, new: Store, old_model: str, new_model: str) -> Iterator[Change]:
-    before, after = _Weights(old, old_model), _Weights(new, new_model)
+    before, after = old.weights(old_model), new.weights(new_model)
     place = Change(model=old_model, section="weights")
-    if not (before.facts and after.facts):
-        counts = len(before.facts) or None, len(after.facts) or None
-        yield from compare(replace(place, key="count"), *counts)
+    if not (before and after):
+        yield from compare(replace(place, key="count"), len(before) or None, len(after) or None)
         return
-    for name in {**before.facts, **after.facts}:
-        if name not in after.facts:
-            yield change(replace(place, name=name), "removed", old=before.described(name))
-        elif name not in before.facts:
-            yield change(replace(place, name=name), "added", new=after.described(name))
+    for name in dict.fromkeys([*before, *after]):
+        if name not in after:
+            yield change(replace(place, name=name), "removed", old=_described(before[name]))
+        elif name not in before:
+            yield change(replace(place, name=name), "added", new=_described(after[name]))
         else:
-            yield from _compare_weight(place, name, before, after)
+            same_bytes = _is_same_range(old, before[name], new, after[name])
+            yield from _compare_weight(place, name, before, after, same_bytes)
 
 
-def _compare_weight(place: Change, name: str, old: _Weights, new: _Weights) -> Iterator[Change]:
-    before, after = old.described(name), new.described(name)
+def _described(weight: Weight) -> dict[str, Any]:
+    return {"dtype": weight.tensor.dtype, "shape": weight.tensor.shape, "size": weight.size}
+
+
+def _is_same_range(old: Store, before: Weight, new: Store, after: Weight) -> bool:
+    """Whether two weights lie at one place in equal files, so that neither has to be read."""
+    if before.offset is None or (before.offset, before.size) != (after.offset, after.size):
+        return False
+    if before.file is None or after.file is None:
+        return False
+    return old.file(before.file).size == new.file(after.file).size and (
+        old.file_digest(before.file) == new.file_digest(after.file)
+    )
+
+
+def _compare_weight(
+    place: Change, name: str, old: WeightTable, new: WeightTable, same_bytes: bool
+) -> Iterator[Change]:
+    before, after = _described(old[name]), _described(new[name])
     for key in ("dtype", "shape"):
         if before[key] != after[key]:
             yield from compare(replace(place, name=name, key=key), before[key], after[key])
             if None not in (before[key], after[key]):
                 return
+    if same_bytes:
+        return
     old_digest, new_digest = old.digest(name), new.digest(name)
     if old_digest is None or new_digest is None:
         yield change(replace(place, name=name), "unreadable")
@@ -86,8 +88,4 @@ def compare_files(old: Store, new: Store, models: Iterable[tuple[str, str]]) -> 
             yield from compare(at, old_file.size, new_file.size)
         else:
             at = replace(place, name=old_name, key="digest")
-            yield from compare(at, _digest(old, old_file), _digest(new, new_file))
-
-
-def _digest(store: Store, file: FileFacts) -> str:
-    return file.digest or digest_of_blocks(store.file_blocks(file.name)).hex()
+            yield from compare(at, old.file_digest(old_name), new.file_digest(new_name))

@@ -7,20 +7,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from modelfmt.errors import SpecError, UsageError, member, naming, under
+from modelfmt.errors import SpecError, UsageError, at_json_path, in_file, json_step
 from modelfmt.gates.counting import counting
 from modelfmt.gates.versions import parse_version
 from modelfmt.model.values import freeze, thaw
 from modelfmt.report.schemas import conform
-from modelfmt.units import parse_size
 from modelfmt.wire.text import read_json
+from modelfmt.wording import parse_size
 
 PolicyLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
 
 def load_policy(policy: PolicyLike) -> dict[str, Any]:
     """From a path or a mapping. `max_memory` comes back in bytes, and `fit` as a `Counting`."""
-    with naming(None if isinstance(policy, Mapping) else os.fspath(policy)):
+    with in_file(None if isinstance(policy, Mapping) else os.fspath(policy)):
         given = policy if isinstance(policy, Mapping) else read_json(policy)
         document: dict[str, Any] = thaw(freeze(given))
         conform(document, "policy")
@@ -31,7 +31,7 @@ def load_policy(policy: PolicyLike) -> dict[str, Any]:
             document["fit"] = counting(**document.get("fit", {}))
         _check_versions(document)
         for name, rules in document.get("models", {}).items():
-            with under("models"), under(member(name)):
+            with at_json_path("models"), at_json_path(json_step(name)):
                 _check_versions(rules)
     return document
 
@@ -42,7 +42,7 @@ def _at(path: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise SpecError(path, str(error)) from None
+        raise SpecError(path, str(error)) from error
 
 
 def _check_versions(rules: Mapping[str, Any]) -> None:

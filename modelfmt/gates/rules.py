@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from modelfmt.errors import nearest, unknown_name
+from modelfmt.errors import closest_match, unknown_name
 from modelfmt.gates.opening import chips
 from modelfmt.gates.quantized import is_quantized
 from modelfmt.gates.versions import parse_version
@@ -16,7 +16,7 @@ from modelfmt.loading.store import WeightTable
 from modelfmt.model.build_options import as_json
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensors
-from modelfmt.words import shortened
+from modelfmt.wording import shorten
 
 _BOUNDS = {
     "min": (operator.ge, "at least"),
@@ -125,7 +125,7 @@ def near_misses(rules: Mapping[str, Any], model: Model) -> Iterator[str]:
     keys = _leaves(forbidden) if isinstance(forbidden, Mapping) else forbidden
     options = _options(model, keys) or {}
     for key in keys:
-        if key not in options and (meant := nearest(key, options, cutoff=_SURELY_A_SLIP)):
+        if key not in options and (meant := closest_match(key, options, cutoff=_SURELY_A_SLIP)):
             yield f"the policy forbids {key!r}, which is no build option; did you mean {meant!r}?"
 
 
@@ -174,4 +174,4 @@ def _quantized(wanted: bool, found: bool | None) -> Iterator[str]:
 
 
 def _shown(value: Any) -> str:
-    return shortened(json.dumps(value, ensure_ascii=False), _SHOWN_CHARS)
+    return shorten(json.dumps(value, ensure_ascii=False), _SHOWN_CHARS)

@@ -7,13 +7,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from modelfmt.errors import naming
-from modelfmt.gates.opening import weight_digest
 from modelfmt.loading.store import Store
-from modelfmt.model.geometry import allocated_bytes, dense_bytes
 from modelfmt.model.memory import part_bytes
 from modelfmt.model.model import Model
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import Tensor, allocated_bytes, dense_bytes
 
 
 class Resident(NamedTuple):
@@ -47,7 +44,7 @@ def weights_once(residents: Sequence[Resident]) -> int:
         copies: Counter[bytes] = Counter()
         for name, size in by_name.items():
             # A weight whose size no other model has need not be read.
-            if models_by_size[size] > 1 and (digest := weight_digest(store, table, name)):
+            if models_by_size[size] > 1 and (digest := table.digest(name)):
                 copies[digest] += 1  # a model that holds two copies needs both
                 buffers.append(((digest, copies[digest]), size))
         claims.append(_Claim(model.mem_usage.weights or 0, buffers))
@@ -88,11 +85,9 @@ def buffer_bytes(tensor: Tensor) -> int | None:
 def _weight_sizes(resident: Resident) -> dict[str, int]:
     """By name. Two names for the same bytes of a file are one weight."""
     by_place: dict[Hashable, tuple[str, int]] = {}
-    with naming(resident.store.source.name):
-        table = resident.store.weights(resident.model.name)
-        for name, row in table.rows().items():
-            _, size, file, offset = table.facts(row)
-            by_place.setdefault((file, offset, size) if file else name, (name, size))
+    for name, weight in resident.store.weights(resident.model.name).items():
+        place = (weight.file, weight.offset, weight.size) if weight.file else name
+        by_place.setdefault(place, (name, weight.size))
     return dict(by_place.values())
 
 

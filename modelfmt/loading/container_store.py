@@ -1,79 +1,178 @@
-"""A container, as a `Store`."""
+"""Our own container, as a `Store`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 
-from modelfmt.container.metadata import FileEntry
+from modelfmt.container.metadata import METADATA, FileRecord
 from modelfmt.container.read_ahead import ReadAhead
 from modelfmt.container.reader import Container
 from modelfmt.container.weight_index import NONE, WeightIndex
-from modelfmt.errors import about, naming
-from modelfmt.loading.store import FileFacts, Store, WeightFacts, WeightTable, not_plain
-from modelfmt.model.contents import Overview
+from modelfmt.errors import DamagedFileError, ModelError, in_file, in_part
+from modelfmt.loading.store import (
+    CONTAINER,
+    Meter,
+    Progress,
+    Region,
+    Store,
+    Verification,
+    WeightTable,
+    overlay,
+)
+from modelfmt.model.contents import Overview, StoredFile, Weight
 from modelfmt.model.model import Model
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import omits_row_padding
+from modelfmt.vendors import registry
 from modelfmt.wire.flatbuffer import checked_index
-from modelfmt.wire.source import Buffer
+from modelfmt.wire.locations import Buffer
+from modelfmt.wording import join_names
 
 
 class ContainerStore(Store):
-    format = "modelfmt"
+    format = CONTAINER
 
     def __init__(self, container: Container) -> None:
-        self.container = container
-        self.source = container.source
-        self.names = container.metadata.names
+        self._container = container
         self._metadata = container.metadata
+        self.source = container.source
+        self.name = container.source.name
+        self.names = container.metadata.names
 
-    @property
-    def overview(self) -> Overview | None:
-        with naming(self.source.name):
+    @cached_property
+    def overview(self) -> Overview | None:  # type: ignore[override]
+        with in_file(self.name):
             return self._metadata.overview
 
     def model(self, name: str) -> Model:
-        with naming(self.source.name):
+        with in_file(self.name):
             return self._metadata.model(name)
 
     def weights(self, model: str) -> WeightTable:
-        return _Weights(self.container, self._metadata.weights(model))
+        return _ContainerWeights(self._container, self._metadata.weights(model))
 
-    def files(self, model: str | None = None) -> Mapping[str, FileFacts]:
-        with naming(self.source.name):
-            entries = self._metadata.files
+    def files(self, model: str | None = None) -> Mapping[str, StoredFile]:
+        with in_file(self.name), in_part(METADATA):
+            records = self._metadata.files
             if model is not None:
-                entries = [entries[index] for index in self._metadata.files_by_model[model]]
-            return {entry.name: self._facts[entry.name] for entry in entries}
-
-    def read_file(self, name: str) -> memoryview:
-        with naming(self.source.name), about(f"file {name!r}"):
-            return self.container.read_file(self._entries[name])
+                records = [records[index] for index in self._metadata.files_by_model[model]]
+            return {record.name: self._files[record.name] for record in records}
 
     def file_blocks(self, name: str) -> Iterator[Buffer]:
-        with naming(self.source.name), about(f"file {name!r}"):
-            yield from self.container.file_blocks(self._entries[name])
+        with in_file(self.name), in_part(f"file {name!r}"):
+            yield from self._container.file_blocks(self._records[name])
 
-    @cached_property
-    def _entries(self) -> dict[str, FileEntry]:
-        return {entry.name: entry for entry in self._metadata.files}
+    def is_described_by_program(self, model: str) -> bool:
+        recorded = self._metadata.described_by_program(model)
+        return self.was_read_by_release_1_0(self.program(model)) if recorded is None else recorded
 
-    @cached_property
-    def _facts(self) -> dict[str, FileFacts]:
-        offset = self.container.file_offset
-        return {
-            name: FileFacts(
-                name, file.role, file.format, file.size, offset(file), file.digest.hex()
+    def check_structure(self, *, to_rewrite: bool = False) -> None:
+        from modelfmt.container import integrity  # which inspection does not need
+
+        with in_file(self.name):
+            if to_rewrite:
+                self._container.require_current_version()
+            integrity.check_structure(self._container)
+
+    def raw_metadata(self) -> Buffer:
+        return self._metadata.data
+
+    def verify(self, progress: Progress | None = None) -> Verification:
+        from modelfmt.container import integrity
+
+        result = Verification(file=self.name, format=self.format)
+        try:
+            integrity.check_structure(self._container, with_block_types=True)
+            meter = Meter(integrity.bytes_to_check(self._container), progress)
+            problems = tuple(integrity.find_damage(self._container, meter.advance))
+        except DamagedFileError as error:
+            return replace(result, problems=(error.cause,))
+        summary = "every byte was checked"
+        # Release 1.0 packed such a program unchecked, and a container does not say who packed it.
+        formats = map(registry.traits, dict.fromkeys(file.format for file in self._metadata.files))
+        if titles := [format_.title for format_ in formats if format_.always_has_digests]:
+            summary += " against what was packed"
+            summary += f", not against the {join_names(titles)} file's own digests"
+        warnings = tuple(self._warnings())
+        return replace(
+            result, checked="every byte", summary=summary, problems=problems, warnings=warnings
+        )
+
+    def regions(self) -> list[Region]:
+        header, metadata = self._container.header, self._metadata
+        segments = [self._container.segment(index) for index in range(len(metadata.segments))]
+        # A segment counts as the weight that fills it, or else as the first file that it is in.
+        purposes = {
+            index: (file.role if file.role in ("program", "data") else "attachment", file.name)
+            for file in reversed(metadata.files)
+            for index in file.segments
+        }
+        inner_weights = []
+        for index in map(metadata.weights, self.names):
+            for name, row in index.rows().items():
+                place = index.place(row)
+                if place.segment >= len(segments):  # it is not stored plainly
+                    continue
+                if place.size == segments[place.segment].size:
+                    purposes[place.segment] = ("weights", name)
+                elif not segments[place.segment].encoding:
+                    start = segments[place.segment].offset + place.offset
+                    inner_weights.append(Region(start, start + place.size, "weights", name))
+        parts = [
+            Region(0, header.length, "header"),
+            Region(header.metadata_offset, header.file_length, "metadata"),
+            Region(header.file_length, self.source.size, "unlisted", "after the stated end"),
+        ]
+        for number, segment in enumerate(segments):
+            purpose, name = purposes.get(number, ("unlisted", ""))
+            end = segment.offset + segment.stored_size
+            parts.append(Region(segment.offset, end, purpose, name))
+        parts += (
+            Region(old.offset, old.offset + old.size, "superseded") for old in metadata.superseded
+        )
+        whole = [Region(0, self.source.size, "padding")]
+        return list(overlay(overlay(whole, parts), inner_weights))
+
+    def _warnings(self) -> Iterator[str]:
+        if (tail := self.source.size - self._container.header.file_length) > 0:
+            yield (
+                f"{tail} bytes follow the container, as after an interrupted edit; "
+                "readers ignore them, and the next edit cuts them"
             )
-            for name, file in self._entries.items()
+        for name in self.names:
+            if any(map(omits_row_padding, self.model(name).inputs)):
+                yield (
+                    f"an input of {name!r} has the stride that release 1.0 gave it, without the "
+                    "padding of its rows; extract the program and pack it again"
+                )
+
+    @cached_property
+    def _records(self) -> dict[str, FileRecord]:
+        return {record.name: record for record in self._metadata.files}
+
+    @cached_property
+    def _files(self) -> dict[str, StoredFile]:
+        return {
+            name: StoredFile(
+                name=name,
+                role=record.role,
+                format=record.format,
+                size=record.size,
+                offset=self._container.file_offset(record),
+                digest=record.digest.hex(),
+                _read=partial(_read_file, self._container, record),
+            )
+            for name, record in self._records.items()
         }
 
 
-class _Weights(WeightTable):
+class _ContainerWeights(WeightTable):
     def __init__(self, container: Container, index: WeightIndex) -> None:
+        super().__init__(container.source.name)
         self._container = container
         self._index = index
-        self._reader = ReadAhead(
+        self._read_ahead = ReadAhead(
             len(index),
             partial(_read_weight, container, index),
             lambda row: container.is_worth_reading_ahead(index.place(row)),
@@ -82,34 +181,41 @@ class _Weights(WeightTable):
     def __len__(self) -> int:
         return len(self._index)
 
-    def rows(self) -> Mapping[str, int]:
-        return self._index.rows()
+    def __iter__(self) -> Iterator[str]:
+        with in_file(self._file):
+            return iter(self._index.rows())
 
-    def find(self, name: str) -> int | None:
-        return self._index.find(name)
+    def __getitem__(self, name: str) -> Weight:
+        try:
+            row = self._index.row(name)
+            place, file = self._index.place(row), None
+            if place.file != NONE:
+                files = self._container.metadata.files
+                file = files[checked_index(place.file, len(files))].name
+            offset = None if place.segment == NONE else place.file_offset
+            return Weight(self._index.tensor(row), place.size, offset, file)
+        except ModelError:
+            with in_file(self._file), in_part(METADATA):
+                raise
 
-    def kind(self, row: int) -> Tensor:
-        return self._index.kind(row)
+    def digest(self, name: str) -> bytes | None:
+        place = self._index.place(self._index.row(name))
+        if place.segment < len(self._container.metadata.segments):
+            segment = self._container.metadata.segments[place.segment]
+            if segment.size == place.size:  # its digest is known without reading it
+                return segment.digest
+        return super().digest(name)
 
-    def facts(self, row: int) -> WeightFacts:
-        place, file = self._index.place(row), None
-        if place.file != NONE:
-            files = self._container.metadata.files
-            file = files[checked_index(place.file, len(files))].name
-        offset = None if place.segment == NONE else place.file_offset
-        return WeightFacts(self.kind(row), place.size, file, offset)
-
-    def read(self, row: int) -> memoryview:
-        return self._reader.read(row)
-
-    def digest(self, row: int) -> bytes:
-        place = self._index.place(row)
-        segment = None if place.segment == NONE else self._container.segment(place.segment)
-        return segment.digest if segment and segment.size == place.size else super().digest(row)
+    def _read(self, name: str) -> memoryview | None:
+        return self._read_ahead.read(self._index.row(name))
 
 
-def _read_weight(container: Container, index: WeightIndex, row: int) -> memoryview:
+# These two are not methods, so that no reference cycle keeps a file open once its user drops it.
+def _read_file(container: Container, record: FileRecord) -> memoryview:
+    with in_file(container.source.name), in_part(f"file {record.name!r}"):
+        return container.read_file(record)
+
+
+def _read_weight(container: Container, index: WeightIndex, row: int) -> memoryview | None:
     place = index.place(row)
-    if place.segment == NONE:
-        raise not_plain()
-    return container.read_weight(place)
+    return None if place.segment == NONE else container.read_weight(place)

@@ -1,93 +1,173 @@
-"""From bytes to the `Store` that reads them. A file's name plays no part."""
+"""From what a user names to the `Store` that serves it. A format is found by content alone."""
 
 from __future__ import annotations
 
 import os
+import re
+from functools import partial
 
 from modelfmt.container import header
-from modelfmt.errors import DamagedFileError, UnsupportedFileError, naming
-from modelfmt.loading import diagnosis
-from modelfmt.loading.plain_store import REPORT, PlainStore
-from modelfmt.loading.store import Store
-from modelfmt.model.contents import Program, Submodel
+from modelfmt.errors import (
+    DamagedFileError,
+    ModelError,
+    UnknownFormatError,
+    describe_error,
+    in_file,
+    warn,
+)
+from modelfmt.loading.store import REPORT, Store
+from modelfmt.loading.vendor_store import VendorStore
+from modelfmt.model.contents import Program, StoredFile, Submodel
 from modelfmt.vendors import registry
+from modelfmt.vendors.registry import Format
 from modelfmt.wire import text
-from modelfmt.wire.opening import open_source
-from modelfmt.wire.source import LocalSource, Location, Source, display_name
+from modelfmt.wire.bundle import Bundle, open_source
+from modelfmt.wire.locations import Location, display_name
+from modelfmt.wire.source import FileSource, LocalSource, Source
 
-
-class NotAModelError(UnsupportedFileError):
-    """The file is of no format that we read, so a spec may describe it."""
+_JSON_OBJECT = re.compile(r'\{\s*("|\}|\Z)')
+_OPENING_BYTES = 4096
+_SAMPLE_BYTES = 1 << 18
 
 
 def open_store(
-    location: Location, *, verify: bool = True, opaque: bool = False, may_map: bool = False
+    location: Location, *, verify: bool = True, may_wrap: bool = False, may_map: bool = False
 ) -> Store:
-    """With `opaque`, a file that we do not read is a program that has no models yet.
+    """Open a file of any format.
 
-    With `may_map`, weights and files are views of the file itself; see `Source.may_map`.
+    Args:
+        location: A path, a URL, a standard stream or bytes.
+        verify: Whether a container's payload is checked against its digests as it is read.
+        may_wrap: Whether a spec is at hand. A file that we cannot read then opens as a program
+            that has no models yet.
+        may_map: Whether weights and files may be views of the file itself; see `Source.may_map`.
     """
-    source = None
-    try:
-        source = open_source(location)
-        source.may_map = may_map and isinstance(source, LocalSource)
-        return _detect(source, verify)
-    except BaseException as error:
-        if source and opaque and isinstance(error, NotAModelError):
-            return PlainStore(source, format_label(source, source.base_name) or "", Program([]))
-        if source:
-            source.close()
-        with naming(display_name(location)):
+    with in_file(display_name(location)):
+        bundle = _folder_bundle(location) or Bundle(open_source(location))
+        bundle.entry.may_map = may_map and isinstance(bundle.entry, LocalSource)
+        try:
+            return _open(bundle, verify=verify, may_wrap=may_wrap)
+        except BaseException as error:
+            if may_wrap and isinstance(error, UnknownFormatError):
+                return VendorStore(bundle, _wrapped_label(bundle.entry), Program([]))
+            bundle.close()
             raise
+
+
+def describe_file(source: Source, name: str, role: str) -> StoredFile:
+    """Return a file as a container will list it, under this name and with this role."""
+    read = partial(source.view, 0, source.size)
+    label = format_label(source, name)
+    return StoredFile(name=name, role=role, format=label, size=source.size, _read=read)
 
 
 def format_label(source: Source, name: str) -> str | None:
-    """A file's format for the listing of a container: by content, else by its extension."""
-    head = source.head(header.MAX_LENGTH)
-    if head and (vendor := _vendor_format(source, head)):
-        return vendor.name
-    if known := diagnosis.unread_format(head):
-        return known[0]
+    """Return a file's format for the listing of a container: by content, else by its extension."""
+    if source.size and (format_ := registry.detect(Bundle(source))):
+        return format_.name
     extension = os.path.splitext(name)[1][1:].lower()
     # A name does not make a file a model that an engine could be handed.
-    claims_too_much = extension == REPORT or extension in registry.FORMAT_NAMES
+    claims_too_much = extension == REPORT or registry.traits(extension).has_reader
     return None if claims_too_much else extension or None
 
 
-def _detect(source: Source, verify: bool) -> Store:
-    head = source.head(header.MAX_LENGTH)
-    if not head:
+def _wrapped_label(source: Source) -> str:
+    """A wrapped file is a program, so it cannot have the label of a format that holds none."""
+    label = format_label(source, source.base_name)
+    return "" if registry.traits(label).weights_only else label or ""
+
+
+def _folder_bundle(location: Location) -> Bundle | None:
+    """Return the bundle of a folder that is one model. For anything else, return None."""
+    if not isinstance(location, str | os.PathLike):
+        return None
+    for format_ in registry.FORMATS:
+        path = format_.folder_entry and os.path.join(location, format_.folder_entry)
+        if path and os.path.isfile(path):
+            bundle = Bundle(FileSource(path), os.fspath(location))
+            if registry.detect(bundle) == format_:
+                return bundle
+            bundle.close()
+    return None
+
+
+def _open(bundle: Bundle, *, verify: bool, may_wrap: bool) -> Store:
+    if not bundle.head:
         raise DamagedFileError("the file is empty; download or copy it again")
-    if header.looks_like_container(head):
-        from modelfmt.container.reader import Container  # as with vendors, only on demand
+    if header.looks_like_container(bundle.head):
+        from modelfmt.container.reader import Container  # imported on demand, as readers are
         from modelfmt.loading.container_store import ContainerStore
 
-        return ContainerStore(Container(source, head, verify=verify))
-    text.refuse_failed_download(head)
-    if vendor := _vendor_format(source, head):
-        try:
-            program = registry.read(vendor, source)
-        except DamagedFileError:
-            if not diagnosis.is_json_object(head) and diagnosis.went_through_text_mode(source):
-                raise DamagedFileError(f"{vendor.title} file is {header.TEXT_MODE}") from None
-            raise
-        return PlainStore(source, vendor.name, program)
-    if diagnosis.is_json_object(head):
-        return _report_store(source)
-    raise NotAModelError(diagnosis.why_unread(source))
+        return ContainerStore(Container(bundle.entry, bundle.head, verify=verify))
+    text.refuse_failed_download(bundle.head)
+    format_ = registry.detect(bundle)
+    if format_ and format_.has_reader:
+        if may_wrap and not format_.read_by_release_1_0:
+            return _read_or_wrap(format_, bundle)
+        return _read(format_, bundle)
+    if _is_json_object(bundle.head):
+        return _read_report(bundle)
+    raise UnknownFormatError(_why_unread(format_, bundle.entry))
 
 
-def _vendor_format(source: Source, head: bytes) -> registry.Format | None:
-    by_magic = registry.by_magic(head)
-    return by_magic if by_magic or diagnosis.unread_format(head) else registry.by_structure(source)
+def _read(format_: Format, bundle: Bundle) -> Store:
+    try:
+        program = registry.read(format_, bundle)
+    except DamagedFileError as error:
+        if not _is_json_object(bundle.head) and _went_through_text_mode(bundle.entry):
+            raise DamagedFileError(header.TEXT_MODE, part=f"{format_.title} file") from error
+        raise
+    return VendorStore(bundle, format_.name, program)
 
 
-def _report_store(source: Source) -> Store:
+def _read_or_wrap(format_: Format, bundle: Bundle) -> Store:
+    """Release 1.0 wrapped any file of this format, so one that its reader refuses is wrapped."""
+    try:
+        store = _read(format_, bundle)
+        problem = next(iter(store.verify().problems), None)
+        if problem is None:
+            return store
+    except (ModelError, FileNotFoundError) as error:
+        problem = describe_error(error, known_file=bundle.name)
+    warn(f"{bundle.name}: {problem}; it is wrapped as it is, and only the spec describes it")
+    raise UnknownFormatError(problem)
+
+
+def _read_report(bundle: Bundle) -> Store:
     from modelfmt.report.spec import Spec, looks_like_report
 
-    text.check_text_size(source.size)
-    document = text.parse_json(text.decode(source.read(0, source.size)))
+    text.check_text_size(bundle.entry.size)
+    document = text.parse_json(text.decode(bundle.entry.read(0, bundle.entry.size)))
     if not looks_like_report(document):
-        raise NotAModelError("this JSON is not a report: it has no info, input, output or models")
-    models, overview = Spec.load(document, source.name).describe()
-    return PlainStore(source, REPORT, Program([Submodel(model) for _, model in models]), overview)
+        raise UnknownFormatError(
+            "this JSON is not a report: it has no info, input, output or models"
+        )
+    models, overview = Spec.load(document, bundle.name).describe()
+    return VendorStore(bundle, REPORT, Program([Submodel(model) for _, model in models]), overview)
+
+
+def _is_json_object(head: bytes) -> bool:
+    opening = text.peek(head).lstrip()
+    return _JSON_OBJECT.match(opening) is not None and "\0" not in opening
+
+
+def _why_unread(format_: Format | None, source: Source) -> str:
+    """Say what a file is that no reader takes, and what to do. Its name may choose the advice."""
+    if format_:
+        finding = f"this is {format_.title} file, which modelfmt does not read"
+    elif stray := text.text_before_json(text.peek(source.head(_OPENING_BYTES))):
+        return f"unknown format; if it is a report, {stray}"
+    else:
+        finding = "unknown format"
+    if source.base_name.lower().endswith(".hmm"):  # its layout is not public, so it has no magic
+        return (
+            f"{finding}; for a Houmo model, run 'readhmm --save_json' on it, then read that JSON, "
+            "or wrap both with 'modelfmt pack FILE --spec JSON'"
+        )
+    return f"{finding}; 'modelfmt pack FILE --spec JSON' can wrap it"
+
+
+def _went_through_text_mode(source: Source) -> bool:
+    """In a binary file, a carriage return before every line feed is no accident."""
+    sample = source.head(_SAMPLE_BYTES)
+    return b"\0" in sample and sample.count(b"\n") == sample.count(b"\r\n") >= 3

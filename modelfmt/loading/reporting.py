@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from modelfmt.errors import naming, unknown_name
-from modelfmt.loading.file import ModelFile, store_of
-from modelfmt.loading.plain_store import REPORT, PlainStore
-from modelfmt.loading.store import Store, WeightFacts
-from modelfmt.model.contents import Program, Submodel
+from modelfmt.errors import in_file, unknown_name
+from modelfmt.loading.model_file import ModelFile, store_of
+from modelfmt.loading.store import REPORT, Store
+from modelfmt.loading.vendor_store import VendorStore
+from modelfmt.model.contents import Program, StoredFile, Submodel, Weight
 from modelfmt.model.model import Model
 from modelfmt.report.render import SECTIONS, STANDING_SECTIONS, Json, to_json
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
 
 ALL = "all"
@@ -22,7 +23,7 @@ def to_report(
 ) -> Json:
     """What `readmodel --all` prints; `model` and `weights` are its flags of those names."""
     if isinstance(subject, Model):
-        store: Store = PlainStore(MemorySource(b""), REPORT, Program([Submodel(subject)]))
+        store: Store = VendorStore(Bundle(MemorySource(b"")), REPORT, Program([Submodel(subject)]))
     else:
         store = store_of(subject)
     return build_report(store, [ALL, "weights"] if weights else [ALL], model)
@@ -40,7 +41,7 @@ def from_report(report: Mapping[str, Any], *, model: str | None = None) -> Model
 
 def build_report(store: Store, asked: Collection[str], model: str | None = None) -> Json:
     """`asked` holds keys of the report, or `ALL`."""
-    with naming(store.source.name):
+    with in_file(store.name):
         report = _sections(store, asked, store.choose(model), whole_file=model is None)
         if "models" in asked or (ALL in asked and len(store.names) > 1):
             report["models"] = {name: _sections(store, asked, name) for name in store.names}
@@ -65,28 +66,31 @@ def _sections(store: Store, asked: Collection[str], name: str, *, whole_file: bo
         if key in shown or key in shown_if_there
     }
     if "files" in shown | shown_if_there:
-        sections["files"] = [
-            f._asdict() for f in store.files(None if whole_file else name).values()
-        ]
+        sections["files"] = list(map(_file, store.files(None if whole_file else name).values()))
     if "weights" in shown:
-        table, file = store.weights(name), store.program(name)
-        program = file.name if file else None
-        rows = table.rows().items()
-        sections["weights"] = [_weight(weight, table.facts(row), program) for weight, row in rows]
+        program = store.program(name)
+        sections["weights"] = [
+            _weight(weight_name, weight, program.name if program else None)
+            for weight_name, weight in store.weights(name).items()
+        ]
     if sections.get("vendor_quant_info") is not None:  # kept as it came, even where it is empty
         shown.add("vendor_quant_info")
     return {key: value for key, value in sections.items() if value or key in shown}
 
 
-def _weight(name: str, facts: WeightFacts, program: str | None) -> Json:
-    kind = facts.kind
-    shape = None if kind.shape is None else list(kind.shape)
-    entry = {"name": name, "dtype": kind.dtype, "shape": shape, "size": facts.size}
-    if kind.stride or kind.block_layout or kind.format != "FMT_ND":
-        layout = to_json(kind)
+def _file(file: StoredFile) -> Json:
+    return {key: value for key, value in vars(file).items() if key != "_read"}
+
+
+def _weight(name: str, weight: Weight, program: str | None) -> Json:
+    tensor = weight.tensor
+    shape = None if tensor.shape is None else list(tensor.shape)
+    entry = {"name": name, "dtype": tensor.dtype, "shape": shape, "size": weight.size}
+    if tensor.stride or tensor.block_layout or tensor.format != "FMT_ND":
+        layout = to_json(tensor)
         entry |= {key: layout.get(key) for key in ("stride", "block_layout", "format")}
-    if facts.file not in (None, program):
-        entry["file"] = facts.file
-    if facts.file is not None:
-        entry["offset"] = facts.offset
+    if weight.file not in (None, program):
+        entry["file"] = weight.file
+    if weight.file is not None:
+        entry["offset"] = weight.offset
     return entry

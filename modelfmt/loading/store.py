@@ -1,42 +1,62 @@
-"""What an open file offers to the commands, whatever its format."""
+"""`Store`: an open file as every command sees it, whatever its format.
+
+`ContainerStore` serves our own container. `VendorStore` serves everything else: a vendor's file, an
+opaque program, or a JSON report.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
-from modelfmt.errors import UnsupportedFileError, unknown_name
-from modelfmt.loading.meter import Progress
-from modelfmt.model.contents import Overview
+from modelfmt.errors import ModelError, UnsupportedFileError, in_file, in_part, unknown_name
+from modelfmt.model.contents import Overview, StoredFile, Weight
 from modelfmt.model.model import Model
-from modelfmt.model.tensor import Tensor
-from modelfmt.wire.source import Buffer, Source
+from modelfmt.vendors import registry
+from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import HEAD_BYTES, Source, Stream
+
+CONTAINER, REPORT = "modelfmt", "report"
+"""The two values of `Store.format` that are not a vendor's."""
+
+Progress: TypeAlias = Callable[[int, int], object]
+"""Called with the bytes done so far, and the bytes in all."""
 
 
-class FileFacts(NamedTuple):
-    name: str
-    role: str
-    format: str | None
-    size: int | None
-    """None for a data file that is missing."""
-    offset: int | None
-    digest: str | None
+class Meter:
+    """Counts bytes for whoever shows progress."""
 
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._done = 0
+        self._total = total
+        self._progress = progress
 
-class WeightFacts(NamedTuple):
-    kind: Tensor
-    """Its description, whose own `name` is not to be relied on."""
-    size: int
-    file: str | None
-    """The file of which it is a part, if any."""
-    offset: int | None
-    """Where it starts in that file, or 0 without one. None where it is not stored plainly."""
+    def advance(self, size: int) -> None:
+        self._done += size
+        if self._progress:
+            self._progress(self._done, self._total)
+
+    def through(self, blocks: Iterable[Buffer]) -> Iterator[Buffer]:
+        """Yield the same blocks, and count each one."""
+        for block in blocks:
+            yield block
+            self.advance(len(block))
 
 
 class CheckedDigest(NamedTuple):
-    """A digest that a vendor's file states, and whether the bytes that it covers match it."""
+    """A digest that a vendor's file states, and whether the bytes that it covers match it.
+
+    Attributes:
+        subject: What those bytes are, in words, such as `the weights of 'net'`.
+        algorithm: The name of the algorithm, such as `SHA-256`.
+        file: The name of the program or data file that holds the bytes.
+        offset: Where they start in that file.
+        size: How many they are.
+        ok: Whether they match.
+    """
 
     subject: str
     algorithm: str
@@ -45,62 +65,102 @@ class CheckedDigest(NamedTuple):
     size: int
     ok: bool
 
-    def mismatch(self) -> str:
-        return (
-            f"damaged: the {self.algorithm} of {self.subject} differs from the one that the model "
-            "states; download or copy it again"
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """The result of `verify`. It is true if no damage was found.
+
+    Attributes:
+        file: The path or URL, without credentials.
+        format: As `ModelFile.format`, or None if the file is too damaged to open.
+        checked: `every byte` for a container, and `structure` for any other file.
+        digests: The digests that a vendor's file states, which were checked too.
+        summary: What was checked, in words, or None if the check could not be completed.
+        problems: One message for each piece of damage.
+        warnings: What deserves a look, such as a repair that the reader made.
+    """
+
+    file: str
+    format: str | None
+    checked: str = "structure"
+    digests: Sequence[CheckedDigest] = ()
+    summary: str | None = None
+    problems: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no problems."""
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `modelfmt verify --json` prints."""
+        lists = {"problems": list(self.problems), "warnings": list(self.warnings)}
+        digests = [digest._asdict() for digest in self.digests]
+        return {"file": self.file, "ok": self.ok, **vars(self), **lists, "digests": digests}
 
 
-class WeightTable(ABC):
-    """One model's weights, by row."""
+class Region(NamedTuple):
+    """A range of a file, and what its bytes are for: `header`, `program`, `weights` and so on."""
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    start: int
+    end: int
+    purpose: str
+    name: str = ""
 
-    @abstractmethod
-    def rows(self) -> Mapping[str, int]:
-        """Each name with its row, in order."""
 
-    def find(self, name: str) -> int | None:
-        return self.rows().get(name)
+class WeightTable(Mapping[str, Weight]):
+    """One model's weights by name, in their stored order. Errors name the file and the weight."""
 
-    @abstractmethod
-    def kind(self, row: int) -> Tensor: ...
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._digests: dict[object, bytes] = {}
 
-    @abstractmethod
-    def facts(self, row: int) -> WeightFacts: ...
+    def read(self, name: str) -> memoryview:
+        """Return a weight's bytes as they are stored."""
+        try:
+            data = self._read(name)
+            if data is None:
+                raise UnsupportedFileError(
+                    "its file stores it encoded or elsewhere, not as a plain array"
+                )
+        except ModelError:  # the context is entered only now, since reads may number millions
+            with in_file(self._file), in_part(f"weight {name!r}"):
+                raise
+        return data
 
-    @abstractmethod
-    def read(self, row: int) -> memoryview:
-        """The bytes as stored. An error from here does not yet say which weight it is about."""
-
-    def digest(self, row: int) -> bytes:
+    def digest(self, name: str) -> bytes | None:
+        """Return the BLAKE3 of a weight's bytes, or None if it is not stored plainly."""
         from modelfmt.container.digests import digest
 
-        # Any number of weights may lie on one range of a file.
-        _, size, file, offset = self.facts(row)
-        place = row if file is None else (file, offset, size)
+        weight = self[name]
+        if weight.offset is None:
+            return None
+        # Any number of weights may lie on one range of a file, which is hashed once.
+        place = name if weight.file is None else (weight.file, weight.offset, weight.size)
         if place not in self._digests:
-            self._digests[place] = digest(self.read(row))
+            self._digests[place] = digest(self.read(name))
         return self._digests[place]
 
-    @cached_property
-    def _digests(self) -> dict[object, bytes]:
-        return {}
+    @abstractmethod
+    def _read(self, name: str) -> memoryview | None:
+        """Return None for a weight that is not stored plainly."""
 
 
 class Store(ABC):
+    """An open file: its models, their weights, and the files that it holds or consists of."""
+
+    name: str
+    """The path or URL as messages give it."""
     source: Source
+    """The file itself. For a model that is a folder, it is the file that the reader began with."""
     format: str
     names: Sequence[str]
-    """Of its models; the first is the default."""
-    warnings: Sequence[str] = ()
-    """What its reader repaired or assumed. Opening the file has already warned of each."""
-
-    @property
-    def overview(self) -> Overview | None:
-        return None
+    """The names of its models. The first is the default."""
+    overview: Overview | None
 
     @abstractmethod
     def model(self, name: str) -> Model: ...
@@ -109,43 +169,90 @@ class Store(ABC):
     def weights(self, model: str) -> WeightTable: ...
 
     @abstractmethod
-    def files(self, model: str | None = None) -> Mapping[str, FileFacts]:
-        """Every file, or one model's with its program first."""
-
-    @abstractmethod
-    def read_file(self, name: str) -> memoryview: ...
+    def files(self, model: str | None = None) -> Mapping[str, StoredFile]:
+        """Return every file, or one model's files with its program first."""
 
     @abstractmethod
     def file_blocks(self, name: str) -> Iterator[Buffer]:
-        """A file's bytes in bounded memory. Damage may be raised only after the last block."""
+        """Yield a file's bytes in bounded memory. Damage may be raised only after the last."""
 
-    def check_stated_digests(
-        self, files: Collection[str | None], progress: Progress | None = None
-    ) -> list[CheckedDigest]:
-        """Check the digests that a vendor's program states for these files, or parts of them.
+    @abstractmethod
+    def verify(self, progress: Progress | None = None) -> Verification:
+        """Check all that the format allows to be checked. Damage is listed, not raised."""
 
-        A container has none of these: its own digests are checked by every read.
+    @abstractmethod
+    def regions(self) -> list[Region]:
+        """Return the ranges of `source` in order, with every byte in exactly one."""
+
+    @abstractmethod
+    def is_described_by_program(self, model: str) -> bool:
+        """Whether a model's description was read from its program, rather than given by a spec.
+
+        A spec may not contradict the layouts and scales of such a model.
         """
+
+    def program_model(self, name: str) -> Model | None:
+        """Return a model as its program alone describes it, if the store has that at hand."""
+        return None
+
+    def check_structure(self, *, to_rewrite: bool = False) -> None:  # noqa: B027
+        """Raise unless the file is consistent. A vendor's file was checked as it was read."""
+
+    def check_weight_files(self, files: Collection[str | None]) -> None:  # noqa: B027
+        """Raise if these files fail a digest that reading a single weight would not check."""
+
+    def raw_metadata(self) -> Buffer:
+        """Return a container's FlatBuffer."""
+        raise UnsupportedFileError("only a container has metadata to extract", file=self.name)
+
+    def unpacked_paths(self) -> list[str]:
+        """Return the files on this machine that it reads, other than a container."""
         return []
 
-    def program(self, model: str) -> FileFacts | None:
+    def local_paths(self) -> list[str]:
+        """Return all the files on this machine that it reads."""
+        return self.unpacked_paths() or ([self.source.path] if self.source.path else [])
+
+    def described_by_programs(self) -> set[str]:
+        """Return the names of the models whose descriptions were read from their programs."""
+        return set(filter(self.is_described_by_program, self.names))
+
+    def file(self, name: str) -> StoredFile:
+        return self._files_by_name[name]
+
+    def file_digest(self, name: str) -> str:
+        """Return a file's BLAKE3 in hexadecimal. Outside a container it is computed, once."""
+        from modelfmt.container.digests import digest_of_blocks
+
+        if name not in self._file_digests:
+            stated = self.file(name).digest
+            self._file_digests[name] = stated or digest_of_blocks(self.file_blocks(name)).hex()
+        return self._file_digests[name]
+
+    def program(self, model: str | None) -> StoredFile | None:
         return next((file for file in self.files(model).values() if file.role == "program"), None)
 
-    def local_paths(self) -> list[str]:
-        """The files on this machine that it reads."""
-        return [self.source.path] if self.source.path else []
+    def was_read_by_release_1_0(self, program: StoredFile | None) -> bool:
+        """Whether release 1.0 would have read this program rather than wrapped it.
+
+        This answers `is_described_by_program` for a container that does not record the answer.
+        """
+        if program is None or not registry.traits(program.format).read_by_release_1_0:
+            return False
+        # An encrypted file has the same label as a plain one, and was wrapped.
+        same_label = (format_ for format_ in registry.FORMATS if format_.name == program.format)
+        if wrapped := [format_ for format_ in same_label if not format_.read_by_release_1_0]:
+            head = Stream(self.file_blocks(program.name)).take(min(program.size or 0, HEAD_BYTES))
+            return not any(format_.has_magic_of(bytes(head)) for format_ in wrapped)
+        return True
 
     def has_model(self, name: object) -> bool:
         return name in self._name_set
 
-    @cached_property
-    def _name_set(self) -> frozenset[str]:
-        return frozenset(self.names)
-
     def choose(self, name: str | None) -> str:
-        """The name of the model that was asked for, or of the default."""
+        """Return the name of the model that was asked for, or of the default."""
         if name is not None and not self.has_model(name):
-            raise unknown_name(f"model of {self.source.name}", name, self.names)
+            raise unknown_name(f"model of {self.name}", name, self.names)
         return self.names[0] if name is None else name
 
     def close(self) -> None:
@@ -157,6 +264,33 @@ class Store(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @cached_property
+    def _files_by_name(self) -> Mapping[str, StoredFile]:
+        return self.files()
 
-def not_plain() -> UnsupportedFileError:
-    return UnsupportedFileError("its file stores it encoded or elsewhere, not as a plain array")
+    @cached_property
+    def _file_digests(self) -> dict[str, str]:
+        return {}
+
+    @cached_property
+    def _name_set(self) -> frozenset[str]:
+        return frozenset(self.names)
+
+
+def overlay(ground: Iterable[Region], marks: Iterable[Region]) -> Iterator[Region]:
+    """Yield `ground`, which is in order and has no gap, with `marks` laid over it.
+
+    The marks may overlap each other.
+    """
+    pending = sorted((mark for mark in marks if mark.start < mark.end), reverse=True)
+    for region in ground:
+        start = region.start
+        while start < region.end:
+            while pending and pending[-1].end <= start:
+                pending.pop()
+            if pending and pending[-1].start <= start:
+                top, end = pending[-1], min(pending[-1].end, region.end)
+            else:
+                top, end = region, min(pending[-1].start, region.end) if pending else region.end
+            yield Region(start, end, top.purpose, top.name)
+            start = end

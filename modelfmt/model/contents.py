@@ -1,41 +1,79 @@
-"""What a file holds beside each model's description."""
+"""What a file holds beside each model's description: weights, files and digests.
+
+`Program` is what a vendor's reader returns.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import EMPTY
-from modelfmt.words import listed, shortened
+from modelfmt.wording import join_names, shorten
 
 ROLES = ("other", "program", "data", "labels")
 _LONGEST_NAME_SHOWN = 80
 
 
+@dataclass(frozen=True, kw_only=True)
+class StoredFile:
+    """A file in a container, or a vendor's file or data file as it would be packed.
+
+    Attributes:
+        name: Its relative name, with `/` between folders.
+        role: `program`, `data`, `labels` or `other`.
+        format: Its format, such as `tflite`, or None if that is unknown.
+        size: Its length in bytes, or None for a data file that is missing.
+        offset: Where a runtime can map it in place, or None if it is cut or compressed.
+        digest: Its BLAKE3 in hexadecimal, or None outside a container.
+    """
+
+    name: str
+    role: str
+    format: str | None
+    size: int | None
+    offset: int | None = None
+    digest: str | None = None
+    _read: Callable[[], memoryview] = field(repr=False, compare=False)
+
+    def read(self) -> memoryview:
+        """Read the whole file.
+
+        Returns:
+            Its bytes, read-only. If it has an `offset`, they are a view and not a copy.
+
+        Raises:
+            DamagedFileError: It does not match its digest, or it is a missing data file.
+        """
+        return self._read()
+
+
 def role_of(name: str, otherwise: str = "data") -> str:
-    """The role of a file that is not a program, by its name."""
+    """Return the role of a file that is not a program, which follows from its name."""
     base_name = name.rpartition("/")[2].lower()
     lists_labels = any(word in base_name for word in ("label", "synset", "classes"))
     return "labels" if lists_labels and base_name.endswith(".txt") else otherwise
 
 
 class Weight(NamedTuple):
-    """A named constant in a program or in one of its data files."""
+    """A constant of a model: what it is, and where its bytes lie."""
 
     tensor: Tensor
+    """Its dtype, shape and layout. A container shares one among many weights, without a name."""
     size: int
-    """Bytes as stored."""
+    """Its bytes as stored."""
     offset: int | None
-    """Where they start in the file; None where they are encoded or scattered, not plain."""
+    """Where they start in `file`. None if they are encoded or scattered rather than plain."""
     file: str | None = None
-    """The data file's name; None for the program itself."""
+    """The file that holds it. A reader gives None for the program itself, and a store for a weight
+    that a container holds outside any file."""
 
 
 def blob_weight(name: str, size: int, offset: int | None) -> Weight:
-    """Weights in a form that only their device understands, listed as bytes."""
+    """Return weights in a form that only their device understands, listed as bytes."""
     return Weight(Tensor(name=name, dtype="UINT8", shape=[size]), size, offset)
 
 
@@ -50,6 +88,8 @@ class Overview:
 
 
 class Submodel(NamedTuple):
+    """One of the models in a vendor's file, such as a signature or a compiled shape."""
+
     model: Model
     weights: Sequence[Weight] = ()
 
@@ -70,7 +110,20 @@ class Digest(NamedTuple):
     size: int | None = None
     """None for all the rest of the file."""
     file: str | None = None
-    """The data file's name; None for the program itself."""
+    """The data file's name, or None for the program itself."""
+
+
+class Program(NamedTuple):
+    """What a reader finds in a vendor's file."""
+
+    submodels: Sequence[Submodel]
+    """At least one, with unique names. The first is the default."""
+    data_files: Mapping[str, int] = EMPTY
+    """The other files that it needs, by relative name, each with its least possible size."""
+    warnings: Sequence[str] = ()
+    """What the reader repaired or assumed. Each is shown once, with the file's name."""
+    digests: Sequence[Digest] = ()
+    """Every checksum that it states for bytes as they are stored. Repeats do no harm."""
 
 
 class Repairs:
@@ -81,22 +134,7 @@ class Repairs:
 
     def add(self, repair: str, name: str) -> None:
         """Record that `repair`, a clause, applies to the tensor, model or file of this name."""
-        self._names.setdefault(repair, {})[repr(shortened(name, _LONGEST_NAME_SHOWN))] = None
+        self._names.setdefault(repair, {})[repr(shorten(name, _LONGEST_NAME_SHOWN))] = None
 
     def warnings(self) -> list[str]:
-        return [f"{listed([*names])}: {repair}" for repair, names in self._names.items()]
-
-
-class Program(NamedTuple):
-    """What a reader finds in a vendor's file."""
-
-    submodels: Sequence[Submodel]
-    """At least one, uniquely named; the first is the default."""
-    data_files: Sequence[str] = ()
-    """The files beside it that hold its weights, by their relative names."""
-    data_file_sizes: Mapping[str, int] = EMPTY
-    """The least size of a data file, where it holds more than the plain weights show."""
-    warnings: Sequence[str] = ()
-    """What the reader repaired or assumed. Each is shown once, with the file's name."""
-    digests: Sequence[Digest] = ()
-    """Every checksum that it states for bytes as they are stored. Repeats do no harm."""
+        return [f"{join_names([*names])}: {repair}" for repair, names in self._names.items()]

@@ -1,24 +1,69 @@
-"""Element types, by their upper-case numpy or ml_dtypes names."""
+"""Element types. Users see their upper-case names; this table says what the names mean."""
 
 from __future__ import annotations
 
 import sys
+from typing import Literal, NamedTuple
 
 from modelfmt.errors import SpecError
 from modelfmt.model.values import text
 
-_NAMES_BY_BITS = {
-    2: "INT2 UINT2",
-    4: "INT4 UINT4 FLOAT4_E2M1FN",
-    6: "FLOAT6_E2M3FN FLOAT6_E3M2FN",
-    8: "BOOL INT8 UINT8 FLOAT8_E3M4 FLOAT8_E4M3 FLOAT8_E4M3FN FLOAT8_E4M3FNUZ "
-    "FLOAT8_E4M3B11FNUZ FLOAT8_E5M2 FLOAT8_E5M2FNUZ FLOAT8_E8M0FNU",
-    16: "INT16 UINT16 FLOAT16 BFLOAT16",
-    32: "INT32 UINT32 FLOAT32",
-    64: "INT64 UINT64 FLOAT64 COMPLEX64",
-    128: "COMPLEX128",
+Kind = Literal["bool", "int", "uint", "float", "complex", "block"]
+
+
+class DType(NamedTuple):
+    """A type stores `block_elements` elements in `block_bytes` bytes: INT4 stores two in one.
+
+    A type of kind `block` keeps scales inside each block, so a single element has no `bits`.
+    """
+
+    kind: Kind
+    bits: int | None
+    block_elements: int
+    block_bytes: int
+
+
+def _element(kind: Kind, bits: int) -> DType:
+    count = next(count for count in (1, 2, 4, 8) if count * bits % 8 == 0)
+    return DType(kind, bits, count, count * bits // 8)
+
+
+def _blocks(block_elements: int, **block_bytes: int) -> dict[str, DType]:
+    return {name: DType("block", None, block_elements, size) for name, size in block_bytes.items()}
+
+
+_INTEGER_BITS = (2, 4, 8, 16, 32, 64)
+_FLOAT8_LAYOUTS = (
+    "E3M4",
+    "E4M3",
+    "E4M3FN",
+    "E4M3FNUZ",
+    "E4M3B11FNUZ",
+    "E5M2",
+    "E5M2FNUZ",
+)
+
+# Element types are named as in numpy and ml_dtypes, and block types as in ggml.
+DTYPES = {
+    "BOOL": _element("bool", 8),
+    **{f"INT{bits}": _element("int", bits) for bits in _INTEGER_BITS},
+    **{f"UINT{bits}": _element("uint", bits) for bits in _INTEGER_BITS},
+    "FLOAT4_E2M1FN": _element("float", 4),
+    **{f"FLOAT6_{layout}": _element("float", 6) for layout in ("E2M3FN", "E3M2FN")},
+    **{f"FLOAT8_{layout}": _element("float", 8) for layout in _FLOAT8_LAYOUTS},
+    "FLOAT8_E8M0FNU": _element("float", 8),
+    "BFLOAT16": _element("float", 16),
+    **{f"FLOAT{bits}": _element("float", bits) for bits in (16, 32, 64)},
+    **{f"COMPLEX{bits}": _element("complex", bits) for bits in (64, 128)},
+    **_blocks(32, Q4_0=18, Q4_1=20, Q5_0=22, Q5_1=24, Q8_0=34, Q8_1=36, IQ4_NL=18, MXFP4=17),
+    **_blocks(64, NVFP4=36, Q2_0=18),
+    **_blocks(128, Q1_0=18),
+    **_blocks(256, Q2_K=84, Q3_K=110, Q4_K=144, Q5_K=176, Q6_K=210, Q8_K=292, TQ1_0=54, TQ2_0=66),
+    **_blocks(256, IQ1_S=50, IQ1_M=56, IQ2_XXS=66, IQ2_XS=74, IQ2_S=82),
+    **_blocks(256, IQ3_XXS=98, IQ3_S=110, IQ4_XS=136),
 }
-BITS = {name: width for width, names in _NAMES_BY_BITS.items() for name in names.split()}
+BITS = {name: dtype.bits for name, dtype in DTYPES.items() if dtype.bits}
+"""The width of each type whose elements can be addressed one by one."""
 
 # ONNX's TensorProto.DataType, which other formats borrow.
 ONNX_DTYPES = {
@@ -31,29 +76,50 @@ ONNX_DTYPES = {
 }  # fmt: skip
 
 
-def bits(dtype: str | None) -> int | None:
-    """The width of an element; None where it is not fixed, or this release does not know it."""
-    return BITS.get(dtype or "")
+def kind(name: str | None) -> Kind | None:
+    """Return the kind of a type, or None for a name that the table does not have."""
+    dtype = DTYPES.get(name or "")
+    return dtype.kind if dtype else None
 
 
-def is_float(dtype: str | None) -> bool:
-    return dtype in BITS and "FLOAT" in dtype
+def bits(name: str | None) -> int | None:
+    """Return the width of an element, or None if it is not fixed or the type is unknown."""
+    return BITS.get(name or "")
 
 
-def is_integer(dtype: str | None) -> bool:
-    return dtype in BITS and "INT" in dtype
-
-
-def integer_range(dtype: str | None) -> range | None:
-    """The values that an integer type holds; None for any other type."""
-    if dtype is None or not is_integer(dtype):
+def byte_size(name: str | None, count: int) -> int | None:
+    """Return the bytes that `count` elements take with no padding, or None for an unknown type."""
+    dtype = DTYPES.get(name or "")
+    if dtype is None:
         return None
-    count = 1 << BITS[dtype]
-    return range(count) if dtype.startswith("U") else range(-count // 2, count // 2)
+    if dtype.kind == "block":
+        return -(-count // dtype.block_elements) * dtype.block_bytes
+    return -(-count * dtype.block_bytes // dtype.block_elements)
+
+
+def is_float(name: str | None) -> bool:
+    return kind(name) == "float"
+
+
+def is_wide_float(name: str | None) -> bool:
+    """Whether elements stand for themselves. Floats of a byte or less are codes, with scales."""
+    return is_float(name) and (bits(name) or 0) > 8
+
+
+def is_integer(name: str | None) -> bool:
+    return kind(name) in ("int", "uint")
+
+
+def integer_range(name: str | None) -> range | None:
+    """Return the values that an integer type holds, or None for any other type."""
+    if not is_integer(name):
+        return None
+    count = 1 << BITS[name or ""]
+    return range(count) if kind(name) == "uint" else range(-count // 2, count // 2)
 
 
 def name_of(path: str, dtype: object) -> str:
-    """Our name for a dtype that a caller gave as text, or as a numpy dtype or scalar type."""
+    """Return our name for a dtype that a caller gave as text, or as a numpy dtype or type."""
     numpy = sys.modules.get("numpy")  # whoever has one of its dtypes has imported it
     if isinstance(dtype, str) or numpy is None:
         return canonical(text(path, dtype))
@@ -66,6 +132,6 @@ def name_of(path: str, dtype: object) -> str:
     raise SpecError(path, f"expected text, or a numpy dtype that a tensor has, found {dtype!r}")
 
 
-def canonical(dtype: str) -> str:
-    """`int8` is `INT8`; a name that this release does not know stays as it came."""
-    return dtype.upper() if dtype.upper() in BITS else dtype
+def canonical(name: str) -> str:
+    """Return `INT8` for `int8`. A name that is not an element type stays as it came."""
+    return name.upper() if name.upper() in BITS else name

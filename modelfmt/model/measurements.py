@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from modelfmt.model.values import EMPTY, facts, integer, real, settle, text
+from modelfmt.model.values import EMPTY, coerce_field, integer, known_values, real, text
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -22,12 +22,12 @@ class Calibration:
     options: Mapping[str, Any] = EMPTY
 
     def __post_init__(self) -> None:
-        settle(self, "method", text)
-        settle(self, "sample_count", integer)
-        settle(self, "held_out_count", integer)
+        coerce_field(self, "method", text)
+        coerce_field(self, "sample_count", integer)
+        coerce_field(self, "held_out_count", integer)
         cosines = {output: real("cosine", value) for output, value in self.cosine.items()}
-        object.__setattr__(self, "cosine", facts("cosine", cosines))
-        settle(self, "options", facts)
+        object.__setattr__(self, "cosine", known_values("cosine", cosines))
+        coerce_field(self, "options", known_values)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,11 +46,11 @@ class Layer:
 
     def __post_init__(self) -> None:
         for name in ("name", "op", "target"):
-            settle(self, name, text)
-        settle(self, "time_us", real)
-        settle(self, "id", integer, -1)
-        settle(self, "uid", integer, -1)
-        settle(self, "details", facts)
+            coerce_field(self, name, text)
+        coerce_field(self, "time_us", real)
+        coerce_field(self, "id", integer, -1)
+        coerce_field(self, "uid", integer, -1)
+        coerce_field(self, "details", known_values)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -65,8 +65,8 @@ class Profile:
     layers: Sequence[Layer] = ()
 
     def __post_init__(self) -> None:
-        settle(self, "name", text)
-        settle(self, "total_us", real)
-        settle(self, "context", facts)
-        settle(self, "statistics", facts)
+        coerce_field(self, "name", text)
+        coerce_field(self, "total_us", real)
+        coerce_field(self, "context", known_values)
+        coerce_field(self, "statistics", known_values)
         object.__setattr__(self, "layers", tuple(self.layers))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from modelfmt.errors import SpecError
 from modelfmt.limits import MAX_INT64
-from modelfmt.model.values import EMPTY, FrozenMap, integer, integers, settle
+from modelfmt.model.values import EMPTY, FrozenMap, coerce_field, integer, integers
 
 PARTS = ("kernel", "weights", "inout", "workspace")
 BASES = ("unknown", "declared", "computed", "estimated", "measured")
@@ -39,8 +39,8 @@ class MemUsage:
 
     def __post_init__(self) -> None:
         for name in ("kernel", "weights", "inout", "total"):
-            settle(self, name, integer)
-        settle(self, "workspace", integers)
+            coerce_field(self, name, integer)
+        coerce_field(self, "workspace", integers)
         for part, basis in self.basis.items():
             if part not in (*PARTS, "total") or basis not in BASES:
                 raise SpecError("basis", f"expected one of {BASES} for each of {PARTS}")

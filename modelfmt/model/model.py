@@ -8,15 +8,14 @@ from functools import cached_property, wraps
 from itertools import takewhile
 from typing import Any, TypeVar, cast
 
-from modelfmt.errors import SpecError, member, under
+from modelfmt.errors import SpecError, at_json_path, json_step
 from modelfmt.model import build_options as options
-from modelfmt.model.houmo import preprocess_from_custom_msg, without_inputs
 from modelfmt.model.measurements import Calibration, Profile
 from modelfmt.model.memory import MemUsage
-from modelfmt.model.preprocess import Preprocess
+from modelfmt.model.preprocess import Preprocess, preprocess_from_custom_msg, without_inputs
 from modelfmt.model.quant import Quant, check_against_shape
 from modelfmt.model.tensor import Tensor, Tensors
-from modelfmt.model.values import EMPTY, FrozenMap, facts, freeze, integer, text
+from modelfmt.model.values import EMPTY, FrozenMap, freeze, integer, known_values, text
 
 DEFAULT_NAME = "main"
 
@@ -112,7 +111,7 @@ class Model:
         quants |= {t.name: t.quant for t in inputs + outputs if t.quant is not None}
         steps = preprocess_from_custom_msg(info.get("custom_msg"))
         steps |= {text("preprocess", key): value for key, value in preprocess.items()}
-        with under("quant_info"):
+        with at_json_path("quant_info"):
             vendor_quant_info = freeze(vendor_quant_info)
         vars(self).update(
             name=info["name"],
@@ -208,7 +207,7 @@ def _complete_info(
             complete["build_option"] = given
     elif isinstance(literal, Mapping):
         complete["build_option"] = options.to_literal(literal)
-    return facts("info", complete)
+    return known_values("info", complete)
 
 
 def _require(path: str, kind: type, values: Iterable[object]) -> None:
@@ -238,6 +237,6 @@ def _with_quant(tensor: Tensor, quants: Mapping[str, Quant]) -> Tensor:
     quant = quants.get(tensor.name)
     if quant is None or quant == tensor.quant:
         return tensor
-    with under("quant_info"), under(member(tensor.name)):
+    with at_json_path("quant_info"), at_json_path(json_step(tensor.name)):
         check_against_shape(quant, tensor.shape)
     return replace(tensor, quant=quant)

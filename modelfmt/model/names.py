@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from modelfmt.errors import SpecError
+from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError
 from modelfmt.limits import MAX_FILE_NAME_BYTES
 from modelfmt.model.values import text
 
@@ -61,3 +62,17 @@ def check_file_name(name: str) -> None:
     odd_step = any(step[-1:] in ("", ".", " ") for step in name.split("/"))
     if odd_step or re.search(r"^[A-Za-z]:|[\\\x00]", name):
         raise SpecError("", f"file name {name!r} is not a plain relative name such as 'dir/file'")
+
+
+def data_file_name(location: str) -> str:
+    """A path from a model as a plain relative name: `./a` is `a`, and `a\\b` is `a/b`."""
+    name = posixpath.normpath(location.replace("\\", "/"))
+    if name == ".":
+        raise DamagedFileError("it refers to a data file that has no name")
+    if re.match(r"/|[A-Za-z]:|\.\.(/|$)", name) or "://" in location:
+        raise UnsupportedFileError(f"it refers to {location!r}, which leaves the model's folder")
+    try:
+        check_file_name(name)
+    except SpecError as error:
+        raise UnsupportedFileError(f"its data file cannot be used: {error.cause}") from error
+    return name

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from modelfmt.errors import SpecError
-from modelfmt.model.values import integers, reals, settle, text
+from modelfmt.model.values import coerce_field, integers, reals, text
 
 CHANNELS = {"GRAY": 1, "RGB": 3, "BGR": 3, "RGBA": 4, "BGRA": 4}
 RESIZES = ("stretch", "letterbox", "letterbox_top_left", "fit_height", "center_crop")
@@ -45,11 +48,11 @@ class Preprocess:
 
     def __post_init__(self) -> None:
         for name in ("color", "resize", "layout", "yuv_format", "yuv_matrix", "yuv_range"):
-            settle(self, name, text)
+            coerce_field(self, name, text)
         for name in ("mean", "scale", "crop", "pad_value"):
-            settle(self, name, reals)
-        settle(self, "size", integers, 1)
-        settle(self, "compiled_in", lambda _, flag: bool(flag))
+            coerce_field(self, name, reals)
+        coerce_field(self, "size", integers, 1)
+        coerce_field(self, "compiled_in", lambda _, flag: bool(flag))
         if self.size is not None and len(self.size) != 2:
             raise SpecError("size", f"expected height and width, found {list(self.size)}")
         if self.crop is not None and not (
@@ -63,3 +66,47 @@ class Preprocess:
                 raise SpecError(
                     name, f"expected 1 or {channels} values for {self.color}, found {len(values)}"
                 )
+
+
+_RESIZE_TYPES = {0: "stretch", 1: "letterbox", 2: "fit_height"}
+_TOP_LEFT = 0  # of `padding_mode`; 1 centres the picture
+# The field is free text: whatever does not have the expected form says nothing.
+_OTHER_FORM = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+def preprocess_from_custom_msg(message: object) -> dict[str, Preprocess]:
+    """The preprocessing of each input that the message describes."""
+    found = {}
+    with suppress(*_OTHER_FORM):
+        for name, entry in json.loads(text("", message)).items():
+            with suppress(*_OTHER_FORM):
+                found[text("", name)] = _preprocess(entry)
+    return found
+
+
+def without_inputs(message: str, names: Container[str]) -> str | None:
+    """A message that describes some inputs, less these. None if nothing is left."""
+    rest = {name: entry for name, entry in json.loads(message).items() if name not in names}
+    return json.dumps(rest) if rest else None
+
+
+def _preprocess(entry: dict[str, Any]) -> Preprocess:
+    config = entry["input_cfg"]
+    mode = entry.get("resizer_mode")
+    yuv_format = (config.get("resizer") or {}).get("toYUV_format") if mode else None
+    shape = config.get("shape") or entry.get("shape") or ()
+    resize = _RESIZE_TYPES.get(config.get("resize_type"))
+    if resize == "letterbox" and config.get("padding_mode") == _TOP_LEFT:
+        resize = "letterbox_top_left"
+    return Preprocess(
+        color=config["data_format"],
+        mean=config.get("mean"),
+        scale=[1 / std for std in config["std"]] if config.get("std") else None,
+        compiled_in=None if mode is None else mode != 0,
+        resize=resize,
+        size=shape[2:] if len(shape) == 4 and min(shape[2:]) > 0 else None,
+        pad_value=None if resize == "stretch" else config.get("padding_values") or None,
+        yuv_format=yuv_format,
+        yuv_matrix="BT601" if yuv_format else None,
+        yuv_range="full" if yuv_format else None,
+    )

@@ -10,7 +10,7 @@ from typing import Any
 from modelfmt.errors import SpecError
 from modelfmt.limits import MAX_INT64, MAX_RANK
 from modelfmt.model import dtypes
-from modelfmt.model.values import EMPTY, facts, integer, integers, reals, settle, text
+from modelfmt.model.values import EMPTY, coerce_field, integer, integers, known_values, reals, text
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,13 +35,13 @@ class Quant:
 
     def __post_init__(self) -> None:
         for name in ("scale_from", "zero_point_from", "scheme"):
-            settle(self, name, text)
-        settle(self, "dtype", dtypes.name_of)
-        settle(self, "scale", reals)
-        settle(self, "zero_point", integers, -MAX_INT64 - 1)
-        settle(self, "axis", integer, -MAX_RANK)
-        settle(self, "block_size", integer, 1)
-        settle(self, "parameters", facts)
+            coerce_field(self, name, text)
+        coerce_field(self, "dtype", dtypes.name_of)
+        coerce_field(self, "scale", reals)
+        coerce_field(self, "zero_point", integers, -MAX_INT64 - 1)
+        coerce_field(self, "axis", integer, -MAX_RANK)
+        coerce_field(self, "block_size", integer, 1)
+        coerce_field(self, "parameters", known_values)
         if self.axis is not None and self.axis >= MAX_RANK:
             raise SpecError("axis", f"expected an axis below {MAX_RANK}, found {self.axis}")
         if self.block_size is not None and self.axis is None:

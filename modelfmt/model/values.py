@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from modelfmt.errors import SpecError, member, under
+from modelfmt.errors import SpecError, at_json_path, json_step
 from modelfmt.limits import MAX_DIGITS, MAX_INT64, MAX_NESTING
 
 V = TypeVar("V")
@@ -68,7 +68,7 @@ def freeze(value: Any, depth: int = 0) -> Any:
         raise SpecError("", f"expected a JSON value, found {type(value).__name__}")
     frozen = {}
     for key, item in value.items():
-        with under(member(text("", key))):
+        with at_json_path(json_step(text("", key))):
             frozen[key] = freeze(item, depth + 1)
     return FrozenMap(frozen)
 
@@ -82,9 +82,9 @@ def thaw(value: Any) -> Any:
     return value
 
 
-def facts(path: str, values: Mapping[str, Any]) -> FrozenMap[Any]:
+def known_values(path: str, values: Mapping[str, Any]) -> FrozenMap[Any]:
     """A read-only map of what is known: a key whose value is None is left out."""
-    with under(path):
+    with at_json_path(path):
         return FrozenMap(freeze({key: item for key, item in values.items() if item is not None}))
 
 
@@ -101,8 +101,8 @@ def text(path: str, value: Any) -> str:
     if not value.isascii():
         try:
             value.encode()
-        except UnicodeEncodeError:
-            raise SpecError(path, f"expected valid Unicode, found {value!a}") from None
+        except UnicodeEncodeError as error:
+            raise SpecError(path, f"expected valid Unicode, found {value!a}") from error
     return str(value)
 
 
@@ -113,8 +113,8 @@ def integer(path: str, value: Any, minimum: int = 0) -> int:
         value = int(value)
     try:
         number = operator.index(value)
-    except TypeError:
-        raise SpecError(path, f"expected a whole number, found {value!r}") from None
+    except TypeError as error:
+        raise SpecError(path, f"expected a whole number, found {value!r}") from error
     if not minimum <= number <= MAX_INT64:
         bound = f"at least {minimum}" if number < minimum else "a number below 2**63"
         raise SpecError(path, f"expected {bound}, found {number}")
@@ -146,7 +146,7 @@ def _flat(values: Any) -> Iterable[Any]:
     return values if hasattr(values, "__iter__") else (values,)
 
 
-def settle(instance: object, name: str, convert: Any, *bounds: int) -> None:
+def coerce_field(instance: object, name: str, convert: Any, *bounds: int) -> None:
     """Replace a frozen dataclass's field by `convert(name, value, *bounds)`, unless it is None."""
     value = getattr(instance, name)
     if value is not None:

@@ -1,81 +1,167 @@
-"""The payload of `pack`'s inputs, on its way into the new container."""
+"""The payload of `pack`: which files are attached, where files are cut, and the copy itself.
+
+To *cut* a file is to store each of its weights as a segment of its own. Equal segments are stored
+once, so cut files share their weights, but they can no longer be mapped in place.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
+from modelfmt.container.digests import digest
 from modelfmt.container.weight_index import NONE, Place, WeightList
-from modelfmt.container.writer import ContainerWriter, NewFile, Piece, WrittenFile
-from modelfmt.errors import about, naming
-from modelfmt.loading.meter import Meter
-from modelfmt.loading.store import Store, WeightTable
+from modelfmt.container.writer import ContainerWriter, Piece, name_clash
+from modelfmt.errors import UsageError, warn
+from modelfmt.loading.detection import describe_file
+from modelfmt.loading.store import Meter, Progress, WeightTable
+from modelfmt.model.contents import role_of
 from modelfmt.packing.parts import OpenPart
+from modelfmt.vendors import registry
+from modelfmt.wire.locations import Buffer, PathLike, is_same_file
+from modelfmt.wire.source import FileSource, Stream
+
+_COMPARED_BYTES = 1 << 20
 
 
-def bytes_to_copy(opened: Sequence[OpenPart]) -> int:
-    total = 0
-    for part in opened:
+def find_attachments(attach: PathLike | Iterable[PathLike], output: PathLike) -> dict[str, Path]:
+    """Return each file to attach, by its name in the container. A folder keeps its own name."""
+    found: dict[str, Path] = {}
+    for given in [attach] if isinstance(attach, str | os.PathLike) else attach:
+        root = Path(given)
+        files = [f for f in _walk(root) if not is_same_file(f, output)] if root.is_dir() else [root]
+        if not files:
+            raise UsageError(f"{root}: the folder has no file to attach")
+        for path in files:
+            name = Path(Path(os.path.abspath(root)).name, path.relative_to(root)).as_posix()
+            if not is_same_file(found.setdefault(name, path), path) and found[name] != path:
+                raise name_clash(name)
+    return found
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    """Yield a folder's files in an order that does not depend on the file system."""
+    for path in sorted(root.iterdir(), key=lambda path: path.name):
+        if path.name == ".git":
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.is_symlink():
+            warn(f"{path} is a link to a folder, and is not attached")
+        else:
+            yield from _walk(path)
+
+
+def copy_payload(
+    parts: Sequence[OpenPart],
+    attached: Mapping[str, Path],
+    container: ContainerWriter,
+    *,
+    cut_all: bool,
+    progress: Progress | None,
+) -> None:
+    """Add each part's files and models to the container, and then the attachments."""
+    meter = Meter(_bytes_to_copy(parts, attached), progress)
+    cuts = _plan_cuts(parts, cut_all)
+    _cut_copies_alike(cuts, parts, attached)
+    for part in parts:
+        for file in part.files:
+            assert part.store is not None
+            name, blocks = part.packed_name(file.name), part.store.file_blocks(file.name)
+            container.add_file(replace(file, name=name), meter.through(blocks), cuts.get(name, ()))
+        for origin, model in part.models:
+            weights = WeightList()
+            if origin is not None:
+                weights = _copy_weights(part, part.weight_tables[origin], container, meter)
+            files = map(part.packed_name, part.files_of(origin))
+            container.add_model(model, files, weights, part.provenance_to_record(origin))
+    for name, path in attached.items():
+        with closing(FileSource(path)) as source:
+            file = describe_file(source, name, role_of(name, "other"))
+            container.add_file(
+                file, meter.through(source.blocks(0, source.size)), cuts.get(name, ())
+            )
+
+
+def _bytes_to_copy(parts: Sequence[OpenPart], attached: Mapping[str, Path]) -> int:
+    total = sum(path.stat().st_size for path in attached.values())
+    for part in parts:
         total += sum(file.size or 0 for file in part.files)
         for table in part.weight_tables.values():
-            total += sum(w.size for w in map(table.facts, range(len(table))) if w.file is None)
+            total += sum(weight.size for weight in table.values() if weight.file is None)
     return total
 
 
-def plan_cuts(opened: Sequence[OpenPart], *, everywhere: bool) -> dict[str, list[Piece]]:
-    """Where to cut each file. Parts that share one may each know of different weights in it."""
+def _plan_cuts(parts: Sequence[OpenPart], cut_all: bool) -> dict[str, list[Piece]]:
+    """Return where to cut each file. Parts that share one may know of different weights in it."""
     cuts: dict[str, list[Piece]] = {
         part.packed_name(file.name): []
-        for part in opened
+        for part in parts
         for file in part.files
-        if everywhere or file.format == "safetensors"
+        if cut_all or registry.traits(file.format).weights_only
     }
-    for part in opened:
-        for table in part.weight_tables.values():
-            for kind, size, file, offset in map(table.facts, range(len(table))):
-                if offset is not None and file and (name := part.packed_name(file)) in cuts:
-                    cuts[name].append(Piece(offset, size, kind.dtype))
+    for part in parts:
+        for weight in (w for table in part.weight_tables.values() for w in table.values()):
+            name = weight.file and part.packed_name(weight.file)
+            if weight.offset is not None and name in cuts:
+                cuts[name].append(Piece(weight.offset, weight.size, weight.tensor.dtype))
     return cuts
 
 
-def copy_part(
-    part: OpenPart, cuts: Mapping[str, list[Piece]], container: ContainerWriter, meter: Meter
+def _cut_copies_alike(
+    cuts: dict[str, list[Piece]], parts: Sequence[OpenPart], attached: Mapping[str, Path]
 ) -> None:
-    store = part.store
-    if store is None:
-        for _, model in part.models:
-            container.add_model(model, [], WeightList())
-        return
-    written = {}
-    for name, role, format_, size, *_ in part.files:
-        blocks = meter.through(store.file_blocks(name))
-        packed = part.packed_name(name)
-        file = NewFile(packed, role, format_ or None, size or 0, blocks, cuts.get(packed, ()))
-        written[name] = container.add_file(file)
-    for origin, model in part.models:
-        weights = WeightList()
-        if origin is not None:
-            weights = _copy_weights(store, part.weight_tables[origin], written, container, meter)
-        container.add_model(model, [written[name] for name in part.files_of(origin)], weights)
+    """Give a copy of a cut file the same cuts, so that all of its segments are stored already.
+
+    A copy is recognised by its size and its first bytes. A file that only looks like one loses no
+    byte by being cut, since segments are shared by their digests.
+    """
+    files: dict[str, tuple[int, Callable[[], Iterator[Buffer]]]] = {
+        name: (path.stat().st_size, partial(_blocks_at, path)) for name, path in attached.items()
+    }
+    for part in parts:
+        for file in part.files:
+            name = part.packed_name(file.name)
+            if name in cuts and part.store:
+                files[name] = (file.size or 0, partial(part.store.file_blocks, file.name))
+            else:  # it has to stay whole, even if it is attached as well
+                files.pop(name, None)
+
+    def fingerprint(name: str) -> tuple[int, bytes]:
+        size, blocks = files[name]
+        return size, digest(Stream(blocks()).take(min(size, _COMPARED_BYTES)))
+
+    cut = {name: size for name, (size, _) in files.items() if cuts.get(name)}
+    whole = {name: size for name, (size, _) in files.items() if name not in cut}
+    common_sizes = set(cut.values()) & set(whole.values())
+    originals = {fingerprint(name): cuts[name] for name in cut if cut[name] in common_sizes}
+    for name in (name for name, size in whole.items() if size in common_sizes):
+        cuts[name] = originals.get(fingerprint(name), [])
+
+
+def _blocks_at(path: Path) -> Iterator[Buffer]:
+    with closing(FileSource(path)) as source:
+        yield from source.blocks(0, source.size)
 
 
 def _copy_weights(
-    store: Store,
-    table: WeightTable,
-    files: Mapping[str, WrittenFile],
-    container: ContainerWriter,
-    meter: Meter,
+    part: OpenPart, table: WeightTable, container: ContainerWriter, meter: Meter
 ) -> WeightList:
+    """List a model's weights. Those inside a file are stored already, and the rest are copied."""
     weights = WeightList()
-    for name, row in table.rows().items():
-        kind, size, file, offset = table.facts(row)
-        if offset is None:
-            place = Place(NONE, size, file=NONE if file is None else files[file].number)
-        elif file is not None:
-            place = files[file].place(offset, size)
+    for name, weight in table.items():
+        if weight.file is not None:
+            place = container.place(part.packed_name(weight.file), weight.offset, weight.size)
+        elif weight.offset is None:
+            place = Place(NONE, weight.size)
         else:
-            with naming(store.source.name), about(f"weight {name!r}"):
-                data = table.read(row)
-            place = Place(container.segments.add(data, kind.dtype), size)
-            meter.advance(size)
-        weights.add(name, weights.kind(kind), place)
+            place = Place(
+                container.segments.add(table.read(name), weight.tensor.dtype), weight.size
+            )
+            meter.advance(weight.size)
+        weights.add(name, weights.kind(weight.tensor), place)
     return weights

@@ -9,26 +9,49 @@ from typing import Any
 
 from modelfmt.container.editor import Revision, revise
 from modelfmt.container.reader import Container
-from modelfmt.errors import UnsupportedFileError, UsageError, naming
+from modelfmt.errors import (
+    ModelError,
+    UnknownFormatError,
+    UnsupportedFileError,
+    UsageError,
+    in_file,
+    unknown_name,
+)
 from modelfmt.loading.container_store import ContainerStore
-from modelfmt.loading.detection import NotAModelError, open_store
-from modelfmt.model.model import Model
-from modelfmt.packing.mistakes import warn_of_mistakes
-from modelfmt.packing.parts import fixed_facts
-from modelfmt.packing.settings import apply_settings
+from modelfmt.loading.detection import open_store
+from modelfmt.loading.store import CONTAINER
+from modelfmt.model.model import Model, changed, with_info
+from modelfmt.packing.safeguards import warn_of_mistakes
 from modelfmt.report.spec import Spec, SpecLike
-from modelfmt.wire.source import display_name, is_url
+from modelfmt.wire.locations import PathLike, descriptor_of, display_name, is_url
 
 
 def edit(
-    file: str | os.PathLike[str],
+    file: PathLike,
     *,
     set: Mapping[str, Any] | None = None,
     unset: Iterable[str] = (),
     spec: SpecLike | None = None,
     model: str | None = None,
 ) -> None:
-    """Merge `spec`, then set and unset keys of the default model or `model`, as `modelfmt edit`."""
+    """Change a container's metadata in place, as `modelfmt edit` does. No payload is copied.
+
+    An edit that is killed leaves the old content or the new, and editors wait for each other.
+
+    Args:
+        file: The path of the container.
+        set: Values for keys of the model's `info`, or for `device`. None removes a key.
+        unset: Keys to remove.
+        spec: A spec to merge, before `set` and `unset` are applied.
+        model: The model to change. The default model is changed if it is None.
+
+    Raises:
+        DamagedFileError: The container is truncated or altered.
+        UnsupportedFileError: The file is not a container, or is newer than this release.
+        SpecError: The spec breaks a rule, or contradicts the file.
+        ValueError: A name or a value is wrong, or `file` is a URL or a stream.
+        OSError: The file cannot be read or written.
+    """
     loaded = None if spec is None else Spec.load(spec)
 
     def change(container: Container) -> Revision:
@@ -37,7 +60,7 @@ def edit(
         models = {name: store.model(name) for name in store.names}
         overview = store.overview
         if loaded is not None:
-            described = loaded.describe(list(models.values()), fixed_facts(store), model)
+            described = loaded.describe(list(models.values()), store.described_by_programs(), model)
             for origin, new in described.models:
                 warn_of_mistakes(new, None if origin is None else models[origin])
             models |= {origin: new for origin, new in described.models if origin is not None}
@@ -51,7 +74,7 @@ def edit(
 
 
 def update_model(
-    file: str | os.PathLike[str], change: Callable[[Model], Model], model: str | None = None
+    file: PathLike, change: Callable[[Model], Model], model: str | None = None
 ) -> None:
     """Replace the default model, or `model`, by what `change` makes of it under the file's lock."""
 
@@ -63,25 +86,45 @@ def update_model(
     _revise(file, change_one)
 
 
-def require_editable(file: str | os.PathLike[str]) -> None:
+def require_editable(file: PathLike) -> None:
     """Raise unless `file` is a container on this machine."""
     name = display_name(file)
     if is_url(file):
         raise UsageError(f"{name}: a URL cannot be edited; download the file first")
+    if descriptor_of(file) is not None:
+        raise UsageError(f"{name}: a stream cannot be edited; give the path of a file")
     try:
         with open_store(file) as store:
-            kind, needs = store.format, ""
-    except NotAModelError:
-        kind, needs = "vendor's", " --spec JSON"
-    if kind != ContainerStore.format:
-        command = f"modelfmt pack {shlex.quote(name)}{needs} -o model.bin"
-        with naming(name):
-            raise UnsupportedFileError(
-                f"only a container can be edited, not a {kind} file; make one with: {command}"
-            )
+            format_, spec_flag = store.format, ""
+    except UnknownFormatError:
+        format_, spec_flag = "vendor's", " --spec JSON"
+    if format_ != CONTAINER:
+        command = f"modelfmt pack {shlex.quote(name)}{spec_flag} -o model.bin"
+        raise UnsupportedFileError(
+            f"only a container can be edited, not a {format_} file; make one with: {command}",
+            file=name,
+        )
 
 
-def _revise(file: str | os.PathLike[str], change: Callable[[Container], Revision]) -> None:
+def _revise(file: PathLike, change: Callable[[Container], Revision]) -> None:
     require_editable(file)
-    with naming(os.fspath(file)):
+    with in_file(os.fspath(file)):
         revise(file, change)
+
+
+def apply_settings(model: Model, values: Mapping[str, Any], unset: Iterable[str] = ()) -> Model:
+    """Return the model with `--set` and `--unset` applied. A value of None unsets its key."""
+    unset = [unset] if isinstance(unset, str) else list(unset)
+    if not values and not unset:
+        return model
+    for key in unset:
+        if key != "device" and key not in model.info:
+            raise unknown_name("info key", key, model.info)
+    changes = {**dict.fromkeys(unset), **values}
+    if "name" in changes and not changes["name"]:
+        raise UsageError("a model needs a name; set another instead")
+    device = changes.pop("device", model.device)
+    try:
+        return changed(with_info(model, {**model.info, **changes}), device=device)
+    except ModelError as error:
+        raise UsageError(f"cannot set {error.cause}") from error

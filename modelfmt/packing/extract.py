@@ -12,30 +12,25 @@ from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from modelfmt.container.integrity import check_structure
 from modelfmt.errors import (
-    DamagedFileError,
     ModelError,
     UnsupportedFileError,
     UsageError,
-    naming,
+    in_file,
     unknown_name,
     warn,
 )
-from modelfmt.loading.container_store import ContainerStore
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.meter import Meter, Progress
-from modelfmt.loading.store import Store
-from modelfmt.loading.weights import Weights
-from modelfmt.model.geometry import dense_bytes
+from modelfmt.loading.model_file import Weights
+from modelfmt.loading.store import Meter, Progress, Store
 from modelfmt.model.names import check_file_names, name_on_disk
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import Tensor, dense_bytes
 from modelfmt.vendors import safetensors
 from modelfmt.wire.atomic import atomic_write
-from modelfmt.wire.source import Buffer, Location, first_among, is_inside
+from modelfmt.wire.locations import Buffer, Location, PathLike, first_among, is_inside
 
 METADATA_NAME = "metadata.fb"
-WEIGHTS_NAME = "weights.safetensors"
+WEIGHTS_NAME = f"weights{safetensors.SUFFIX}"
 
 _MAX_STEM_BYTES = 200
 # safetensors has no integers under a byte.
@@ -44,10 +39,16 @@ _WIDENED = {"INT2": "INT8", "INT4": "INT8", "UINT2": "UINT8", "UINT4": "UINT8"}
 
 @dataclass(frozen=True, kw_only=True)
 class Extracted:
+    """The result of `extract`.
+
+    Attributes:
+        files: The paths that were written.
+    """
+
     files: Sequence[str]
-    """The paths that were written."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `modelfmt extract --json` prints."""
         return {"files": list(self.files)}
 
 
@@ -59,21 +60,38 @@ class _Output(NamedTuple):
 
 def extract(
     file: Location,
-    folder: str | os.PathLike[str],
+    folder: PathLike,
     *,
     names: Iterable[str] = (),
     weights: bool = False,
     metadata: bool = False,
     progress: Progress | None = None,
 ) -> Extracted:
-    """Write a container's files under their names, as `modelfmt extract` does.
+    """Write out the files of a container byte for byte, as `modelfmt extract` does.
 
-    With `weights` or `metadata`, write those instead. Each of `names` picks a file, a folder of
-    files or a model; with `weights`, it picks a model or a weight, or adds a file.
+    Each file is checked against its digest, and appears whole or not at all.
+
+    Args:
+        file: A path, a URL or bytes.
+        folder: Where to write. It is made if it is missing, and nothing is written outside it.
+        names: What to write; by default, everything. A name picks a file, a folder of files or a
+            model. With `weights`, it picks a model or a weight, or adds a file.
+        weights: Write the weights as safetensors instead of the files.
+        metadata: Write the container's FlatBuffer as `metadata.fb` instead of the files.
+        progress: Called with the bytes done so far and the bytes in all.
+
+    Returns:
+        The paths that were written.
+
+    Raises:
+        DamagedFileError: The file is truncated or altered.
+        UnsupportedFileError: safetensors cannot hold a weight, or the file has no such metadata.
+        KeyError: A name picks nothing.
+        OSError: A file cannot be read or written.
     """
     names = [names] if isinstance(names, str) else list(names)
-    with open_store(file) as store, naming(store.source.name):
-        outputs = _plan(store, names, weights, metadata, progress)
+    with open_store(file) as store, in_file(store.name):
+        outputs = _plan(store, names, weights, metadata)
         check_file_names(output.name for output in outputs)
         paths = [_destination(Path(folder), output.name) for output in outputs]
         if being_read := first_among(paths, store.local_paths()):
@@ -87,20 +105,17 @@ def extract(
     return Extracted(files=tuple(map(str, paths)))
 
 
-def _plan(
-    store: Store, names: list[str], weights: bool, metadata: bool, progress: Progress | None
-) -> list[_Output]:
+def _plan(store: Store, names: list[str], weights: bool, metadata: bool) -> list[_Output]:
+    """Return the files to write. No payload is read until their blocks are."""
     outputs = []
-    if isinstance(store, ContainerStore):
-        check_structure(store.container)
-        if metadata:
-            data = store.container.metadata.data
-            outputs.append(_Output(METADATA_NAME, len(data), [data]))
-    elif metadata:
-        raise UnsupportedFileError("only a container has metadata to extract")
+    store.check_structure()
+    if metadata:
+        data = store.raw_metadata()
+        outputs.append(_Output(METADATA_NAME, len(data), [data]))
     if weights:
         chosen, names = _choose_weights(store, names)
-        _check_weight_files(store, chosen, progress)
+        tables = {model: store.weights(model) for model in chosen}
+        store.check_weight_files({tables[m][name].file for m in chosen for name in chosen[m]})
         targets = _weight_file_names(store.names)
         outputs += [_safetensors(store, m, own, targets[m]) for m, own in chosen.items()]
     files = store.files()
@@ -108,7 +123,7 @@ def _plan(
         outputs.append(_Output(name, files[name].size or 0, store.file_blocks(name)))
     if not outputs:
         lacking = "weights that can be read" if weights else "files (try --weights or --metadata)"
-        warn(f"{store.source.name}: it holds no {lacking}")
+        warn(f"{store.name}: it holds no {lacking}")
     return outputs
 
 
@@ -133,34 +148,18 @@ def _choose_files(store: Store, names: list[str]) -> list[str]:
 
 def _choose_weights(store: Store, names: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The weights to write for each model, and the names that picked neither model nor weight."""
-    rows = {model: store.weights(model).rows() for model in store.names}
-    picks = set(names).intersection(chain(rows, *rows.values()))
+    tables = {model: store.weights(model) for model in store.names}
+    picks = set(names).intersection(chain(tables, *tables.values()))
     chosen = {}
-    for model, own in rows.items():
-        table = store.weights(model)
-        wanted = [name for name in own if not picks or model in picks or name in picks]
-        plain = [
-            name for name in wanted if name in picks or table.facts(own[name]).offset is not None
-        ]
+    for model, table in tables.items():
+        wanted = [name for name in table if not picks or model in picks or name in picks]
+        plain = [name for name in wanted if name in picks or table[name].offset is not None]
         if len(plain) < len(wanted):
             skipped = len(wanted) - len(plain)
             warn(f"{skipped} weights of {model!r} are not stored as plain arrays, and are left out")
         if plain:
             chosen[model] = plain
     return chosen, [name for name in names if name not in picks]
-
-
-def _check_weight_files(
-    store: Store, chosen: dict[str, list[str]], progress: Progress | None
-) -> None:
-    """A vendor's digest may cover more than a weight, so reading the weight does not check it."""
-    files = set()
-    for model, names in chosen.items():
-        table = store.weights(model)
-        files |= {table.facts(table.rows()[name]).file for name in names}
-    for digest in store.check_stated_digests(files, progress):
-        if not digest.ok:
-            raise DamagedFileError(digest.mismatch())
 
 
 def _weight_file_names(models: Sequence[str]) -> dict[str, str]:
@@ -171,7 +170,7 @@ def _weight_file_names(models: Sequence[str]) -> dict[str, str]:
     stems = [stem.encode()[:_MAX_STEM_BYTES].decode(errors="ignore") for stem in plain]
     counts = Counter(map(name_on_disk, stems))
     return {
-        model: (stem if counts[name_on_disk(stem)] == 1 else f"{stem}.{index}") + ".safetensors"
+        model: (stem if counts[name_on_disk(stem)] == 1 else f"{stem}.{index}") + safetensors.SUFFIX
         for index, (model, stem) in enumerate(zip(models, stems, strict=True))
     }
 
@@ -180,12 +179,12 @@ def _safetensors(store: Store, model: str, names: list[str], target: str) -> _Ou
     table, arrays = store.weights(model), Weights(store, model)
     tensors = []
     for name in names:
-        kind = table.kind(table.rows()[name])
-        dtype = _WIDENED.get(kind.dtype or "", kind.dtype)
-        size = dense_bytes(dtype, kind.shape)
+        stored = table[name].tensor
+        dtype = _WIDENED.get(stored.dtype or "", stored.dtype)
+        size = dense_bytes(dtype, stored.shape)
         if size is None or dtype not in safetensors.DTYPES.values() or name == "__metadata__":
             raise UnsupportedFileError(f"safetensors cannot hold weight {name!r} of type {dtype}")
-        tensors.append((Tensor(name=name, dtype=dtype, shape=kind.shape), size))
+        tensors.append((Tensor(name=name, dtype=dtype, shape=stored.shape), size))
     # The widest types go first, so that every tensor is aligned.
     tensors.sort(key=lambda entry: -(dense_bytes(entry[0].dtype, [1]) or 0))
     header = safetensors.encode_header(tensors)

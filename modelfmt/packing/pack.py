@@ -10,30 +10,36 @@ from pathlib import Path
 from typing import Any
 
 from modelfmt.container.writer import ContainerWriter
-from modelfmt.errors import SpecError, UsageError, naming, unknown_name, warn
-from modelfmt.loading.container_store import ContainerStore
-from modelfmt.loading.meter import Meter, Progress
+from modelfmt.errors import SpecError, UsageError, in_file, unknown_name, warn
+from modelfmt.loading.store import Progress
 from modelfmt.model.names import check_file_names
-from modelfmt.packing.attachments import PathLike, add_attachment, find_attachments
-from modelfmt.packing.copying import bytes_to_copy, copy_part, plan_cuts
-from modelfmt.packing.destination import require_replaceable
-from modelfmt.packing.parts import OpenPart, Part, open_part, settle_names
-from modelfmt.packing.placement import cut_copies_alike, separate_clashing_files
-from modelfmt.packing.settings import apply_settings
+from modelfmt.packing.copying import copy_payload, find_attachments
+from modelfmt.packing.editing import apply_settings
+from modelfmt.packing.parts import OpenPart, Part, name_models, open_part, separate_clashing_files
+from modelfmt.packing.safeguards import require_replaceable
 from modelfmt.report.spec import SpecLike
-from modelfmt.wire.atomic import atomic_write
-from modelfmt.wire.locks import locked
-from modelfmt.wire.source import Location, first_among
+from modelfmt.wire.atomic import atomic_write, locked
+from modelfmt.wire.locations import Location, PathLike, first_among
 
 
 @dataclass(frozen=True, kw_only=True)
 class Packed:
+    """The result of `pack`.
+
+    Attributes:
+        file: The path of the container.
+        size: Its length in bytes.
+        models: The names of its models. The first is the default.
+        files: The names of the files that it holds.
+    """
+
     file: str
     size: int
     models: Sequence[str]
     files: Sequence[str]
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `modelfmt pack --json` prints."""
         return {**vars(self), "models": list(self.models), "files": list(self.files)}
 
 
@@ -50,13 +56,34 @@ def pack(
     sync: bool = True,
     progress: Progress | None = None,
 ) -> Packed:
-    """Write the models of `inputs` into one container, as `modelfmt pack` does.
+    """Write the models of some files into one container, as `modelfmt pack` does.
 
-    `spec` is for the only input, or stands alone; with several, give each as a `Part`. `set`
-    changes the info or device of the default model, or of `model`. `progress` is called with the
-    bytes done so far and the bytes in all.
+    The container appears whole or not at all, and the same inputs give the same bytes.
+
+    Args:
+        inputs: One input or several. Each is a path, a URL, bytes or a `Part`.
+        output: The path of the container.
+        spec: A spec for the only input, or one that stands alone if `inputs` is empty. With several
+            inputs, give each spec in a `Part`.
+        attach: Files or folders to add, which belong to no model.
+        set: Values for keys of a model's `info`, or for `device`.
+        model: The model that `set` changes. The default model is changed if it is None.
+        share: Cut programs at their weights, so that equal weights are stored once.
+        compress: Compress the payload. This implies `share`.
+        sync: Wait for the disk. Without that, a power cut soon after may lose the file.
+        progress: Called with the bytes done so far and the bytes in all.
+
+    Returns:
+        The container's size, and the names of its models and files.
+
+    Raises:
+        DamagedFileError: An input is truncated, or differs from a digest that it states.
+        UnsupportedFileError: An input's format is unknown, and it has no spec.
+        SpecError: A spec breaks a rule, or contradicts its file.
+        ValueError: Names clash, or `output` is an input or a model that is not a container.
+        OSError: A file cannot be read or written.
     """
-    parts = _parts(inputs, spec)
+    parts = _as_parts(inputs, spec)
     attachments = find_attachments(attach, output)
     with ExitStack() as lock:
         if first_among([output], (part.file for part in parts)):
@@ -66,29 +93,25 @@ def pack(
             opened = [open_part(part, cleanup) for part in parts]
             _protect_inputs(parts, opened, attachments.values(), output)
             require_replaceable(output)
-            settle_names(opened)
-            _apply(opened, set or {}, model)
+            name_models(opened)
+            _apply_settings(opened, set or {}, model)
             separate_clashing_files(opened, attachments)
-            names = _file_names(opened, attachments)
-            attached_bytes = sum(path.stat().st_size for path in attachments.values())
-            meter = Meter(bytes_to_copy(opened) + attached_bytes, progress)
+            file_names = _checked_file_names(opened, attachments)
+
             container = ContainerWriter(file, compress=compress)
-            cuts = plan_cuts(opened, everywhere=share or compress)
-            cut_copies_alike(cuts, opened, attachments)
-            for part in opened:
-                copy_part(part, cuts, container, meter)
-            for name, path in attachments.items():
-                add_attachment(name, path, cuts.get(name, ()), container, meter)
-            container.overview = opened[0].overview if len(opened) == 1 else None
-            if len(opened) > 1 and any(part.overview for part in opened):
+            cut_all = share or compress
+            copy_payload(opened, attachments, container, cut_all=cut_all, progress=progress)
+            if len(opened) == 1:
+                container.overview = opened[0].overview
+            elif any(part.overview for part in opened):
                 warn("sections that described one input as a whole are left out of the joint file")
-            with naming(os.fspath(output)):
+            with in_file(os.fspath(output)):
                 size = container.finish()
-    models = [model.name for part in opened for _, model in part.models]
-    return Packed(file=os.fspath(output), size=size, models=tuple(models), files=names)
+    model_names = tuple(model.name for part in opened for _, model in part.models)
+    return Packed(file=os.fspath(output), size=size, models=model_names, files=file_names)
 
 
-def _parts(inputs: Any, spec: SpecLike | None) -> list[Part]:
+def _as_parts(inputs: Any, spec: SpecLike | None) -> list[Part]:
     is_one = isinstance(inputs, str | os.PathLike | bytes | bytearray | memoryview | Part)
     parts = [p if isinstance(p, Part) else Part(file=p) for p in ([inputs] if is_one else inputs)]
     if spec is None:
@@ -103,32 +126,32 @@ def _parts(inputs: Any, spec: SpecLike | None) -> list[Part]:
 def _protect_inputs(
     parts: Sequence[Part], opened: Sequence[OpenPart], attached: Iterable[Path], output: PathLike
 ) -> None:
-    """Only a container may be packed onto itself: anything else would change its format."""
+    """Only a container may be packed onto itself, since any other input would be lost."""
     paths: list[object] = [*attached, *(part.spec for part in parts)]
-    for store in (part.store for part in opened):
-        if store and not isinstance(store, ContainerStore):
-            paths += store.local_paths()
+    paths += (path for part in opened if part.store for path in part.store.unpacked_paths())
     if first_among([output], paths):
         raise UsageError(f"{os.fspath(output)} is one of the inputs; choose another output")
 
 
-def _apply(opened: Sequence[OpenPart], values: Mapping[str, Any], name: str | None) -> None:
-    places = {m.name: (part, at) for part in opened for at, (_, m) in enumerate(part.models)}
+def _apply_settings(parts: Sequence[OpenPart], values: Mapping[str, Any], name: str | None) -> None:
+    """Apply `--set` to the model of this name, or else to the first."""
+    places = {m.name: (part, index) for part in parts for index, (_, m) in enumerate(part.models)}
     if name is not None and name not in places:
         raise unknown_name("model", name, places)
-    part, at = places.pop(next(iter(places)) if name is None else name)
-    origin, model = part.models[at]
-    part.models[at] = (origin, model := apply_settings(model, values))
+    part, index = places.pop(next(iter(places)) if name is None else name)
+    origin, model = part.models[index]
+    model = apply_settings(model, values)
     if model.name in places:
         raise UsageError(f"two models would be named {model.name!r}")
+    part.models[index] = (origin, model)
 
 
-def _file_names(opened: Sequence[OpenPart], attached: Iterable[str]) -> tuple[str, ...]:
-    """The names that the container will hold, checked before any byte is copied."""
-    packed = [part.packed_name(file.name) for part in opened for file in part.files]
+def _checked_file_names(parts: Sequence[OpenPart], attached: Iterable[str]) -> tuple[str, ...]:
+    """Return the names that the container will hold, checked before any byte is copied."""
+    packed = [part.packed_name(file.name) for part in parts for file in part.files]
     names = tuple(dict.fromkeys([*packed, *attached]))
     try:
         check_file_names(names)
     except SpecError as error:
-        raise UsageError(f"{error.cause}; rename it") from None
+        raise UsageError(f"{error.cause}; rename it") from error
     return names

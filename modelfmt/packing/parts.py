@@ -1,41 +1,47 @@
-"""The inputs of `pack`, opened and described, and the names that their models take."""
+"""The inputs of `pack`: each is opened and described, and its models and files get their names."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, count
 from pathlib import PurePath
+from typing import Any
 
-from modelfmt.container.integrity import check_structure
-from modelfmt.errors import UsageError, naming
-from modelfmt.loading.container_store import ContainerStore
+from modelfmt.errors import SpecError, UsageError, warn
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.store import FileFacts, Store, WeightTable
-from modelfmt.model.contents import Overview
+from modelfmt.loading.store import Store, WeightTable
+from modelfmt.model.contents import Overview, StoredFile
 from modelfmt.model.model import Model, changed
-from modelfmt.packing.mistakes import warn_of_mistakes
-from modelfmt.report.spec import Spec, SpecLike
-from modelfmt.wire.source import Location, display_name
-from modelfmt.wire.stream import Stream
+from modelfmt.model.names import name_on_disk
+from modelfmt.packing.safeguards import warn_of_mistakes
+from modelfmt.report.render import SECTIONS
+from modelfmt.report.spec import Described, Spec, SpecLike
+from modelfmt.vendors import registry
+from modelfmt.wire.locations import Location, display_name
+from modelfmt.wording import join_names
 
-# A container of format 1.0 does not record where a description came from, but release 1.0 read
-# every program that it gave one of these labels. The list does not grow when a reader is added.
-_READ_BY_RELEASE_1_0 = ("bmodel", "executorch", "mnn", "onnx", "rknn", "safetensors", "tflite")
-_WRAPPED_UNDER_THE_SAME_LABEL = {"rknn": b"CYPTRKNN"}  # by magic: an encrypted RKNN
+_MAX_FOLDER_CHARS = 60  # at four bytes each, a name that every file system takes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """One input of `pack`: a file, a spec, or a file with its spec."""
+    """One input of `pack`: a file, a spec, or a file with its spec.
+
+    Attributes:
+        file: A path, a URL or bytes.
+        spec: A JSON report, as a mapping, a path or text. It describes a file that we cannot read,
+            or adds to one that we can.
+        name: A name for its model. If it has several, each is named `<name>/<its own name>`.
+    """
 
     file: Location | None = None
     spec: SpecLike | None = None
-    """A JSON report, or its path. It describes a file that we cannot read, or adds to one."""
     name: str | None = None
-    """For its model; several are named `<name>/<their own>`."""
 
     def __repr__(self) -> str:
         file = None if self.file is None else display_name(self.file)
@@ -44,12 +50,17 @@ class Part:
 
 @dataclass
 class OpenPart:
+    """A `Part` whose file is open and whose spec has been applied."""
+
     store: Store | None
     models: list[tuple[str | None, Model]]
-    """Each with its name in the store, unless only a spec knows of it."""
+    """Each model with its *origin*: its name in the store, or None if only the spec knows it."""
     overview: Overview | None
     name: str | None
     stem: str | None
+    """Of the name of its file, or else of its spec."""
+    spec_wins: bool = False
+    """Whether its spec was allowed to contradict what a reader found."""
     folder: str | None = None
     """Where its files go in the container, if their names clash with another part's."""
 
@@ -58,82 +69,143 @@ class OpenPart:
 
     @cached_property
     def weight_tables(self) -> dict[str, WeightTable]:
-        """Of the store's models that are packed, by their names in the store."""
+        """The weights of the store's models that are packed, by origin."""
         origins = [origin for origin, _ in self.models if origin is not None]
         return {origin: self.store.weights(origin) for origin in origins} if self.store else {}
 
     @cached_property
-    def files(self) -> list[FileFacts]:
-        """The files of the part's models, and those that belong to no model."""
-        if (store := self.store) is None:
+    def files(self) -> list[StoredFile]:
+        """The files of the models that are packed, and those that belong to no model."""
+        if self.store is None:
             return []
-        kept = {origin for origin, _ in self.models}
-        needed = {file for name in store.names if name in kept for file in store.files(name)}
-        dropped = {file for name in store.names if name not in kept for file in store.files(name)}
-        return [f for f in store.files().values() if f.name in needed or f.name not in dropped]
+        kept = {file for origin, _ in self.models for file in self.store.files(origin)}
+        kept.update(self._attachments)
+        return [file for file in self.store.files().values() if file.name in kept]
 
     def files_of(self, origin: str | None) -> list[str]:
-        """One model's files. In a folder, it also owns what was attached beside it.
+        """Return one model's files. In a folder, it also owns what was attached beside it.
 
         Labels that belonged to no model would otherwise be taken for another part's too.
         """
         own = list(self.store.files(origin)) if self.store else []
-        return own if self.folder is None else list(dict.fromkeys(own + self._attached))
+        return own if self.folder is None else list(dict.fromkeys(own + self._attachments))
+
+    def provenance_to_record(self, origin: str | None) -> bool | None:
+        """Return whether a model was described by its program, if a reader could not infer it."""
+        if self.store is None:
+            return None
+        was_read = origin is not None and self.store.is_described_by_program(origin)
+        truth = was_read and not self.spec_wins
+        inferred = self.store.was_read_by_release_1_0(self.store.program(origin))
+        return None if truth == inferred else truth
 
     @cached_property
-    def _attached(self) -> list[str]:
+    def _attachments(self) -> list[str]:
         store = self.store
         owned = {file for name in store.names for file in store.files(name)} if store else set()
-        return [file.name for file in self.files if file.name not in owned]
+        return [name for name in (store.files() if store else ()) if name not in owned]
 
 
 def open_part(part: Part, cleanup: ExitStack) -> OpenPart:
+    """Open a part's file, which `cleanup` will close, and apply its spec."""
     spec = None if part.spec is None else Spec.load(part.spec)
-    store = None
-    if part.file is not None:
-        store = cleanup.enter_context(open_store(part.file, opaque=spec is not None))
-    elif spec is None:
-        raise UsageError("a part needs a file or a spec")
-    if isinstance(store, ContainerStore):
-        with naming(store.source.name):
-            store.container.require_current_version()
-            check_structure(store.container)
-    known = [store.model(name) for name in store.names] if store else []
-    models: list[tuple[str | None, Model]] = [(model.name, model) for model in known]
-    overview = store.overview if store else None
+    if part.file is None:
+        if spec is None:
+            raise UsageError("a part needs a file or a spec")
+        opened = OpenPart(None, [], None, part.name, spec.file and PurePath(spec.file).stem)
+    else:
+        store = cleanup.enter_context(open_store(part.file, may_wrap=spec is not None))
+        store.check_structure(to_rewrite=True)
+        models: list[tuple[str | None, Model]] = [(name, store.model(name)) for name in store.names]
+        stem = PurePath(store.source.base_name).stem
+        opened = OpenPart(store, models, store.overview, part.name, stem)
     if spec is not None:
-        described = spec.describe(known, fixed_facts(store) if store else ())
-        models, overview = list(described.models), described.overview or overview
-        for origin, model in models:
-            warn_of_mistakes(model, store.model(origin) if store and origin is not None else None)
-    origin = store.source.base_name if store else spec.file if spec else None
-    return OpenPart(store, models, overview, part.name, origin and PurePath(origin).stem)
+        _apply_spec(opened, spec)
+    return opened
 
 
-def fixed_facts(store: Store) -> set[str]:
-    """The models whose layouts and scales are fixed facts, which a spec may not contradict."""
-    return {name for name in store.names if is_described_by_program(store, name)}
+def _apply_spec(part: OpenPart, spec: Spec) -> None:
+    store, known = part.store, dict(part.models)
+    format_ = registry.traits(store.format if store else None)
+    if store and known and format_.has_reader and not format_.read_by_release_1_0:
+        part.spec_wins = True
+        described = _let_spec_win(spec, list(known.values()), store.name)
+    else:
+        fixed = store.described_by_programs() if store else ()
+        described = spec.describe(list(known.values()), fixed)
+    part.models, part.overview = list(described.models), described.overview or part.overview
+    for origin, model in part.models:
+        warn_of_mistakes(model, known.get(origin))
 
 
-def is_described_by_program(store: Store, model: str) -> bool:
-    """Whether a model's description was read from its program, rather than given by a spec."""
-    program = store.program(model)
-    if program is None or not isinstance(store, ContainerStore):
-        return program is not None
-    if magic := _WRAPPED_UNDER_THE_SAME_LABEL.get(program.format or ""):
-        return Stream(store.file_blocks(program.name)).take(len(magic)) != magic
-    return program.format in _READ_BY_RELEASE_1_0
+def _let_spec_win(spec: Spec, known: Sequence[Model], file: str) -> Described:
+    """Apply a spec to a file that release 1.0 wrapped, and that a reader now describes too.
+
+    Callers rely on all that the spec says, so the reader's facts may only add to it. If the two
+    describe different models or tensors, the spec alone counts, as it did in 1.0.
+    """
+    try:
+        alone = spec.describe()
+    except SpecError:  # it makes sense only as an addition, so 1.0 would have refused it
+        return spec.describe(known, [model.name for model in known])
+    by_name = {model.name: model for model in known}
+    try:
+        merged = spec.describe(known)
+        touched = [
+            (origin, new) for origin, new in merged.models if new is not by_name[origin or ""]
+        ]
+        for (_, stated), (_, new) in zip(alone.models, touched, strict=True):
+            _require_same_tensors(stated, new)
+    except SpecError as error:
+        warn(f"{file}: only the spec describes it, since the two differ: {error.cause}")
+        return alone
+    paths = [
+        path
+        for origin, new in touched
+        for key, render in SECTIONS.items()
+        for path in _differences(key, render(by_name[origin or ""]), render(new))
+    ]
+    if paths:
+        warn(f"{file}: the spec wins where it differs from the file: {join_names(paths)}")
+    # The spec's models come first, under the names that the spec alone gives them.
+    pairs = zip(alone.models, touched, strict=True)
+    models = [(origin, changed(new, name=stated.name)) for (_, stated), (origin, new) in pairs]
+    taken = {model.name for _, model in models}
+    others = [(o, m) for o, m in merged.models if m is by_name[o or ""] and m.name not in taken]
+    return Described(models + others, merged.overview)
 
 
-def settle_names(parts: Sequence[OpenPart]) -> None:
-    """Give each model its name. Where names clash, each file's stem serves as its part's."""
+def _require_same_tensors(stated: Model, merged: Model) -> None:
+    """A spec that gives each tensor's dtype and shape lists them all, in the order of use."""
+    sides = {"input": (stated.inputs, merged.inputs), "output": (stated.outputs, merged.outputs)}
+    for side, (listed, found) in sides.items():
+        is_full_list = listed and all(t.dtype and t.shape is not None for t in listed)
+        names = [tensor.name for tensor in found]
+        if is_full_list and [tensor.name for tensor in listed] != names:
+            raise SpecError(side, f"expected {join_names(list(map(repr, names)))}, in that order")
+
+
+def _differences(path: str, read: Any, merged: Any) -> Iterator[str]:
+    """Yield the JSON path of each fact that the reader found, and the spec has changed."""
+    if isinstance(read, Mapping) and isinstance(merged, Mapping):
+        for key in (key for key in read if key not in ("name", "basis", "total", "at_least")):
+            yield from _differences(f"{path}.{key}", read[key], merged.get(key))
+    elif path in ("input", "output"):
+        for index, pair in enumerate(zip(read, merged, strict=False)):
+            yield from _differences(f"{path}[{index}]", *pair)
+    elif read not in (None, [], "FMT_ND") and read != merged:
+        yield path
+
+
+def name_models(parts: Sequence[OpenPart]) -> None:
+    """Give each model its name. If two models have the same name, file names are used instead."""
     for part in parts:
         _rename(part, part.name)
-    if _clashes(parts):
+    if _repeated_names(parts):
         for part in parts:
             _rename(part, None if part.name else part.stem)
-    if clashes := _clashes(parts):
-        raise UsageError(f"two models are named {clashes[0]!r}; name each as NAME=FILE")
+    if repeated := _repeated_names(parts):
+        raise UsageError(f"two models are named {repeated[0]!r}; name each as NAME=FILE")
 
 
 def _rename(part: OpenPart, name: str | None) -> None:
@@ -144,6 +216,45 @@ def _rename(part: OpenPart, name: str | None) -> None:
         ]
 
 
-def _clashes(parts: Sequence[OpenPart]) -> list[str]:
+def _repeated_names(parts: Sequence[OpenPart]) -> list[str]:
     counts = Counter(model.name for part in parts for _, model in part.models)
-    return [name for name, count in counts.items() if count > 1]
+    return [name for name, times in counts.items() if times > 1]
+
+
+def separate_clashing_files(parts: Sequence[OpenPart], attached: Iterable[str]) -> None:
+    """Give a folder to each part that has a file whose name another part uses for something else.
+
+    All of a part's files move together, since a program finds its data by relative names.
+    """
+    clashing = _clashing_parts(parts)
+    staying = (f.name for i, part in enumerate(parts) if i not in clashing for f in part.files)
+    taken = {name_on_disk(name.partition("/")[0]) for name in staying}
+    taken.update(map(name_on_disk, attached))
+    for part in (parts[index] for index in sorted(clashing)):
+        _, first_model = part.models[0]
+        name = part.name or (part.stem if len(part.models) > 1 else None) or first_model.name
+        stem = re.sub(r"[^\w#+.-]", "_", name)[:_MAX_FOLDER_CHARS].strip(".") or "model"
+        candidates = chain([stem], (f"{stem}-{number}" for number in count(2)))
+        part.folder = next(folder for folder in candidates if name_on_disk(folder) not in taken)
+        taken.add(name_on_disk(part.folder))
+
+
+def _clashing_parts(parts: Sequence[OpenPart]) -> set[int]:
+    """Return the positions of the parts whose files cannot all lie in one folder."""
+    owners: dict[str, dict[int, tuple[Store, StoredFile]]] = defaultdict(dict)
+    for index, part in enumerate(parts):
+        for file in part.files:
+            assert part.store is not None
+            owners[name_on_disk(file.name)][index] = (part.store, file)
+    clashing: set[int] = set()
+    for name, namesakes in owners.items():
+        if len(namesakes) > 1 and (
+            len({(file.name, file.size) for _, file in namesakes.values()}) > 1
+            or len({store.file_digest(file.name) for store, file in namesakes.values()}) > 1
+        ):
+            clashing.update(namesakes)
+        folder = name
+        while folder := folder.rpartition("/")[0]:
+            if folder in owners:  # it is a file in one part, and a folder in another
+                clashing.update(namesakes, owners[folder])
+    return clashing

@@ -9,14 +9,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from modelfmt.errors import SpecError, member, under
-from modelfmt.model.geometry import INTERLEAVED_AXIS, STRIDED_FORMATS
+from modelfmt.errors import SpecError, at_json_path, json_step
 from modelfmt.model.measurements import Calibration, Layer, Profile
 from modelfmt.model.memory import PARTS, MemUsage, declared_total
 from modelfmt.model.model import Model, changed, with_info
 from modelfmt.model.preprocess import CHANNELS, RESIZES, Preprocess
 from modelfmt.model.quant import Quant
-from modelfmt.model.tensor import Tensor, Tensors
+from modelfmt.model.tensor import INTERLEAVED_AXIS, STRIDED_FORMATS, Tensor, Tensors
 from modelfmt.model.values import thaw
 
 Json = Mapping[str, Any]
@@ -55,13 +54,13 @@ def merge(model: Model, spec: Json, from_programs: Collection[str] = ()) -> Mode
         quants, foreign = {}, quants
     quant_info = _merge_each("quant_info", Quant(), model.quant_info, quants)
     for name in (tensor.name for tensor in model.inputs + model.outputs if tensor.quant):
-        with under("quant_info"), under(member(name)):
+        with at_json_path("quant_info"), at_json_path(json_step(name)):
             _require_agreement(model.quant_info[name], quant_info[name], fixed)
     calibration = model.calibration
     if "calibration" in spec:
-        with under("calibration"):
+        with at_json_path("calibration"):
             calibration = _updated(calibration or Calibration(), spec["calibration"])
-    with under("mem_usage"):
+    with at_json_path("mem_usage"):
         memory = _merge_memory(model.mem_usage, spec.get("mem_usage", {}))
     profiles = [_profile(index, entry) for index, entry in enumerate(spec.get("profiles", ()))]
     known_profiles = set(model.profiles)
@@ -113,7 +112,7 @@ def _merge_tensors(
     merged = {tensor.name: replace(tensor, quant=None) for tensor in known}
     seen = set()
     for index, entry in enumerate(entries):
-        with under(f"{side}[{index}]"):
+        with at_json_path(f"{side}[{index}]"):
             name = entry["name"]
             if name in seen:
                 raise SpecError("name", f"expected a unique name, found a duplicate of {name!r}")
@@ -154,7 +153,7 @@ def _merge_each(
 ) -> dict[str, Value]:
     merged = dict(known)
     for name, changes in _stated(entries).items():
-        with under(section), under(member(name)):
+        with at_json_path(section), at_json_path(json_step(name)):
             merged[name] = _updated(merged.get(name, blank), changes)
     return merged
 
@@ -168,6 +167,6 @@ def _merge_memory(memory: MemUsage, changes: Json) -> MemUsage:
 
 
 def _profile(index: int, entry: Json) -> Profile:
-    with under(f"profiles[{index}]"):
+    with at_json_path(f"profiles[{index}]"):
         layers = [Layer(**_stated(layer)) for layer in entry.get("layers") or ()]
         return Profile(**{**_stated(entry), "layers": layers})

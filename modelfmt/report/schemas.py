@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelfmt.errors import SpecError, member, nearest, warn
+from modelfmt.errors import SpecError, closest_match, json_step, warn
 
 if TYPE_CHECKING:
     from jsonschema import Draft202012Validator, ValidationError
@@ -75,7 +75,7 @@ def _settle_keys(error: Any, ignored: dict[str, str] | None) -> None:
         path, value = _path([*error.absolute_path, key]), instance.pop(key)
         if key.lower() in known and key.lower() not in instance:
             instance[key.lower()] = value
-        elif meant := nearest(key, known, cutoff=0.5 if ignored is None else _SURELY_A_SLIP):
+        elif meant := closest_match(key, known, cutoff=0.5 if ignored is None else _SURELY_A_SLIP):
             raise SpecError(path, f"unknown key; did you mean {meant!r}?")
         elif ignored is None:
             raise SpecError(path, f"unknown key; expected one of {', '.join(known)}")
@@ -84,7 +84,7 @@ def _settle_keys(error: Any, ignored: dict[str, str] | None) -> None:
 
 
 def _path(steps: Iterable[str | int]) -> str:
-    parts = (f"[{step}]" if isinstance(step, int) else member(step) for step in steps)
+    parts = (f"[{step}]" if isinstance(step, int) else json_step(step) for step in steps)
     return "".join(part if part[0] == "[" else f".{part}" for part in parts).removeprefix(".")
 
 

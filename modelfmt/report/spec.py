@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from modelfmt.errors import SpecError, member, naming, under, warn
+from modelfmt.errors import SpecError, at_json_path, in_file, json_step, warn
 from modelfmt.limits import MAX_MODELS, MAX_NESTING
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
@@ -42,12 +42,12 @@ class Spec:
         if isinstance(spec, Mapping):
             given, label = spec, file
         elif isinstance(spec, str) and _LOOKS_LIKE_JSON.search(spec) and not os.path.lexists(spec):
-            with naming(label := "--spec"):
+            with in_file(label := "--spec"):
                 given = parse_json(spec)
         else:
             given, label = read_json(spec), os.fspath(spec)
             file = None if spec == "-" else label
-        with naming(label):
+        with in_file(label):
             if not looks_like_report(given):
                 raise SpecError("", "expected a report: an object with info, input, output, ...")
             _check_model_count(given)
@@ -64,7 +64,7 @@ class Spec:
         With `models` it gives those only. Without, it adds to one of the known: `target`, else the
         one that it names, else the default.
         """
-        with naming(self.label):
+        with in_file(self.label):
             if self.document.get("models"):
                 models = self._each(known, fixed)
                 overview = self._overview(models[0][1])
@@ -89,7 +89,7 @@ class Spec:
         by_name = {model.name: model for model in known}
         models = []
         for name, entry in entries.items():
-            with under("models"), under(member(name)):
+            with at_json_path("models"), at_json_path(json_step(name)):
                 base = known[0] if len(known) == len(entries) == 1 else by_name.get(name)
                 if known and base is None:
                     names = ", ".join(map(repr, list(by_name)[:8]))
@@ -121,8 +121,10 @@ class Spec:
         devices = self.document.get("devices") or {}
         strays = sorted(devices.keys() - {model.name for _, model in models})
         if strays and self.document.get("models"):
-            with under("devices"):
-                raise SpecError(member(strays[0]), "expected the name of one of the spec's models")
+            with at_json_path("devices"):
+                raise SpecError(
+                    json_step(strays[0]), "expected the name of one of the spec's models"
+                )
         # One model's spec may be cut from a larger file's, and list its neighbours too.
         if strays and len(strays) == len(devices):
             warn(f"devices is ignored, since no model is named {strays[0]!r}")

@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from modelfmt.errors import ModelError, UnsupportedFileError, naming, unknown_name
-from modelfmt.loading.container_store import ContainerStore
+from modelfmt.errors import ModelError, UnsupportedFileError, in_file, unknown_name
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.store import FileFacts, Store
+from modelfmt.loading.store import Store
+from modelfmt.model.contents import StoredFile
 from modelfmt.model.model import Model
 from modelfmt.model.names import check_file_names
 from modelfmt.model.tensor import Tensors
 from modelfmt.runtime.engines.catalog import ENGINE_BY_FORMAT, Engine
+from modelfmt.vendors import registry
 
-_UNNAMED_CHIPS = {"rknn": "a Rockchip NPU", "bmodel": "a Sophgo TPU"}
 _WHAT_RUNS = "only ONNX, TFLite and MNN programs for a CPU run here"
 
 
@@ -40,10 +40,10 @@ class Runnable(NamedTuple):
 @contextmanager
 def open_runnable(store: Store, name: str, stated: Model | None = None) -> Iterator[Runnable]:
     """The model `name`, which `stated` describes where a spec has added to it."""
-    file, stated = store.source.name, stated or store.model(name)
+    file, stated = store.name, stated or store.model(name)
     files = [f for f in store.files(name).values() if f.role in ("program", "data")]
     with tempfile.TemporaryDirectory(prefix="modelfmt-") as folder:
-        with naming(file):
+        with in_file(file):
             format_ = _program_format(stated, files)
             path = _in_place(store, files) or _copied(store, files, Path(folder))
             own = _own_description(store, name, path)
@@ -65,20 +65,20 @@ def write_files(store: Store, names: Iterable[str], folder: Path) -> None:
             file.writelines(store.file_blocks(name))
 
 
-def companions(store: Store, name: str) -> list[FileFacts]:
+def companions(store: Store, name: str) -> list[StoredFile]:
     """The model's own files, then those that belong to no model."""
     owned = {file for model in store.names for file in store.files(model)}
     attached = [file for file in store.files().values() if file.name not in owned]
     return [*store.files(name).values(), *attached]
 
 
-def _program_format(model: Model, files: list[FileFacts]) -> str:
-    if not files or files[0].role != "program" or files[0].format == "safetensors":
+def _program_format(model: Model, files: list[StoredFile]) -> str:
+    if not files or files[0].role != "program" or registry.traits(files[0].format).weights_only:
         raise UnsupportedFileError(f"model {model.name!r} has no program to run; {_WHAT_RUNS}")
     program = files[0]
     if program.format in ENGINE_BY_FORMAT:
         return program.format
-    if chip := _chip(model) or _UNNAMED_CHIPS.get(program.format or ""):
+    if chip := _chip(model) or registry.traits(program.format).chip:
         raise _for_another_chip(chip)
     kind = f"of format {program.format!r}" if program.format else "of an unknown format"
     raise UnsupportedFileError(f"its program is {kind}, and names no chip; {_WHAT_RUNS}")
@@ -95,9 +95,9 @@ def _for_another_chip(chip: str) -> UnsupportedFileError:
     )
 
 
-def _in_place(store: Store, files: list[FileFacts]) -> str | None:
+def _in_place(store: Store, files: list[StoredFile]) -> str | None:
     """A vendor's file needs no copy, unless an engine would stumble over how it lies."""
-    if isinstance(store, ContainerStore) or store.source.path is None:
+    if store.source.path is None or store.source.path not in store.unpacked_paths():
         return None
     path = os.path.abspath(store.source.path)
     data = [Path(path).parent / file.name for file in files[1:]]
@@ -106,15 +106,15 @@ def _in_place(store: Store, files: list[FileFacts]) -> str | None:
     return path if is_plain else None
 
 
-def _copied(store: Store, files: list[FileFacts], folder: Path) -> str:
+def _copied(store: Store, files: list[StoredFile], folder: Path) -> str:
     write_files(store, (file.name for file in files), folder)
     return str(folder / files[0].name)
 
 
 def _own_description(store: Store, name: str, path: str) -> Model:
     """What the program says of the model. A container may say less, or list it in another order."""
-    if not isinstance(store, ContainerStore):
-        return store.model(name)
+    if model := store.program_model(name):
+        return model
     try:
         with open_store(path) as program:
             if missing := [file.name for file in program.files().values() if file.size is None]:

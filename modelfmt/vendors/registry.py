@@ -1,7 +1,12 @@
-"""The formats that we read, and the one boundary at which their errors are put into words.
+"""Every vendor's format that we know, and the one way in to their readers.
 
-A reader is a module of this package with `read(source) -> Program`. One whose format has no magic
-also has `matches(source) -> bool`, which is true of a cut file too, and of no other kind of file.
+A reader is a module or package beside this one, named as its format, with two functions:
+
+- `read(bundle) -> Program` describes the model. It raises `DamagedFileError` with the reason alone.
+- `matches(bundle) -> bool` is needed if the format has no magic, or shares its magic with another.
+  It must be true of a truncated file too, and of no other kind of file.
+
+A reader is imported only when a file may be its own, so more formats do not slow the start.
 """
 
 from __future__ import annotations
@@ -10,58 +15,124 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
-from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError
+from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import MAX_MODELS
-from modelfmt.model.contents import Program
-from modelfmt.wire.source import Source
+from modelfmt.model.contents import Program, Submodel, Weight
+from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.source import RangeSource
 
 
 class Format(NamedTuple):
-    name: str
-    """As reports give it, and the name of its module."""
-    title: str
-    magic: bytes | None = None
-    magic_offset: int = 0
-    always_has_digests: bool = False
-    """Whether its vendor's tools state digests in every file that they write."""
+    """A format, with all that code outside its reader needs to know about it."""
 
-    def module(self) -> ModuleType:
+    name: str
+    """As reports give it. It is also the name of the reader's module."""
+    title: str
+    """As messages give it. That of a format without a reader has its article."""
+    magic: bytes | tuple[bytes, ...] | None = None
+    magic_offset: int = 0
+    has_reader: bool = True
+    """False for a format that we only name, with the advice to wrap it."""
+    folder_entry: str | None = None
+    """For a model that is a folder: the file in it that the reader starts from."""
+    chip: str | None = None
+    """The hardware that its programs need, in words, for a file that does not name its chip."""
+    weights_only: bool = False
+    """Its files hold no program. They are always cut at their weights, and cannot be run."""
+    lists_all_weights: bool = False
+    """Its graph lists every constant with its type, which a compiled program keeps to itself."""
+    always_has_digests: bool = False
+    """Its vendor's tools state digests in every file that they write."""
+    read_by_release_1_0: bool = False
+    """Never set this for a new format. Release 1.0 wrapped all the others, and users rely on it."""
+
+    def reader(self) -> ModuleType:
         return import_module(f"{__package__}.{self.name}")
 
+    def has_magic_of(self, head: bytes) -> bool:
+        return self.magic is not None and head.startswith(self.magic, self.magic_offset)
 
-# Those without a magic are tried in this order, the surest test first.
+
+# Formats with a magic are tried first, and then those without. Each group is tried in this order,
+# so a reader must stand above a named format of the same magic, and a sure test above a weak one.
+# fmt: off
 FORMATS = (
-    Format("tflite", "TFLite", b"TFL3", 4),
-    Format("rknn", "RKNN", b"RKNN\0\0\0\0"),
-    Format("bmodel", "bmodel", b"\xee\xaa\x55\xff", always_has_digests=True),
-    # Of any version, to name the others. The zeros end a small offset, and rule out "RESNET18".
-    Format("executorch", "ExecuTorch", b"\0\0ET", 2),
-    Format("safetensors", "safetensors"),
-    Format("mnn", "MNN"),
-    Format("onnx", "ONNX"),
+    Format("tflite", "TFLite", b"TFL3", 4, lists_all_weights=True, read_by_release_1_0=True),
+    Format("rknn", "RKNN", b"RKNN\0\0\0\0", chip="a Rockchip NPU", read_by_release_1_0=True),
+    Format("bmodel", "bmodel", b"\xee\xaa\x55\xff", chip="a Sophgo TPU", always_has_digests=True,
+           read_by_release_1_0=True),
+    # Any version matches, so that the reader can name it. The zeros rule out text like "RESNET18".
+    Format("executorch", "ExecuTorch", b"\0\0ET", 2, lists_all_weights=True,
+           read_by_release_1_0=True),
+    Format("safetensors", "safetensors", weights_only=True, read_by_release_1_0=True),
+    Format("mnn", "MNN", lists_all_weights=True, read_by_release_1_0=True),
+    Format("onnx", "ONNX", lists_all_weights=True, read_by_release_1_0=True),
+
+    Format("rknn", "an encrypted RKNN", b"CYPTRKNN", has_reader=False),
+    Format("rknn3", "an RKNN3", b"RKNX", has_reader=False),
+    Format("gguf", "a GGUF", b"GGUF", has_reader=False),
+    Format("litertlm", "a LiteRT-LM", b"LITERTLM", has_reader=False),
+    Format("hef", "a Hailo HEF", b"\x01HEF", has_reader=False),
+    Format("zip", "a ZIP", (b"PK\x03\x04", b"PK\x05\x06"), has_reader=False),
+    Format("hdf5", "an HDF5", b"\x89HDF\r\n\x1a\n", has_reader=False),
+    Format("gzip", "a gzip", b"\x1f\x8b\x08", has_reader=False),
+    Format("elf", "an ELF", b"\x7fELF", has_reader=False),
 )
-FORMAT_NAMES = frozenset(format_.name for format_ in FORMATS)
+# fmt: on
+
+# A file of such a name is taken for a model or a part of one, even if its content tells us nothing.
+MODEL_SUFFIXES = (
+    *(".bmodel", ".data", ".hmm", ".json", ".mnn", ".onnx", ".onnx_data", ".param", ".ptd"),
+    *(".pte", ".rknn", ".safetensors", ".tflite", ".weight", ".xml"),
+)
+
+_UNKNOWN = Format("", "", has_reader=False)
 
 
-def by_magic(head: bytes) -> Format | None:
-    return next((f for f in FORMATS if f.magic and head.startswith(f.magic, f.magic_offset)), None)
+def traits(label: object) -> Format:
+    """Return the format of this name. For any other label, return one that has no traits."""
+    return next((format_ for format_ in FORMATS if format_.name == label), _UNKNOWN)
 
 
-def by_structure(source: Source) -> Format | None:
-    return next((f for f in FORMATS if not f.magic and f.module().matches(source)), None)
+def detect(bundle: Bundle) -> Format | None:
+    """Return the format of a bundle's entry, found by content. It may be one without a reader."""
+    with_magic = [format_ for format_ in FORMATS if format_.has_magic_of(bundle.head)]
+    candidates = with_magic + [format_ for format_ in FORMATS if format_.magic is None]
+    return next((format_ for format_ in candidates if _matches(format_, bundle)), None)
 
 
-def read(format_: Format, source: Source) -> Program:
-    try:
-        program: Program = format_.module().read(source)
-    except SpecError as error:  # the file describes what cannot be
-        raise DamagedFileError(f"{format_.title} file is damaged: {error.cause}") from None
-    except DamagedFileError as error:
-        joint = " is" if error.cause.startswith(("truncated", "damaged")) else ":"
-        error.args = (f"{format_.title} file{joint} {error.cause}",)
-        raise
-    if not program.submodels:
-        raise DamagedFileError(f"{format_.title} file is damaged: it holds no model")
-    if len(program.submodels) > MAX_MODELS:
-        raise UnsupportedFileError(f"it holds more than the limit of {MAX_MODELS} models")
+def read(format_: Format, bundle: Bundle) -> Program:
+    """Describe a bundle with its format's reader. An error from within names the format."""
+    with in_part(f"{format_.title} file"):
+        program: Program = format_.reader().read(bundle)
+        if not program.submodels:
+            raise DamagedFileError("it holds no model")
+        if len(program.submodels) > MAX_MODELS:
+            raise UnsupportedFileError(f"it holds more than the limit of {MAX_MODELS} models")
     return program
+
+
+def read_embedded(bundle: Bundle) -> Program:
+    """Describe a model that lies inside another file, for the reader of that outer file.
+
+    The entry is a `RangeSource`, or a member of a ZIP. The weights' offsets come back counted from
+    the start of the outer file. Those of a compressed member, or in another member, become None.
+    """
+    format_ = detect(bundle)
+    if format_ is None or not format_.has_reader:
+        raise UnsupportedFileError(f"{bundle.entry.name!r} in it is not a model that we read")
+    program = read(format_, bundle)
+    start = bundle.entry.start if isinstance(bundle.entry, RangeSource) else None
+
+    def moved(weight: Weight) -> Weight:
+        if start is None or weight.offset is None or weight.file is not None:
+            return weight._replace(offset=None, file=None)
+        return weight._replace(offset=start + weight.offset)
+
+    submodels = [Submodel(model, [*map(moved, weights)]) for model, weights in program.submodels]
+    return Program(submodels, warnings=program.warnings)
+
+
+def _matches(format_: Format, bundle: Bundle) -> bool:
+    matches = getattr(format_.reader(), "matches", None) if format_.has_reader else None
+    return matches is None or bool(matches(bundle))

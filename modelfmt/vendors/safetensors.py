@@ -9,27 +9,28 @@ import json
 import re
 import struct
 from collections.abc import Sequence
-from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelfmt.errors import (
     DamagedFileError,
     ModelError,
+    TruncatedFileError,
+    UnknownFormatError,
     UnsupportedFileError,
-    naming,
-    truncated,
-    under,
+    at_json_path,
+    in_file,
 )
 from modelfmt.model.contents import Program, Repairs, Submodel, Weight
-from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import memory_with_basis
 from modelfmt.model.model import Model
-from modelfmt.model.tensor import Tensor
-from modelfmt.vendors.data_files import data_file_name
+from modelfmt.model.names import data_file_name
+from modelfmt.model.tensor import Tensor, dense_bytes
 from modelfmt.wire import text
-from modelfmt.wire.source import Source
-from modelfmt.words import counted
+from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.source import HEAD_BYTES, Source
+from modelfmt.wording import pluralize
 
+SUFFIX = ".safetensors"
 DTYPES = {
     "BOOL": "BOOL", "U8": "UINT8", "I8": "INT8", "U16": "UINT16", "I16": "INT16",
     "U32": "UINT32", "I32": "INT32", "U64": "UINT64", "I64": "INT64",
@@ -46,37 +47,48 @@ _OPENING = re.compile(rb'\s*\{\s*("|\}|\Z)')
 _BYTES_SEEN = 1 << 16  # to tell a header or an index
 
 
-def matches(source: Source) -> bool:
-    return _starts_with_header(source) or _is_index(source)
+class _Header(NamedTuple):
+    """What one file says of itself."""
+
+    weights: list[Weight]
+    """Sorted by name, as the format's own library lists them."""
+    metadata: Any
+    trailing_bytes: int
+    """How many follow the last tensor."""
 
 
-def read(source: Source) -> Program:
-    repairs = Repairs()
-    if _starts_with_header(source):
-        tensors, metadata, trailing = _read_tensors(source)
-        return _program(tensors, metadata, [], [_trailing(trailing)] if trailing else [])
-    index = _read_index(source)
+def matches(bundle: Bundle) -> bool:
+    return _starts_with_header(bundle.entry) or bundle.parse_once(_parse_index) is not None
+
+
+def read(bundle: Bundle) -> Program:
+    if not _starts_with_header(bundle.entry):
+        return _read_sharded(bundle, bundle.parse_once(_parse_index))
+    header = _read_header(bundle.entry)
+    warnings = [_trailing(header.trailing_bytes)] if header.trailing_bytes else []
+    return _program(header.weights, header.metadata, [], warnings)
+
+
+def _read_sharded(bundle: Bundle, index: Any) -> Program:
     if not all(isinstance(shard, str) for shard in index["weight_map"].values()):
-        raise DamagedFileError("damaged: its weight_map gives something other than file names")
+        raise DamagedFileError("its weight_map gives something other than file names")
     names = {location: data_file_name(location) for location in set(index["weight_map"].values())}
     shard_of = {tensor: names[location] for tensor, location in index["weight_map"].items()}
     shards = sorted(set(shard_of.values()))
-    weights = {}
-    for shard in shards:
-        with closing(source.sibling(shard)) as shard_source, naming(shard_source.name):
-            _require_shard(shard_source)
-            tensors, _, trailing = _read_tensors(shard_source)
-        if trailing:
-            repairs.add(_trailing(trailing), shard)
-        for weight in tensors:
+    headers = bundle.for_each(lambda shard: _read_shard(bundle.open(shard)), shards)
+    weights, repairs = {}, Repairs()
+    for shard, header in zip(shards, headers, strict=True):
+        if header.trailing_bytes:
+            repairs.add(_trailing(header.trailing_bytes), shard)
+        for weight in header.weights:
             if weight.tensor.name not in shard_of:
                 repairs.add("not in the index, but listed from its shard", weight.tensor.name)
             if shard_of.get(weight.tensor.name, shard) == shard:
                 weights[weight.tensor.name] = weight._replace(file=shard)
     if (name := min(shard_of.keys() - weights.keys(), default=None)) is not None:
-        raise DamagedFileError(f"damaged: {shard_of[name]} does not hold {name!r}")
-    tensors = [weights[name] for name in sorted(weights)]
-    return _program(tensors, index.get("metadata"), shards, repairs.warnings())
+        raise DamagedFileError(f"{shard_of[name]} does not hold {name!r}")
+    in_order = [weights[name] for name in sorted(weights)]
+    return _program(in_order, index.get("metadata"), shards, repairs.warnings())
 
 
 def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
@@ -99,12 +111,12 @@ def _program(
         info={"format": "safetensors", "metadata": metadata or None},
         mem_usage=memory_with_basis(weights=(sum(weight.size for weight in weights), "computed")),
     )
-    return Program([Submodel(model, weights)], shards, warnings=warnings)
+    return Program([Submodel(model, weights)], dict.fromkeys(shards, 0), warnings)
 
 
 def _trailing(size: int) -> str:
     return (
-        f"found {counted(size, 'byte')} after the last tensor, which modelfmt ignores; "
+        f"found {pluralize(size, 'byte')} after the last tensor, which modelfmt ignores; "
         "the safetensors library refuses such a file"
     )
 
@@ -119,44 +131,36 @@ def _starts_with_header(source: Source) -> bool:
     return _OPENING.match(head) is not None
 
 
-def _is_index(source: Source) -> bool:
-    head = text.peek(source.read(0, min(source.size, _BYTES_SEEN)))
-    if not head.lstrip().startswith("{") or '"weight_map"' not in head:
-        return False
+def _parse_index(bundle: Bundle) -> Any:
+    """Return the JSON of a sharded model's index, or None if the entry is not one."""
+    source = bundle.entry
+    opening = text.peek(source.head(_BYTES_SEEN))
+    if not opening.lstrip().startswith("{") or '"weight_map"' not in opening:
+        return None
     try:
-        return isinstance(_read_index(source).get("weight_map"), dict)
-    except (
-        ModelError,
-        ValueError,
-        RecursionError,
-    ):  # it will be reported as the broken JSON that it is
-        return False
+        text.check_text_size(source.size)
+        # Python writes these files, and allows NaN and Infinity. They are kept as text.
+        index = json.loads(text.decode(source.read(0, source.size)), parse_constant=str)
+    except (ModelError, ValueError, RecursionError):
+        return None  # it will be reported as the broken JSON that it is
+    return index if isinstance(index.get("weight_map"), dict) else None
 
 
-def _read_index(source: Source) -> Any:
-    """Python writes these, and allows NaN and Infinity: they are kept as text."""
-    text.check_text_size(source.size)
-    return json.loads(text.decode(source.read(0, source.size)), parse_constant=str)
+def _read_shard(shard: Source) -> _Header:
+    with in_file(shard.name):
+        if _starts_with_header(shard):
+            return _read_header(shard)
+        text.refuse_failed_download(shard.head(HEAD_BYTES))
+        if shard.base_name.lower().endswith(SUFFIX):
+            raise DamagedFileError("it does not start with a header")
+        # PyTorch's pickled shards have an index of the same form.
+        raise UnsupportedFileError("this shard is not safetensors, and no other kind is read")
 
 
-def _require_shard(shard: Source) -> None:
-    if _starts_with_header(shard):
-        return
-    text.refuse_failed_download(shard.head(text.HEAD_BYTES))
-    if shard.base_name.lower().endswith(".safetensors"):
-        raise DamagedFileError("damaged: it does not start with a header")
-    # PyTorch's pickled shards have an index of the same form.
-    raise UnsupportedFileError("this shard is not safetensors, and no other kind is read")
-
-
-def _read_tensors(source: Source) -> tuple[list[Weight], Any, int]:
-    """One file's tensors, its metadata, and how many bytes follow the last tensor.
-
-    The tensors are sorted by name, as the format's own library lists them.
-    """
+def _read_header(source: Source) -> _Header:
     (length,) = _LENGTH.unpack(source.read(0, _LENGTH.size))
     if length > _LONGEST_HEADER:
-        raise UnsupportedFileError(
+        raise UnknownFormatError(  # release 1.0 took it for an unknown format, and could wrap it
             f"its safetensors header of {length:,} bytes is over the format's limit "
             f"of {_LONGEST_HEADER:,}"
         )
@@ -167,26 +171,26 @@ def _read_tensors(source: Source) -> tuple[list[Weight], Any, int]:
     for weight in sorted(weights, key=lambda weight: (weight.offset, weight.size)):
         if weight.offset != end:
             name = weight.tensor.name
-            raise DamagedFileError(f"damaged: {name!r} does not follow the tensor before it")
+            raise DamagedFileError(f"{name!r} does not follow the tensor before it")
         end += weight.size
     if source.size < end:
-        raise truncated(source.size, end)
+        raise TruncatedFileError(source.size, end)
     if trailing := source.size - end:
         # A copy in text mode also makes a file longer, by a carriage return before each line feed.
         sample = source.read(start, min(end - start, _BYTES_SEEN))
         if sample.count(b"\n") == sample.count(b"\r\n") >= min(trailing, 3):
-            raise DamagedFileError(f"damaged: found {source.size} bytes, expected {end}")
-    return weights, metadata, trailing
+            raise DamagedFileError(f"found {source.size} bytes, expected {end}")
+    return _Header(weights, metadata, trailing)
 
 
 def _weight(name: str, entry: Any, data_start: int) -> Weight:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
-            with under(name):
+            with at_json_path(name):
                 tensor = Tensor(name=name, dtype=DTYPES.get(code, code), shape=shape)
         case _:
-            raise DamagedFileError(f"damaged: {name!r} lacks a dtype, a shape or offsets")
+            raise DamagedFileError(f"{name!r} lacks a dtype, a shape or offsets")
     size = end - begin
     if size < 0 or -1 in shape or dense_bytes(tensor.dtype, tensor.shape) not in (size, None):
-        raise DamagedFileError(f"damaged: the {size} bytes of {name!r} do not fit its shape")
+        raise DamagedFileError(f"the {size} bytes of {name!r} do not fit its shape")
     return Weight(tensor, size, data_start + begin)

@@ -7,10 +7,11 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import BinaryIO
 
-from modelfmt.wire.source import STDERR, STDIN, STDOUT, descriptor_of
+from modelfmt.errors import UsageError
+from modelfmt.wire.locations import STDERR, STDIN, STDOUT, descriptor_of
 
 _BUFFER_BYTES = 64 << 10  # a larger one only makes more writes pay for a copy
 _DISK_ERRORS = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
@@ -82,7 +83,7 @@ def _blaming(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
 
 
 def _file_to_replace(path: str | os.PathLike[str]) -> os.stat_result | None:
@@ -133,3 +134,61 @@ def _sync_folder(folder: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def locked(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+    """Wait for the right to change the file at `path`, and hold it."""
+    if descriptor_of(path) is not None:
+        raise UsageError(f"{os.fspath(path)}: a stream cannot be edited; give the path of a file")
+    return _locked(path)
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    @contextmanager
+    def _locked(path: str | os.PathLike[str]) -> Iterator[None]:
+        # An open file cannot be replaced here, so the lock is on a neighbour.
+        lock_path = os.path.realpath(path) + ".lock"
+        try:
+            with open(lock_path, "wb") as lock:
+                while True:
+                    try:
+                        msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
+                        break
+                    except OSError as error:
+                        if error.errno != errno.EDEADLOCK:  # which it reports after ten seconds
+                            raise
+                try:
+                    yield
+                finally:
+                    msvcrt.locking(lock.fileno(), msvcrt.LK_UNLCK, 1)
+        finally:
+            with suppress(OSError):  # it stays while another process waits on it
+                os.unlink(lock_path)
+
+else:
+    import fcntl
+
+    @contextmanager
+    def _locked(path: str | os.PathLike[str]) -> Iterator[None]:
+        while True:
+            descriptor = _open_to_lock(path)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                # Whoever held the lock may have put another file in this one's place.
+                if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                    yield
+                    return
+            finally:
+                with suppress(OSError):  # a forked child shares the lock, so closing is not enough
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+                os.close(descriptor)
+
+    def _open_to_lock(path: str | os.PathLike[str]) -> int:
+        try:
+            return os.open(path, os.O_RDWR | os.O_NONBLOCK)  # NFS locks only what is open to write
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EISDIR, errno.EROFS):
+                raise
+            return os.open(path, os.O_RDONLY | os.O_NONBLOCK)

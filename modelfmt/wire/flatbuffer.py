@@ -11,7 +11,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from modelfmt.errors import DamagedFileError, truncated
+from modelfmt.errors import DamagedFileError, TruncatedFileError
 from modelfmt.wire.source import Bytes, Extent
 
 _LAYOUTS = {code: struct.Struct("<" + code) for code in "?bBhHiIqQfd"}
@@ -38,7 +38,7 @@ class FlatBuffer:
         self.data = data
         self.start, self.end = (extent.offset, extent.end) if extent else (0, len(data))
         if self.end > len(data):
-            raise truncated(len(data), self.end, at_least=True)
+            raise TruncatedFileError(len(data), self.end, at_least=True)
         self.reached = self.start
         """The end of the furthest object seen so far."""
         self._allowance = (self.end - self.start) * _READS_PER_BYTE + _FREE_READS
@@ -62,7 +62,7 @@ class FlatBuffer:
     def charge(self, cost: int) -> None:
         self._allowance -= cost
         if self._allowance < 0:
-            raise DamagedFileError("damaged: it describes far more than its size can hold")
+            raise DamagedFileError("it describes far more than its size can hold")
 
     def follow(self, position: int) -> int:
         target: int = position + _UOFFSET(self.take(position, 4))[0]
@@ -99,7 +99,7 @@ class FlatBuffer:
         if entries is None:
             (size,) = _LAYOUTS["H"].unpack(self.take(position, 2))
             if size < 4 or size % 2:
-                raise DamagedFileError(f"damaged: no table is described at {position}")
+                raise DamagedFileError(f"no table is described at {position}")
             self.charge(size)
             entries = struct.unpack(f"<{size // 2 - 1}H", self.take(position + 2, size - 2))
             self._vtables[position] = entries
@@ -107,8 +107,8 @@ class FlatBuffer:
 
     def _outside(self, position: int, end: int) -> DamagedFileError:
         if position >= self.start and self.end == len(self.data):
-            return truncated(self.end, end, at_least=True)
-        return DamagedFileError(f"damaged: an offset points outside its data, at {position}")
+            return TruncatedFileError(self.end, end, at_least=True)
+        return DamagedFileError(f"an offset points outside its data, at {position}")
 
 
 class Table:
@@ -160,7 +160,7 @@ class Table:
     def required(self, slot: int) -> Table:
         table = self.table(slot)
         if table is None:
-            raise DamagedFileError("damaged: a table that it needs is missing")
+            raise DamagedFileError("a table that it needs is missing")
         return table
 
     def view(self, slot: int, item_size: int = 1) -> memoryview:
@@ -228,5 +228,5 @@ class Tables:
 
 def checked_index(index: int, count: int) -> int:
     if not 0 <= index < count:
-        raise DamagedFileError(f"damaged: it refers to entry {index} of a list of {count}")
+        raise DamagedFileError(f"it refers to entry {index} of a list of {count}")
     return index

@@ -13,7 +13,7 @@ def root_integers(data: bytes) -> dict[str, int]:
 
     def number(position: int, width: int) -> int:
         if width not in (1, 2, 4, 8) or not 0 <= position <= len(data) - width:
-            raise DamagedFileError("damaged: an operator's options point outside themselves")
+            raise DamagedFileError("an operator's options point outside themselves")
         return int.from_bytes(data[position : position + width], "little")
 
     def follow(position: int, width: int) -> int:

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from modelfmt.errors import DamagedFileError, truncated
+from modelfmt.errors import DamagedFileError, TruncatedFileError
 from modelfmt.wire.source import Bytes, Extent
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
@@ -66,8 +66,8 @@ class Message:
                 key, start, position = _field(data, position)
                 if position > end:
                     if parts is None:
-                        raise truncated(end, position, at_least=True)
-                    raise DamagedFileError(f"damaged: the field at {start} overruns its message")
+                        raise TruncatedFileError(end, position, at_least=True)
+                    raise DamagedFileError(f"the field at {start} overruns its message")
                 if key >> 3 in until:
                     return
                 self._fields.setdefault(key, []).extend((start, position))
@@ -107,7 +107,7 @@ class Message:
             while position < end:
                 value, position = _varint(self._data, position)
                 if position > end:
-                    raise DamagedFileError(f"damaged: the numbers at {start} end inside one")
+                    raise DamagedFileError(f"the numbers at {start} end inside one")
                 yield _signed(value)
 
     def numbers(self, number: int, code: str) -> Iterator[Any]:
@@ -115,7 +115,7 @@ class Message:
         layout = struct.Struct("<" + code)
         for run in self.extents(number, FIXED32 if layout.size == 4 else FIXED64):
             if run.size % layout.size:
-                raise DamagedFileError(f"damaged: the numbers at {run.offset} end inside one")
+                raise DamagedFileError(f"the numbers at {run.offset} end inside one")
             yield from (value for (value,) in layout.iter_unpack(self._data[run.offset : run.end]))
 
     def _runs(self, number: int, wire_type: int) -> Iterable[tuple[int, int]]:
@@ -151,7 +151,7 @@ def _field(data: Bytes, position: int) -> tuple[int, int, int]:
             return key, start, _varint(data, start)[1]
         if wire_type in _FIXED_SIZES:
             return key, start, start + _FIXED_SIZES[wire_type]
-    raise DamagedFileError(f"damaged: no field starts at {position}")
+    raise DamagedFileError(f"no field starts at {position}")
 
 
 def _varint(data: Bytes, position: int) -> tuple[int, int]:
@@ -165,9 +165,9 @@ def _varint(data: Bytes, position: int) -> tuple[int, int]:
             value |= (byte & 0x7F) << 7 * index
             if byte < 0x80:
                 return value, position + index + 1
-    except IndexError:
-        raise truncated(len(data), len(data) + 1, at_least=True) from None
-    raise DamagedFileError(f"damaged: the number at {position} has no end")
+    except IndexError as error:
+        raise TruncatedFileError(len(data), len(data) + 1, at_least=True) from error
+    raise DamagedFileError(f"the number at {position} has no end")
 
 
 def _signed(value: int) -> int:

@@ -10,25 +10,25 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from typing import BinaryIO, Literal, NamedTuple, Protocol, TypeAlias, overload
+from typing import BinaryIO, NamedTuple, Protocol, TypeAlias, overload
 
 from modelfmt.errors import (
     DamagedFileError,
     ModelError,
+    TruncatedFileError,
     UnsupportedFileError,
     UsageError,
-    truncated,
 )
+from modelfmt.wire.locations import Buffer, is_inside, open_stream
 
-Buffer: TypeAlias = bytes | bytearray | memoryview
-Location: TypeAlias = str | os.PathLike[str] | Buffer
-
+HEAD_BYTES = 512  # enough for every magic, and for a container's header
 BLOCK_BYTES = 4 << 20
-_PAGE_BYTES = 16 << 10
+PAGE_BYTES = 16 << 10
 _KEPT_PAGES = 4096
 _READ_WHOLE_BELOW = 2 << 20  # reading so little takes less time than turning its pages
-STDIN, STDOUT, STDERR = range(3)
-_MAX_LINKS = 40  # Linux follows no more
+
+
+_Read: TypeAlias = Callable[[int, int], bytes]
 
 
 class Bytes(Protocol):
@@ -111,11 +111,9 @@ class Source(ABC):
     def require(self, offset: int, size: int) -> None:
         """Raise unless the file has these bytes."""
         if offset < 0 or size < 0:
-            raise DamagedFileError(f"damaged: it refers to {size} bytes at offset {offset}")
+            raise DamagedFileError(f"it refers to {size} bytes at offset {offset}")
         if offset + size > self.size:
-            error = truncated(self.size, offset + size, at_least=True)
-            error.file = self.name
-            raise error
+            raise TruncatedFileError(self.size, offset + size, at_least=True, file=self.name)
 
 
 class MemorySource(Source):
@@ -137,6 +135,27 @@ class MemorySource(Source):
     def view(self, offset: int, size: int) -> memoryview:
         self.require(offset, size)
         return self._data[offset : offset + size]
+
+
+class RangeSource(Source):
+    """A file that is stored plainly inside another, such as a model in an archive."""
+
+    def __init__(self, outer: Source, extent: Extent, name: str) -> None:
+        outer.require(*extent)
+        self._outer = outer
+        self.start = extent.offset
+        """Where it begins in the outer file."""
+        self.name, self.size = name, extent.size
+
+    def head(self, size: int) -> bytes:
+        return self.read(0, min(size, self.size))
+
+    def read(self, offset: int, size: int) -> bytes:
+        self.require(offset, size)
+        return self._outer.read(self.start + offset, size)
+
+    def data(self) -> Bytes:
+        return Pages(self.size, self.read, self.read)
 
 
 class LocalSource(Source):
@@ -178,24 +197,23 @@ class LocalSource(Source):
             descriptor = self.fileno()
             try:
                 mapping = memoryview(mmap.mmap(descriptor, self.size, access=mmap.ACCESS_READ))
-            except ValueError:  # it is shorter than it was
-                raise self._cut() from None
+            except ValueError as error:  # it is shorter than it was
+                raise self._cut() from error
             self._mapping = mapping
         return mapping[offset : offset + size]
 
     def data(self) -> Bytes:
         if self.size < _READ_WHOLE_BELOW:
             return self.read(0, self.size)
-        return _Pages(self.size, self.read)
+        return Pages(self.size, self.read, self.read)
 
     def close(self) -> None:
         self._mapping = None  # unmapped when the last view of it goes
         self._file.close()
 
     def _cut(self) -> DamagedFileError:
-        error = truncated(os.fstat(self.fileno()).st_size, self.size)
-        error.file = self.name
-        return error
+        size_now = os.fstat(self.fileno()).st_size
+        return TruncatedFileError(size_now, self.size, file=self.name, part="the file")
 
     def _read_some(self, offset: int, size: int) -> bytes:
         if sys.platform != "win32":  # no shared position, so threads and forks do not disturb it
@@ -213,9 +231,7 @@ class FileSource(LocalSource):
         status = os.stat(self.path)  # before opening, which would wait for ever on a pipe
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
-            error = ModelError(f"this is {kind}; give the path of a model file")
-            error.file = self.path
-            raise error
+            raise ModelError(f"this is {kind}; give the path of a model file", file=self.path)
         super().__init__(open(self.path, "rb", buffering=0), self.path)  # noqa: SIM115
 
     def sibling(self, name: str) -> Source:
@@ -256,16 +272,16 @@ class StreamSource(LocalSource):
         return "stdin" if self.name == "-" else super().base_name
 
 
-class _Pages:
-    """A large file's bytes for a parser, read where it looks."""
+class Pages:
+    """A large file's bytes for a parser. A page is read when the parser first looks at it."""
 
     __slots__ = ("_page", "_read", "_size")
 
-    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
+    def __init__(self, size: int, read_page: _Read, read: _Read) -> None:
         @lru_cache(_KEPT_PAGES)
         def page(number: int) -> bytes:
-            start = number * _PAGE_BYTES
-            return read(start, min(_PAGE_BYTES, size - start)) if 0 <= start < size else b""
+            start = number * PAGE_BYTES
+            return read_page(start, min(PAGE_BYTES, size - start)) if 0 <= start < size else b""
 
         self._size, self._read, self._page = size, read, page
 
@@ -278,83 +294,38 @@ class _Pages:
     def __getitem__(self, index: slice, /) -> bytes: ...
     def __getitem__(self, index: int | slice, /) -> int | bytes:
         if isinstance(index, int):
-            return self._page(index // _PAGE_BYTES)[index % _PAGE_BYTES]
+            return self._page(index // PAGE_BYTES)[index % PAGE_BYTES]
         start, stop, _ = index.indices(self._size)  # no parser takes steps
-        at = start % _PAGE_BYTES
+        at = start % PAGE_BYTES
         end = at + stop - start
-        if at <= end <= _PAGE_BYTES:
-            return self._page(start // _PAGE_BYTES)[at:end]
+        if at <= end <= PAGE_BYTES:
+            return self._page(start // PAGE_BYTES)[at:end]
         return self._read(start, max(stop - start, 0))
 
 
-def descriptor_of(path: str | os.PathLike[str], dash: int = STDIN) -> int | None:
-    """The open stream that a path stands for, as `/dev/stdout` and `/dev/fd/3` do; else None.
+class Stream:
+    def __init__(self, blocks: Iterable[Buffer]) -> None:
+        self._blocks = iter(blocks)
+        self._rest = memoryview(b"")
 
-    The string `-` stands for `dash`. A file of that name is `./-`, or `Path("-")`.
-    """
-    if path == "-":
-        return dash
-    for _ in range(_MAX_LINKS):  # not `realpath`, which would go on to the file behind the stream
-        folder, name = os.path.split(path)
-        if name.isascii() and name.isdigit():
-            tables = map(os.path.realpath, ("/dev/fd", "/proc/self/fd", "/proc/thread-self/fd"))
-            if os.path.realpath(folder) in tables and os.path.lexists(path):
-                return int(name)
-        try:
-            path = os.path.join(folder, os.readlink(path))
-        except OSError:
-            break
-    return None
+    def blocks(self, size: int) -> Iterator[memoryview]:
+        """The next `size` bytes, piece by piece and without a copy."""
+        while size:
+            while not self._rest:
+                block = next(self._blocks, None)
+                if block is None:
+                    raise DamagedFileError("it ends before its stated size")
+                self._rest = memoryview(block)
+            piece, self._rest = self._rest[:size], self._rest[size:]
+            size -= len(piece)
+            yield piece
 
+    def take(self, size: int) -> Buffer:
+        """The next `size` bytes, copied only where they lie in two blocks."""
+        pieces = list(self.blocks(size))
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
-def open_stream(descriptor: int, name: str, mode: Literal["rb", "wb"]) -> BinaryIO:
-    """The stream at its present position. Closing the result leaves the stream open."""
-    try:
-        return open(descriptor, mode, closefd=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, name) from None
-
-
-def is_inside(folder: str, path: str) -> bool:
-    """Whether one resolved path lies under another."""
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
-
-
-def is_same_file(location: object, path: str | os.PathLike[str]) -> bool:
-    return first_among([path], [location]) is not None
-
-
-def first_among(paths: Iterable[str | os.PathLike[str]], locations: Iterable[object]) -> str | None:
-    """The first of `paths` that is one of these files, by whatever name or link."""
-    known = set(map(_identity, locations)) - {None}
-    return next((os.fspath(path) for path in paths if _identity(path) in known), None)
-
-
-def _identity(location: object) -> tuple[int, int] | None:
-    if not isinstance(location, str | os.PathLike):
-        return None
-    try:
-        status = os.stat(location)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-def is_url(location: object) -> bool:
-    if not isinstance(location, str) or "://" not in location:
-        return False
-    from modelfmt.wire import urls  # its patterns take long to compile, and few runs need them
-
-    return urls.START.match(location) is not None
-
-
-def display_name(location: Location) -> str:
-    """A location as messages and reports give it: a URL loses its user, password and query."""
-    if isinstance(location, bytes | bytearray | memoryview):
-        return "<bytes>"
-    name = os.fspath(location)
-    if "://" not in name:
-        return name
-    from modelfmt.wire import urls
-
-    return urls.shown(name) if is_url(name) else urls.without_credentials(name)
+    def finish(self) -> None:
+        """Run the blocks to their end, which is where a digest is checked."""
+        if self._rest or any(len(block) for block in self._blocks):
+            raise DamagedFileError("it goes on after its stated size")

@@ -8,14 +8,14 @@ import re
 from functools import partial
 from typing import Any, NoReturn
 
-from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, naming, warn
+from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, in_file, warn
 from modelfmt.limits import MAX_TEXT_BYTES
-from modelfmt.wire.source import STDIN, display_name, is_url, open_stream
+from modelfmt.wire.locations import STDIN, display_name, is_url, open_stream
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030"]  # the last includes GBK
 _LFS_POINTER = re.compile(r"version https://git-lfs\.github\.com/spec/")
 _WEB_PAGE = re.compile(r"(?is)(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype\s+html|html|head|body)\b")
-HEAD_BYTES = 512  # enough to tell those
+_HEAD_BYTES = 512  # enough to tell those
 _OBJECT_ON_A_LINE = re.compile(r'(?m)^\{\s*"')
 
 
@@ -52,7 +52,7 @@ def _unicode_encoding(data: bytes) -> str:
 
 def refuse_failed_download(head: bytes) -> None:
     """Raise for the text that a download or a clone can leave in a file's place."""
-    opening = peek(head[:HEAD_BYTES]).lstrip()
+    opening = peek(head[:_HEAD_BYTES]).lstrip()
     if _LFS_POINTER.match(opening):
         raise DamagedFileError("this is a Git LFS pointer, not the file itself; run 'git lfs pull'")
     if _WEB_PAGE.match(opening):
@@ -64,22 +64,22 @@ def refuse_failed_download(head: bytes) -> None:
 def read_text(path: str | os.PathLike[str], *, lenient: bool = False) -> str:
     """The text of a file or a pipe; `-` is standard input."""
     if is_url(path):
-        with naming(display_name(path)):
+        with in_file(display_name(path)):
             raise UnsupportedFileError("only a model can be a URL; download this file")
     name = os.fspath(path)
-    with naming(name), open_stream(STDIN, name, "rb") if path == "-" else open(path, "rb") as file:
+    with in_file(name), open_stream(STDIN, name, "rb") if path == "-" else open(path, "rb") as file:
         data = bytearray()
         while block := file.read(1 << 20):
             data += block
             check_text_size(len(data))
         if not data:
             raise DamagedFileError("the file is empty")
-        refuse_failed_download(bytes(data[:HEAD_BYTES]))
+        refuse_failed_download(bytes(data[:_HEAD_BYTES]))
         return decode(bytes(data), lenient=lenient, name=name)
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    with naming(os.fspath(path)):
+    with in_file(os.fspath(path)):
         return parse_json(read_text(path))
 
 
@@ -94,11 +94,11 @@ def parse_json(source: str) -> Any:
     try:
         return json.loads(source, object_pairs_hook=_object, parse_constant=refuse_constant)
     except json.JSONDecodeError as error:
-        raise DamagedFileError(_syntax_problem(error)) from None
+        raise DamagedFileError(_syntax_problem(error)) from error
     except SpecError:
         raise
-    except (RecursionError, ValueError):
-        raise DamagedFileError("its JSON nests too deep, or holds too long a number") from None
+    except (RecursionError, ValueError) as error:
+        raise DamagedFileError("its JSON nests too deep, or holds too long a number") from error
 
 
 def text_before_json(source: str) -> str | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from modelfmt.loading.store import Store
 from modelfmt.model.quant import Quant
-from modelfmt.words import listed
+from modelfmt.wording import join_names
 from readmodel.facts.wording import UNKNOWN, dimensions, known
 
 QUANT_HEADERS = ("dtype", "granularity", "scale", "zero point")
@@ -25,11 +25,10 @@ class WeightRow(NamedTuple):
 
 
 def weight_rows(store: Store, model: str) -> list[WeightRow]:
-    table, rows = store.weights(model), []
-    for name, row in table.rows().items():
-        kind, size, _, _ = table.facts(row)
-        rows.append(WeightRow(name, known(kind.dtype), _shape_text(kind.shape), size))
-    return rows
+    return [
+        WeightRow(name, known(weight.tensor.dtype), _shape_text(weight.tensor.shape), weight.size)
+        for name, weight in store.weights(model).items()
+    ]
 
 
 def bytes_by_dtype(weights: Iterable[WeightRow]) -> list[tuple[str, int]]:
@@ -64,7 +63,7 @@ def file_users(store: Store) -> dict[str, str]:
     for model in store.names:
         for file in store.files(model):
             users[file].append(model)
-    return {file: listed(models) for file, models in users.items()}
+    return {file: join_names(models) for file, models in users.items()}
 
 
 def _granularity(quant: Quant) -> str:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
 from modelfmt.model.model import Model
-from modelfmt.units import format_size
-from modelfmt.words import counted
+from modelfmt.wording import format_size, pluralize
 from readmodel.facts.wording import UNKNOWN
 
 NOT_ITEMIZED = "other"
@@ -74,7 +73,9 @@ def by_device(models: Sequence[Model]) -> list[tuple[str, str, Breakdown]]:
         usages[label].append(model.mem_usage)
     if all(model.device is None for model in models):
         return []
-    return [(label, counted(len(held), "model"), breakdown(held)) for label, held in usages.items()]
+    return [
+        (label, pluralize(len(held), "model"), breakdown(held)) for label, held in usages.items()
+    ]
 
 
 def _part(usage: MemUsage, part: str) -> Amount:

@@ -7,10 +7,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from modelfmt.errors import SpecError
-from modelfmt.model import dtypes, geometry
-from modelfmt.model.geometry import STRIDED_FORMATS
-from modelfmt.model.tensor import Tensor
-from modelfmt.units import format_size
+from modelfmt.model import dtypes
+from modelfmt.model.tensor import (
+    STRIDED_FORMATS,
+    Axis,
+    Tensor,
+    allocated_bytes,
+    axes,
+    dense_bytes,
+    interleaving,
+    native_bytes,
+    omits_row_padding,
+)
+from modelfmt.wording import format_size
 from readmodel.facts.wording import UNKNOWN, percent
 
 
@@ -43,16 +52,11 @@ def padding_of(tensor: Tensor) -> Padding | None:
     Where only the batch is dynamic, it is that of one item.
     """
     tensor = _one_item(tensor) or tensor
-    dense = geometry.dense_bytes(tensor.dtype, tensor.shape)
-    allocated = dense if geometry.native_bytes(tensor) else geometry.allocated_bytes(tensor)
-    if (
-        dense is None
-        or allocated is None
-        or allocated < dense
-        or geometry.omits_row_padding(tensor)
-    ):
+    dense = dense_bytes(tensor.dtype, tensor.shape)
+    allocated = dense if native_bytes(tensor) else allocated_bytes(tensor)
+    if dense is None or allocated is None or allocated < dense or omits_row_padding(tensor):
         return None
-    laid_out = geometry.allocated_bytes(replace(tensor, allocated_size=None))
+    laid_out = allocated_bytes(replace(tensor, allocated_size=None))
     if not laid_out or allocated == dense:
         return Padding(dense, allocated, ())
     gaps = list(_gaps(tensor, min(laid_out, allocated) * 8))
@@ -66,11 +70,11 @@ def buffer_size(tensor: Tensor) -> str:
     """With its padding, where that is known."""
     if item := _one_item(tensor):
         return f"{buffer_size(item)} each"
-    dense = geometry.dense_bytes(tensor.dtype, tensor.shape)
-    native = geometry.native_bytes(tensor)
+    dense = dense_bytes(tensor.dtype, tensor.shape)
+    native = native_bytes(tensor)
     if dense and native and native != dense:
         return f"{format_size(dense)} ({format_size(native)} native)"
-    allocated = geometry.allocated_bytes(tensor)
+    allocated = allocated_bytes(tensor)
     if allocated is not None:
         return format_size(allocated)
     if dense is not None:
@@ -95,7 +99,7 @@ def _one_item(tensor: Tensor) -> Tensor | None:
 def _gaps(tensor: Tensor, end: int) -> Iterator[Gap]:
     """Each loop has the room up to the step of the next one out, and the last up to `end` bits."""
     shape, loops = tensor.shape or (), _nested_loops(tensor, end)
-    interleaved, block = geometry.interleaving(tensor) or (None, 1)
+    interleaved, block = interleaving(tensor) or (None, 1)
     width = dtypes.BITS[tensor.dtype or ""]
     rooms = [*(loop.step for _, loop in loops), end]
     if loops and rooms[0] > width:
@@ -111,10 +115,10 @@ def _gaps(tensor: Tensor, end: int) -> Iterator[Gap]:
             yield Gap(f"axis {axis} padded from {length:,} to {slots:,}", length / slots)
 
 
-def _nested_loops(tensor: Tensor, end: int) -> list[tuple[int, geometry.Axis]]:
+def _nested_loops(tensor: Tensor, end: int) -> list[tuple[int, Axis]]:
     """Innermost first, each with its axis. One of length 1 may have any stride, and is left out
     where that says nothing about the buffer."""
-    loops = reversed(list(enumerate(geometry.axes(tensor) or ())))
+    loops = reversed(list(enumerate(axes(tensor) or ())))
     nested, reach = [], dtypes.BITS[tensor.dtype or ""]
     for axis, loop in sorted(loops, key=lambda item: (item[1].step, item[1].length)):
         if loop.length > 1 or reach <= loop.step <= end:

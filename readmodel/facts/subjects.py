@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from modelfmt.loading.store import Store
 from modelfmt.model.model import Model
 from modelfmt.report.render import SECTIONS
-from modelfmt.words import listed
+from modelfmt.wording import join_names
 from readmodel.facts.listings import weight_rows
 
 _IDENTITY = ("name", "entry")
@@ -23,7 +23,9 @@ class Subject(NamedTuple):
 
     @property
     def title(self) -> str:
-        return listed([member.name for member in self.members]) if self.members else "Whole file"
+        return (
+            join_names([member.name for member in self.members]) if self.members else "Whole file"
+        )
 
     @property
     def devices(self) -> list[int]:
@@ -35,7 +37,7 @@ class Subject(NamedTuple):
             return ["its own description, not a model"]
         remarks = [f"{len(self.members):,} described alike"] if len(self.members) > 1 else []
         if devices := self.devices:
-            remarks.append(f"device{'s' * (len(devices) > 1)} {listed(devices)}")
+            remarks.append(f"device{'s' * (len(devices) > 1)} {join_names(devices)}")
         return remarks
 
     @property

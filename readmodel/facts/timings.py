@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from modelfmt.model.measurements import Profile
 from modelfmt.runtime.profiles.times import format_fact, format_us, layers_us, run_us
-from modelfmt.words import counted
+from modelfmt.wording import pluralize
 from readmodel.facts.wording import UNKNOWN, known
 
 
@@ -53,7 +53,7 @@ def by_operator(profile: Profile) -> list[Slice]:
         groups[known(layer.op)].append(layer)
     return slowest_first(
         [
-            Slice(op, counted(len(layers), "layer"), layers_us(layers))
+            Slice(op, pluralize(len(layers), "layer"), layers_us(layers))
             for op, layers in groups.items()
         ]
     )

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from modelfmt.loading.plain_store import REPORT
-from modelfmt.loading.store import Store
+from modelfmt.loading.store import REPORT, Store
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
-from modelfmt.units import format_size
-from modelfmt.words import counted
+from modelfmt.wording import format_size, pluralize
 
 UNKNOWN = "unknown"
 _MAX_CHARACTERS = 2000
@@ -35,7 +33,7 @@ def clipped(text: str) -> str:
 
 
 def left_out(count: int, noun: str, flags: str) -> str:
-    return f"{counted(count, f'more {noun}')} not shown; the JSON of `readmodel {flags}` has all."
+    return f"{pluralize(count, f'more {noun}')} not shown; the JSON of `readmodel {flags}` has all."
 
 
 def dimensions(values: Sequence[int] | None, names: Sequence[str | None] | None = None) -> str:
@@ -70,4 +68,4 @@ def io_counts(model: Model) -> str:
 
 def file_summary(store: Store) -> list[str]:
     kind = {"modelfmt": "modelfmt container", REPORT: "JSON report"}.get(store.format, store.format)
-    return [kind, format_size(store.source.size), counted(len(store.names), "model")]
+    return [kind, format_size(store.source.size), pluralize(len(store.names), "model")]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from modelfmt.model.measurements import Profile
 from modelfmt.runtime.profiles.times import layers_us
-from modelfmt.words import counted
+from modelfmt.wording import pluralize
 from readmodel.facts import timings
 from readmodel.facts.subjects import Subject
 from readmodel.facts.timings import Slice, duration
@@ -36,7 +36,7 @@ def _profile(profile: Profile) -> Html:
         operators = _bars("By operator", timings.by_operator(profile), layers_total)
         content.append(tag("div.columns", each, operators))
     if untimed := sum(layer.time_us is None for layer in layers):
-        content.append(note(f"The time of {counted(untimed, 'layer')} is unknown."))
+        content.append(note(f"The time of {pluralize(untimed, 'layer')} is unknown."))
     return tag("div.profile", content)
 
 
@@ -61,7 +61,7 @@ def _in_order(layers: Sequence[Slice]) -> Html:
     for index, (name, detail, time) in enumerate(peaks):
         height, tooltip = timings.filled(time, longest), f"{name} ({detail}): {duration(time)}"
         columns.append(rect("time", index * pitch, pitch * 0.8, 1 - height, height, tooltip))
-    caption = f"{counted(len(layers), 'layer')} in the order in which they ran"
+    caption = f"{pluralize(len(layers), 'layer')} in the order in which they ran"
     if step > 1:
         caption += f"; a column is the slowest of {step:,}"
     return join(

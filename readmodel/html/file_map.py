@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from modelfmt.loading.container_store import ContainerStore
-from modelfmt.loading.plain_store import REPORT
-from modelfmt.loading.store import Store
-from modelfmt.units import format_size
+from modelfmt.loading.store import CONTAINER, REPORT, Store
+from modelfmt.wording import format_size
 from readmodel.facts.listings import file_users
 from readmodel.facts.wording import known, left_out, percent
 from readmodel.html.markup import Content, Html, key, note, rect, table, tag, value
-from readmodel.html.regions import KINDS, Run, merged, regions_of
+from readmodel.html.regions import KINDS, Run, merged
 
 _FINEST = 1 / 240  # of the file; about four pixels
 _MAX_FILES = 200
@@ -22,13 +20,13 @@ _DIGEST_DIGITS = 12
 def file_cards(store: Store, model: str | None) -> list[Html]:
     if store.format == REPORT or store.source.size == 0:
         return []
-    has_list = isinstance(store, ContainerStore) or len(store.files()) > 1
+    has_list = store.format == CONTAINER or len(store.files()) > 1
     return [tag("div.card", _map(store), _files(store, model) if has_list else None)]
 
 
 def _map(store: Store) -> list[Html | None]:
     size = store.source.size
-    runs = merged(regions_of(store), size * _FINEST)
+    runs = merged(store.regions(), size * _FINEST)
     totals = sum((run.sizes for run in runs), Counter[str]())
     legend = (
         tag(
@@ -45,7 +43,7 @@ def _map(store: Store) -> list[Html | None]:
         tag("svg.map", rects, role="img", aria_label="the file from start to end"),
         tag("p.spread.axis", tag("span", "0"), tag("span", f"{size:,} bytes")),
         tag("ul.legend", legend),
-        None if isinstance(store, ContainerStore) else note(caveat),
+        None if store.format == CONTAINER else note(caveat),
     ]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from modelfmt.loading.store import Store
-from modelfmt.units import format_size
+from modelfmt.wording import format_size
 from readmodel.facts import listings, timings
 from readmodel.facts.subjects import Subject
 from readmodel.facts.wording import known, percent

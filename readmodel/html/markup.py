@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import NamedTuple, TypeAlias
 
-from modelfmt.terminal.output import printable
+from modelfmt.terminal import printable
 from readmodel.facts.wording import UNKNOWN, clipped
 
 

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 
-from modelfmt.errors import naming
+from modelfmt.errors import in_file
 from modelfmt.loading.store import Store
 from modelfmt.report.render import SECTIONS
 from modelfmt.version import VERSION
@@ -27,7 +27,7 @@ _LONG_VALUE = 60  # characters, beyond which it goes under its key
 
 def render_page(store: Store, model: str | None = None) -> str:
     """All of the file's models, or the one that `model` names."""
-    with naming(store.source.name):
+    with in_file(store.name):
         models = folded(store, store.names if model is None else [store.choose(model)])
         overview = overview_of(store) if model is None else []
         sections = _sections(store, overview, models, model)

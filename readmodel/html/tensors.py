@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from modelfmt.model.tensor import Tensor
-from modelfmt.words import counted
+from modelfmt.wording import pluralize
 from readmodel.facts.listings import quant_traits
 from readmodel.facts.padding import Padding, buffer_size, padding_of
 from readmodel.facts.subjects import Subject
@@ -28,7 +28,7 @@ def _side(side: str, tensors: Sequence[Tensor]) -> Html:
     cards = [_card(tensor) for tensor in tensors[:_MAX_TENSORS]]
     content = [tag("h4", f"{side.capitalize()}s"), *(cards[:_OPEN] or [note("None listed.")])]
     if len(cards) > _OPEN:
-        summary = tag("summary", counted(len(tensors) - _OPEN, f"more {side}"))
+        summary = tag("summary", pluralize(len(tensors) - _OPEN, f"more {side}"))
         hidden = len(tensors) - len(cards)
         rest = note(left_out(hidden, side, f"--{side}")) if hidden else None
         content.append(tag("details", summary, cards[_OPEN:], rest))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from modelfmt.model.memory import MemUsage
-from modelfmt.words import listed
+from modelfmt.wording import join_names
 from readmodel.facts import memory
 from readmodel.facts.subjects import Subject
 from readmodel.facts.wording import UNKNOWN, io_counts, left_out, percent
@@ -49,7 +49,7 @@ def show_models(screen: Screen, subjects: Sequence[Subject]) -> None:
     has_devices = any(model.device is not None for model in models)
     rows = []
     for subject, whole in wholes:
-        device = [listed(subject.devices or [UNKNOWN])] if has_devices else []
+        device = [join_names(subject.devices or [UNKNOWN])] if has_devices else []
         is_fold = len(subject.members) > 1
         total = whole.total.for_each(len(subject.members))
         bar = _bar(screen, whole, longest, _SHORT_BAR)

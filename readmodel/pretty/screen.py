@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from rich.tree import Tree
 
-from modelfmt.terminal.output import encodable
+from modelfmt.terminal import encodable
 from readmodel.facts.outline import Node
 from readmodel.facts.wording import UNKNOWN, clipped
 

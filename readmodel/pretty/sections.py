@@ -12,8 +12,7 @@ from modelfmt.model.measurements import Profile
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.profiles.times import layers_us
-from modelfmt.units import format_size
-from modelfmt.words import counted
+from modelfmt.wording import format_size, pluralize
 from readmodel.facts import listings, timings
 from readmodel.facts.outline import outline
 from readmodel.facts.padding import buffer_size, padding_of
@@ -47,7 +46,9 @@ def show_tensors(screen: Screen, side: str, tensors: Sequence[Tensor]) -> None:
 def show_quantization(screen: Screen, model: Model) -> None:
     quants = list(model.quant_info.items())
     if quants or model.vendor_quant_info is None:
-        screen.heading("Quantization", counted(len(quants), "tensor") if quants else "none listed")
+        screen.heading(
+            "Quantization", pluralize(len(quants), "tensor") if quants else "none listed"
+        )
     if quants:
         rows = (Row([name, *listings.quant_cells(quant)]) for name, quant in quants[:_MAX_ROWS])
         screen.table(("name", *listings.QUANT_HEADERS), rows)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from modelfmt.errors import naming
+from modelfmt.errors import in_file
 from modelfmt.loading.reporting import ALL
 from modelfmt.loading.store import Store
 from modelfmt.report.render import SECTIONS, STANDING_SECTIONS
@@ -22,7 +22,7 @@ _MAX_SUBJECTS = 16
 
 def print_pretty(store: Store, sections: Collection[str], model: str | None = None) -> None:
     """`sections` holds keys of the report, or `ALL`; none gives the usual ones."""
-    with naming(store.source.name):
+    with in_file(store.name):
         chosen = store.choose(model)
         asked = {"info", *(sections or _BY_DEFAULT), *(STANDING_SECTIONS * (ALL in sections))}
         several = model is None and len(store.names) > 1
@@ -33,7 +33,7 @@ def print_pretty(store: Store, sections: Collection[str], model: str | None = No
         overview = overview_of(store) if model is None else []
 
         screen = Screen()
-        screen.title(store.source.name, file_summary(store))
+        screen.title(store.name, file_summary(store))
         for subject in overview + described[:_MAX_SUBJECTS]:
             _show_subject(screen, store, subject, asked)
         if hidden := sum(len(subject.members) for subject in described[_MAX_SUBJECTS:]):

@@ -9,8 +9,7 @@ import pytest
 import modelfmt
 from modelfmt import buffers
 from modelfmt.errors import ModelError, ModelWarning
-from modelfmt.model.geometry import CHANNELS_LAST
-from modelfmt.model.tensor import with_packed_stride
+from modelfmt.model.tensor import CHANNELS_LAST, with_packed_stride
 from tests.support import modelfmt_cli, report
 from tests.vendors.builders.rknn import with_images
 from tests.vendors.reading import model

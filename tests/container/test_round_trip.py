@@ -81,14 +81,25 @@ def test_described_bytes_are_stored_as_given(tmp_path):
     quant = Quant(scale=[0.5], zero_point=[1])
     padded = Tensor(name="p", dtype="INT8", shape=(2, 3), stride=(4, 1), quant=quant)
     foreign = Tensor(name="q", dtype="Q4_K", shape=(256,))
-    weights = {"p": (padded, bytes([1, 2, 3, 0, 4, 5, 6, 0])), "q": (foreign, b"block")}
+    weights = {"p": (padded, bytes([1, 2, 3, 0, 4, 5, 6, 0])), "q": (foreign, b"block".ljust(144))}
     with modelfmt.open(write(tmp_path / "m", weights=weights)) as file:
         assert file.weights()["p"].tolist() == [[1, 2, 3], [4, 5, 6]]
         assert file.weights().tensor("p") == padded
         assert file.weights().tensor("q") == foreign
-        assert bytes(file.weights().raw("q")) == b"block"
+        assert bytes(file.weights().raw("q")) == b"block".ljust(144)
         with pytest.raises(modelfmt.UnsupportedFileError, match=r"weight 'q'.*Q4_K"):
             file.weights()["q"]
+
+
+def test_a_block_type_of_the_wrong_size_fails_verify_but_still_extracts(tmp_path):
+    weights = {"q": (Tensor(name="q", dtype="Q4_K", shape=(256,)), b"abc")}
+    with pytest.warns(modelfmt.ModelWarning, match="found 3 bytes"):
+        path = write(tmp_path / "m", weights=weights)
+    assert modelfmt.verify(path).problems == (
+        "weight 'q' is damaged: its size does not fit its shape",
+    )
+    assert modelfmt.extract(path, tmp_path / "out", metadata=True).files
+    assert modelfmt.open(path).weights().raw("q") == b"abc"
 
 
 def test_a_weights_scale_does_not_silently_replace_another(tmp_path):

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import modelfmt
-from modelfmt.gates.verify import verify_store
-from modelfmt.loading.plain_store import PlainStore
+from modelfmt.loading.vendor_store import VendorStore
 from modelfmt.model.contents import Digest, Program, Submodel
 from modelfmt.wire import source
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
 from tests.support import assert_refused, modelfmt_cli, readmodel, shared
 from tests.vendors.builders import bmodel, onnx
@@ -29,7 +29,7 @@ DATA = np.arange(8, dtype=np.float32).tobytes()
 
 def store_of(data, digests):
     program = Program([Submodel(modelfmt.Model())], digests=digests)
-    return PlainStore(MemorySource(data), "made-up", program)
+    return VendorStore(Bundle(MemorySource(data)), "made-up", program)
 
 
 def flipped(data, at):
@@ -173,7 +173,7 @@ def test_exactly_the_ranges_around_a_wrong_byte_fail(seed, monkeypatch):
     ]
     calls = []
     store = store_of(flipped(data, wrong), digests * 2)
-    result = verify_store(store, lambda *call: calls.append(call))
+    result = store.verify(lambda *call: calls.append(call))
     assert [d.ok for d in result.digests] == [not start <= wrong < end for start, end in ranges]
     covered = len({byte for start, end in ranges for byte in range(start, end)})
     assert result.summary.endswith(f"covering {covered} of 200 bytes")
@@ -185,14 +185,14 @@ def test_work_and_memory_are_bounded():
     store = store_of(data, [Digest("it", "MD5", hashlib.md5(data).digest())] * 1000)
     tracemalloc.start()
     try:
-        assert verify_store(store).ok
+        assert store.verify().ok
         assert tracemalloc.get_traced_memory()[1] < 3 * source.BLOCK_BYTES
     finally:
         tracemalloc.stop()
     overlapping = [Digest("it", "MD5", b"", offset) for offset in range(1000)]
-    assert "times over" in verify_store(store_of(data, overlapping)).problems[0]
+    assert "times over" in store_of(data, overlapping).verify().problems[0]
     outside = [Digest("it", "MD5", b"", 1, len(data))]
-    assert "outside the file" in verify_store(store_of(data, outside)).problems[0]
+    assert "outside the file" in store_of(data, outside).verify().problems[0]
 
 
 def test_the_vendors_own_files_match_their_digests():

@@ -3,8 +3,15 @@ from dataclasses import replace
 import pytest
 
 from modelfmt.errors import SpecError
-from modelfmt.model import geometry
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import (
+    Tensor,
+    allocated_bytes,
+    axes,
+    axes_at,
+    dense_bytes,
+    packed_stride,
+    span_bytes,
+)
 
 
 def tensor(dtype, shape, **fields):
@@ -28,7 +35,7 @@ def tensor(dtype, shape, **fields):
     ],
 )
 def test_packed_stride(given, order, expected):
-    assert geometry.packed_stride(given, order) == expected
+    assert packed_stride(given, order) == expected
 
 
 @pytest.mark.parametrize(
@@ -49,15 +56,15 @@ def test_packed_stride(given, order, expected):
     ],
 )
 def test_dense_span_and_allocated_sizes(given, expected):
-    dense = geometry.dense_bytes(given.dtype, given.shape)
-    assert (dense, geometry.span_bytes(given), geometry.allocated_bytes(given)) == expected
+    dense = dense_bytes(given.dtype, given.shape)
+    assert (dense, span_bytes(given), allocated_bytes(given)) == expected
 
 
 def test_open_strides_follow_the_actual_shape():
     given = tensor("INT8", (1, 3, -1, -1), stride=(-1, 1, -1, 3), block_layout=(1, 1, 1, 8))
-    assert geometry.axes(given) is None
-    assert [loop.step // 8 for loop in geometry.axes_at(given, (1, 3, 2, 5))] == [48, 1, 24, 3]
-    assert geometry.axes_at(replace(given, runtime_format="FMT_NZ"), (1, 3, 2, 5)) is None
+    assert axes(given) is None
+    assert [loop.step // 8 for loop in axes_at(given, (1, 3, 2, 5))] == [48, 1, 24, 3]
+    assert axes_at(replace(given, runtime_format="FMT_NZ"), (1, 3, 2, 5)) is None
 
 
 def test_elements_may_not_overlap():

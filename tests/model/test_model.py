@@ -13,7 +13,7 @@ from modelfmt import MemUsage, Model, Quant, SpecError, Tensor
 from modelfmt.errors import UsageError
 from modelfmt.model.memory import peak_live_bytes
 from modelfmt.model.names import unique_names
-from modelfmt.units import parse_size
+from modelfmt.wording import parse_size
 
 
 def test_a_model_cannot_be_changed_even_through_what_it_was_made_of():

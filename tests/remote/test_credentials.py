@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import modelfmt
+from modelfmt.wire.locations import display_name, is_url
 from modelfmt.wire.remote import http
-from modelfmt.wire.source import display_name, is_url
 from modelfmt.wire.urls import without_credentials
 from tests.http_server import Answer, Server
 from tests.remote.material import BIRDS

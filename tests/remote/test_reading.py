@@ -158,6 +158,7 @@ def test_any_reads_give_the_files_bytes(server, monkeypatch, seed, manner):
         "widened": lambda start, end: (start // 1000 * 1000, end + 100),
     }
     server.answer = lambda request: server.ranged(request, spans[manner](*request.range))
+    monkeypatch.setattr("modelfmt.wire.source.PAGE_BYTES", 64)
     data, rng = noise(30_000), random.Random(seed)
     remote, start, end = open_url(server.add("f", data)), 0, 0
     for _ in range(80):
@@ -178,7 +179,7 @@ def test_any_reads_give_the_files_bytes(server, monkeypatch, seed, manner):
         read, *arguments = rng.choice(reads)
         assert read(*arguments) == data[start:end]
     pages = remote.data()
-    assert (len(pages), pages[-1], pages[-3:99_999]) == (len(data), data[-1], data[-3:])
+    assert (len(pages), pages[len(data) - 1], pages[-3:99_999]) == (len(data), data[-1], data[-3:])
     with pytest.raises(IndexError):
         pages[len(data)]
     with pytest.raises(modelfmt.DamagedFileError, match="truncated"):
@@ -189,7 +190,7 @@ def test_any_reads_give_the_files_bytes(server, monkeypatch, seed, manner):
 def test_a_walk_in_either_direction_takes_few_requests(server, step):
     data = noise(4 << 20)
     pages = open_url(server.add("f", data)).data()
-    assert pages[::step] == data[::step]
+    assert bytes(pages[at] for at in range(len(data))[::step]) == data[::step]
     assert len(server.requests) <= 8
     assert server.body_bytes == len(data)
 
@@ -197,11 +198,12 @@ def test_a_walk_in_either_direction_takes_few_requests(server, step):
 def test_what_is_kept_is_bounded(server, monkeypatch):
     monkeypatch.setattr("modelfmt.wire.remote.WINDOW_BYTES", 1 << 17)
     monkeypatch.setattr("modelfmt.wire.remote.KEPT_BYTES", 1 << 19)
+    monkeypatch.setattr("modelfmt.wire.source._KEPT_PAGES", 32)
     data = noise(12 << 20)
     pages = open_url(server.add("f", data)).data()
     tracemalloc.start()
     try:
-        assert pages[::8000] == data[::8000]
+        assert bytes(pages[at] for at in range(0, len(data), 8000)) == data[::8000]
         assert tracemalloc.get_traced_memory()[1] < 3 << 20
     finally:
         tracemalloc.stop()

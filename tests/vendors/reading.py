@@ -1,11 +1,13 @@
 """A vendor's file through its reader alone."""
 
 from modelfmt.vendors import registry
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
 
 
 def program(data):
-    return registry.read(registry.by_magic(data), MemorySource(data))
+    format_ = next(format_ for format_ in registry.FORMATS if format_.has_magic_of(bytes(data)))
+    return registry.read(format_, Bundle(MemorySource(data)))
 
 
 def models(data):

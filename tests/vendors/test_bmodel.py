@@ -5,6 +5,7 @@ import pytest
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.vendors import registry
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
 from tests.vendors.builders import bmodel
 from tests.vendors.builders.bmodel import COEFFICIENTS, of_one_stage, tensor
@@ -147,11 +148,13 @@ def test_a_payload_above_4_gib(length_bits):
     coefficients = {2: inline("QQ", 96, 5 << 30)}
     data = of_one_stage(slots={4: coefficients}, length=size % (1 << length_bits))
     whole = 64 + struct.unpack_from("<I", data, 8)[0] + size
-    format_ = registry.by_magic(data)
-    assert registry.read(format_, Padded(data, whole)).submodels[0].weights[0].size == 5 << 30
+    format_ = registry.traits("bmodel")
+    assert (
+        registry.read(format_, Bundle(Padded(data, whole))).submodels[0].weights[0].size == 5 << 30
+    )
     for found in (whole - 1, 2 << 30, len(data)):
         with pytest.raises(DamagedFileError, match=f"found {found} bytes, expected {whole};"):
-            registry.read(format_, Padded(data, found))
+            registry.read(format_, Bundle(Padded(data, found)))
 
 
 @pytest.mark.parametrize("data", bmodel.samples().values(), ids=bmodel.samples())

@@ -3,6 +3,8 @@ import pytest
 import modelfmt
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.vendors import registry
+from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.source import MemorySource
 from tests.support import shared
 from tests.vendors.builders import executorch as pte
 from tests.vendors.builders.executorch import WEIGHT, constant, file, simple, tensor
@@ -153,7 +155,7 @@ def test_another_version_is_named():
 
 
 def test_text_is_not_taken_for_a_program():
-    assert registry.by_magic(b"RESNET12 results\n") is None
+    assert registry.detect(Bundle(MemorySource(b"RESNET12 results\n"))) is None
 
 
 @pytest.mark.parametrize(

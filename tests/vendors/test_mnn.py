@@ -179,7 +179,7 @@ def test_mnn_reads_our_slots_as_we_do(tmp_path):
 def test_converted_weights_lie_where_we_say(tmp_path, options):
     path = convert(tmp_path, *options)
     is_external = "--saveExternalData" in options
-    assert MNN.program(path).data_files == ["m.mnn.weight"] * is_external
+    assert list(MNN.program(path).data_files) == ["m.mnn.weight"] * is_external
     for role, name in (("weight", "w"), ("bias", "b")):
         weight = MNN.weights(path)[f"conv.{role}"]
         array = array_of(weight, (tmp_path / (weight.file or path.name)).read_bytes())

@@ -134,7 +134,7 @@ def test_external_data_is_found_where_onnx_puts_it(tmp_path):
     path = tmp_path / "m.onnx"
     onnx.save(built, path, save_as_external_data=True, location="m.data", size_threshold=0)
     data = (tmp_path / "m.data").read_bytes()
-    assert ONNX.program(path).data_files == ["m.data"]
+    assert list(ONNX.program(path).data_files) == ["m.data"]
     assert {n: data[w.offset : w.offset + w.size] for n, w in ONNX.weights(path).items()} == arrays
     assert ONNX.model(path).mem_usage.kernel == path.stat().st_size
     (tmp_path / "m.data").write_bytes(data[:-1])
@@ -145,7 +145,7 @@ def test_external_data_is_found_where_onnx_puts_it(tmp_path):
 @pytest.mark.parametrize("location", ["d/a", "./d/a", "d//a", "d\\a", "e/../d/a"])
 def test_a_data_files_name_is_normalised(location):
     program = ONNX.program(builder.holding(builder.external("w", np.ones(3), location=location)))
-    assert program.data_files == ["d/a"]
+    assert list(program.data_files) == ["d/a"]
     assert program.submodels[0].weights[0][1:] == (24, 0, "d/a")
 
 
@@ -183,7 +183,7 @@ def test_a_precompiled_graph_gives_its_target_and_its_file():
         builder.model([context], [info("x", FLOAT, [1])], [info("y", FLOAT, [1])])
     )
     model = program.submodels[0].model
-    assert (model.info["target"], program.data_files) == ("v73", ["npu.bin"])
+    assert (model.info["target"], list(program.data_files)) == ("v73", ["npu.bin"])
     assert (model.mem_usage.weights, model.mem_usage.workspace) == (None, None)
 
 
@@ -445,7 +445,7 @@ def test_a_compiled_program_is_found_in_a_function_and_may_not_be_empty(tmp_path
 
 def test_openvinos_weights_travel_with_the_graph_that_a_context_names():
     built = builder.model([_context_apart("ir/net.xml")], [], [])
-    assert ONNX.program(built).data_files == ["ir/net.xml", "ir/net.bin"]
+    assert list(ONNX.program(built).data_files) == ["ir/net.xml", "ir/net.bin"]
 
 
 def test_a_data_file_reaches_at_least_to_a_tensor_of_unknown_size(tmp_path):
@@ -557,4 +557,4 @@ def test_sound_files_give_no_warning():
 
 
 def test_the_file_of_a_definition_that_is_replaced_is_still_needed():
-    assert ONNX.program(_defined_twice()).data_file_sizes == {"k.bin": 16}
+    assert ONNX.program(_defined_twice()).data_files == {"k.bin": 16}

@@ -316,4 +316,4 @@ def test_weights_on_one_range_are_hashed_once(monkeypatch):
     monkeypatch.setattr("modelfmt.container.digests.digest", lambda data: hashed.append(1) or b"d")
     tensors = [tensor(f"w{index}", [4], buffer=1) for index in range(50)]
     table = open_store(model([subgraph(tensors, [], [])], [b"abcd"])).weights("main")
-    assert ([table.digest(row) for row in range(50)], hashed) == ([b"d"] * 50, [1])
+    assert (list(map(table.digest, table)), hashed) == ([b"d"] * 50, [1])

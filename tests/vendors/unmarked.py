@@ -14,7 +14,7 @@ from PIL import Image
 
 from modelfmt.errors import ModelError
 from modelfmt.vendors import registry
-from modelfmt.wire.opening import open_source
+from modelfmt.wire.bundle import Bundle, open_source
 from tests.vendors.builders.flat import build, scalar, vector
 
 
@@ -25,13 +25,13 @@ class Reader:
         self.format = next(format_ for format_ in registry.FORMATS if format_.name == name)
 
     def matches(self, data):
-        return self.format.module().matches(open_source(data))
+        return self.format.reader().matches(Bundle(open_source(data)))
 
     def program(self, location):
         if hasattr(location, "SerializeToString"):
             location = location.SerializeToString()
-        with closing(open_source(location)) as source:
-            return registry.read(self.format, source)
+        with closing(Bundle(open_source(location))) as bundle:
+            return registry.read(self.format, bundle)
 
     def model(self, location):
         return self.program(location).submodels[0].model

@@ -6,7 +6,7 @@ import pytest
 
 from modelfmt import Tensor, buffers
 from modelfmt.model.tensor import with_packed_stride
-from modelfmt.units import format_size
+from modelfmt.wording import format_size
 from readmodel.facts.padding import buffer_size, padding_of
 
 

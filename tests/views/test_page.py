@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from modelfmt.loading.detection import open_store
-from modelfmt.wire.source import display_name
+from modelfmt.wire.locations import display_name
 from readmodel.html.page import render_page
 from tests.support import FIXTURES, modelfmt_cli, readmodel, run_process
 from tests.views import samples
@@ -37,7 +37,7 @@ def test_the_same_file_gives_the_same_bytes_wherever_it_lies(tmp_path):
 def test_a_url_leaves_only_its_file_name():
     with open_store(str(FIXTURES / "colors.tflite")) as store:
         local = render_page(store)
-        store.source.name = display_name("https://me:secret@example.invalid/colors.tflite?key=k")
+        store.name = display_name("https://me:secret@example.invalid/colors.tflite?key=k")
         assert render_page(store) == local
 
 

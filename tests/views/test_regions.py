@@ -6,7 +6,7 @@ import pytest
 
 import modelfmt
 from modelfmt.loading.detection import open_store
-from readmodel.html.regions import merged, regions_of
+from readmodel.html.regions import merged
 from tests.support import FIXTURES, modelfmt_cli
 
 
@@ -14,7 +14,7 @@ def pieces(path):
     """The file's bytes, cut as its map says."""
     data = path.read_bytes()
     with open_store(str(path)) as store:
-        regions = regions_of(store)
+        regions = store.regions()
     assert (regions[0].start, regions[-1].end) == (0, len(data))
     assert all(before.end == after.start for before, after in pairwise(regions))
     return [(kind, name, data[start:end]) for start, end, kind, name in regions]
@@ -56,7 +56,7 @@ def test_an_edited_container_shows_each_of_its_parts(tmp_path):
 def test_merging_bounds_the_runs_and_loses_no_byte(many_weights):
     size = many_weights.stat().st_size
     with open_store(str(many_weights)) as store:
-        runs = merged(regions_of(store), size / 100)
+        runs = merged(store.regions(), size / 100)
     assert len(runs) <= 201
     totals = sum((run.sizes for run in runs), Counter())
     assert (totals.total(), totals["weights"]) == (size, 99_999 * 4 + 2048)

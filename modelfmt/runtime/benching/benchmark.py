@@ -8,11 +8,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modelfmt.errors import ModelError, UsageError, cause_in, naming, unknown_name
-from modelfmt.loading.detection import NotAModelError, open_store
-from modelfmt.loading.meter import Meter, Progress
-from modelfmt.loading.plain_store import REPORT
-from modelfmt.loading.store import Store
+from modelfmt.errors import (
+    ModelError,
+    UnknownFormatError,
+    UsageError,
+    describe_error,
+    in_file,
+    unknown_name,
+)
+from modelfmt.loading.detection import open_store
+from modelfmt.loading.store import REPORT, Meter, Progress, Store
 from modelfmt.model.measurements import Layer
 from modelfmt.packing.editing import require_editable, update_model
 from modelfmt.runtime.benching.plan import Plan
@@ -22,8 +27,8 @@ from modelfmt.runtime.engines.process import EngineError, EngineProcess, start_e
 from modelfmt.runtime.engines.session import DEFAULT_BACKEND, Settings
 from modelfmt.runtime.program import Runnable, open_runnable
 from modelfmt.runtime.timing import Timing
-from modelfmt.wire.source import display_name
-from modelfmt.words import counted
+from modelfmt.wire.locations import display_name
+from modelfmt.wording import pluralize
 
 _CALLS_A_TURN = 5
 _MAX_LAYER_LOOPS = 50  # a trace grows with every run
@@ -53,7 +58,7 @@ def _check_target(into: str, model: str | None, locations: Sequence[str]) -> Non
     if len(locations) > 1 or os.path.isdir(locations[0]):
         raise UsageError("--into stores the times of one model; give one FILE")
     require_editable(into)
-    with open_store(into) as store, naming(into):
+    with open_store(into) as store, in_file(into):
         store.choose(model)
     if not os.access(into, os.W_OK):
         raise PermissionError(f"{into}: it is read-only, so no times can be stored in it")
@@ -81,14 +86,14 @@ class _Race:
         self._notes: list[str] = []
         self._warnings: list[str] = []
         if (plan.threads or 1) > (cores := os.cpu_count() or 1):
-            self._warnings.append(f"--threads is more than the {counted(cores, 'core')} here")
+            self._warnings.append(f"--threads is more than the {pluralize(cores, 'core')} here")
 
     def enter_folder(self, folder: str) -> None:
         are_models = [self.enter(file, was_named=False) for file in _files_under(folder)]
         if not any(are_models):
             self._skipped.append(Skipped(folder, "the folder holds no model", was_named=True))
         elif others := are_models.count(False):
-            self._notes.append(f"{folder}: left out {counted(others, 'file')} of no model format")
+            self._notes.append(f"{folder}: left out {pluralize(others, 'file')} of no model format")
 
     def enter(self, file: str, *, was_named: bool) -> bool:
         """Returns whether the file is a model at all."""
@@ -138,7 +143,7 @@ class _Race:
     def _enter_model(self, runnable: Runnable, was_named: bool) -> None:
         model = runnable.model
         self._input_names |= {key: None for t in model.inputs for key in (t.name, t.alias) if key}
-        with naming(runnable.file):
+        with in_file(runnable.file):
             shapes, chosen = input_shapes(model, self._plan.shapes)
             arrays = sample_inputs(model, shapes)
         taken = " ".join(format_shape(name, shapes[name]) for name in chosen)
@@ -203,7 +208,7 @@ class _Race:
         except (ModelError, OSError, UsageError) as error:
             if was_named and isinstance(error, UsageError):
                 raise
-            reason = cause_in(file, error)
+            reason = describe_error(error, known_file=file)
             reason += f" ({remark})" if remark and isinstance(error, EngineError) else ""
             self._skipped.append(Skipped(file, reason, was_named))
 
@@ -233,7 +238,7 @@ def _model_store(file: str) -> Store | None:
     """None for what usually lies beside models: photos, labels, specs."""
     try:
         store = open_store(file)
-    except NotAModelError:
+    except UnknownFormatError:
         return None
     if store.format == REPORT:
         store.close()

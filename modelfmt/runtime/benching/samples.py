@@ -48,7 +48,7 @@ def input_shapes(model: Model, given: Mapping[str, Shape]) -> tuple[dict[str, Sh
         try:
             check_shape(tensor, shape)
         except SpecError as error:
-            raise UsageError(f"--shape does not fit {error.cause}") from None
+            raise UsageError(f"--shape does not fit {error.cause}") from error
         shapes[tensor.name] = shape
     if (count := sum(map(math.prod, shapes.values()))) > MAX_ELEMENTS:
         raise UnsupportedFileError(f"its inputs have {count} elements, over {MAX_ELEMENTS}")

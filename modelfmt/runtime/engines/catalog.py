@@ -18,6 +18,8 @@ class Engine(NamedTuple):
     times_layers: bool = False
     resizes_fixed_inputs: bool = False
     threads_need_cpu: bool = False
+    may_append_labels: bool = False
+    """Its programs may be followed by a ZIP that holds their labels."""
 
     def require(self) -> None:
         if find_spec(self.package) is None:
@@ -31,7 +33,7 @@ ENGINE_BY_FORMAT = {
     "onnx": Engine(
         "onnxruntime", "onnxruntime", "onnx", "onnxruntime", can_unfuse=True, times_layers=True
     ),
-    "tflite": Engine("litert", "LiteRT", "litert", "ai_edge_litert"),
+    "tflite": Engine("litert", "LiteRT", "litert", "ai_edge_litert", may_append_labels=True),
     "mnn": Engine(
         "mnn",
         "MNN",

@@ -14,14 +14,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 from modelfmt.buffers.elements import Array
-from modelfmt.errors import ModelError, UsageError, naming
+from modelfmt.errors import ModelError, UsageError, in_file
 from modelfmt.model.measurements import Layer
 from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.engines import worker
 from modelfmt.runtime.engines.session import Settings
 from modelfmt.runtime.engines.worker import Failure, Request
 from modelfmt.runtime.program import Runnable
-from modelfmt.words import shortened
+from modelfmt.wording import shorten
 
 _LOG_TAIL_BYTES = 1 << 16
 _MAX_QUOTED_LINES = 4
@@ -92,7 +92,7 @@ class EngineProcess:
         unusual = [line for line in lines if line and not _ROUTINE.match(line)]
         said = "; ".join([*causes, *unusual[-_MAX_QUOTED_LINES:]])
         said = " ".join(said.replace(self.runnable.path, self.runnable.file).split())
-        return shortened(said, _MAX_QUOTED_CHARS)
+        return shorten(said, _MAX_QUOTED_CHARS)
 
     def error(self, event: str, *causes: str) -> EngineError:
         """An error that says what happened, then quotes the engine."""
@@ -103,13 +103,13 @@ class EngineProcess:
         requests, replies = self._child.stdin, self._child.stdout
         assert requests is not None
         assert replies is not None
-        with naming(self.runnable.file):
+        with in_file(self.runnable.file):
             try:
                 pickle.dump(Request(name, arguments), requests, pickle.HIGHEST_PROTOCOL)
                 requests.flush()
                 reply = pickle.load(replies)
-            except (EOFError, OSError, pickle.UnpicklingError):
-                raise self.error(f"crashed ({self._fate()}) trying to {purpose}") from None
+            except (EOFError, OSError, pickle.UnpicklingError) as error:
+                raise self.error(f"crashed ({self._fate()}) trying to {purpose}") from error
             if isinstance(reply, Failure):
                 raise self._translated(reply, purpose)
         return reply

@@ -17,7 +17,7 @@ from modelfmt.model.measurements import Layer, Profile
 from modelfmt.model.values import thaw
 from modelfmt.runtime.profiles import parser_of
 from modelfmt.runtime.profiles.times import format_fact, format_us, layers_us, run_us
-from modelfmt.words import counted, listed
+from modelfmt.wording import join_names, pluralize
 
 _SOURCE_LABELS = {"simulator": "the simulator", "device": "the board", "host": "the host"}
 _SOURCE_DESCRIPTIONS = {
@@ -136,7 +136,7 @@ class Comparison:
         sentences = []
         if main := self.main_layers():
             noun = "Uid" if matching.by == "uid" else "Layer"
-            keys = listed(sorted(pair.key for pair in main))
+            keys = join_names(sorted(pair.key for pair in main))
             subject = f"{noun} {keys} is" if len(main) == 1 else f"{noun}s {keys} are"
             sentences.append(f"{subject} {self._describe_part(sum(p.gap_us for p in main))}.")
         unmatched_us = (layers_us(matching.only_b) or 0) - (layers_us(matching.only_a) or 0)
@@ -305,7 +305,7 @@ def _check_clocks(a: Run, b: Run) -> Iterator[Caveat]:
             continue
         known = [run for run in (a, b) if run.setting(key) is not None]
         rates = [f"{format_fact(run.setting(key))} MHz for {run.label}" for run in known]
-        message = f"the {key.removesuffix('_clock_mhz').upper()} clock is {listed(rates)}"
+        message = f"the {key.removesuffix('_clock_mhz').upper()} clock is {join_names(rates)}"
         if len(known) == 2:
             yield Caveat("clock", f"{message}; fix it at one rate and measure again")
         else:
@@ -319,9 +319,9 @@ def _check_cpu_fallback(a: Run, b: Run) -> Iterator[Caveat]:
     both_have_targets = all(any(layer.target for layer in run.profile.layers) for run in (a, b))
     for run in (a, b):
         if layers := _fallback_layers(run):
-            count = counted(len(layers), "layer")
+            count = pluralize(len(layers), "layer")
             ops = list(dict.fromkeys(layer.op or "unnamed" for layer in layers))
-            message = f"in {run.label}, {count} fell back to the CPU ({listed(ops)})"
+            message = f"in {run.label}, {count} fell back to the CPU ({join_names(ops)})"
             if (time := layers_us(layers)) is not None:
                 message += f" and took {format_us(time)} us"
             yield Caveat("cpu_fallback", message, unfair=both_have_targets and ops_a != ops_b)
@@ -380,7 +380,7 @@ def _check_graph(matching: Matching) -> Iterator[Caveat]:
         yield Caveat(
             "graph",
             "the graphs differ, so an id may not mean one layer: the operator changes at "
-            f"{counted(len(changed), 'id')}, first at {first.key} "
+            f"{pluralize(len(changed), 'id')}, first at {first.key} "
             f"({first.a[0].op} against {first.b[0].op})",
         )
 

@@ -25,7 +25,7 @@ from modelfmt.model.measurements import Layer, Profile
 from modelfmt.model.memory import MemUsage, memory_with_basis
 from modelfmt.runtime.profiles import Log, Parser
 from modelfmt.runtime.profiles.times import format_us, layers_us
-from modelfmt.words import counted, listed
+from modelfmt.wording import join_names, pluralize
 
 _MAX_LINE_CHARS = 4096  # This is many times the widest row, and bounds the work of every pattern.
 _INVISIBLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00\ufeff\u200b]")  # colours, NULs, BOMs
@@ -231,7 +231,7 @@ class _Run:
         if total is None and not self.table.layout.delimiter:  # A CSV file never has a total.
             return "no total follows the table, so the log may be cut short"
         if total is None and (untimed := sum(layer.time_us is None for layer in profile.layers)):
-            return f"the sum of the layers leaves out {counted(untimed, 'layer')} with no time"
+            return f"the sum of the layers leaves out {pluralize(untimed, 'layer')} with no time"
         if total is not None and abs(summed - total) >= 1:
             sum_text, total_text = format_us(summed), format_us(total)
             return f"the layers sum to {sum_text} us, but the total is {total_text} us"
@@ -248,7 +248,7 @@ def _value(match: re.Match[str]) -> float:
 
 
 def _at_lines(numbers: Sequence[int]) -> str:
-    return f"at {'line' if len(numbers) == 1 else 'lines'} {listed(numbers)}"
+    return f"at {'line' if len(numbers) == 1 else 'lines'} {join_names(numbers)}"
 
 
 # The preamble: where and how a run was measured

@@ -8,17 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from modelfmt.errors import UnsupportedFileError, UsageError, naming, warn
-from modelfmt.loading.detection import NotAModelError, open_store
+from modelfmt.errors import UnknownFormatError, UnsupportedFileError, UsageError, in_file, warn
+from modelfmt.loading.detection import open_store
 from modelfmt.model.measurements import Profile
 from modelfmt.model.memory import PARTS, MemUsage, declared_total
 from modelfmt.model.model import Model
 from modelfmt.packing.editing import update_model
 from modelfmt.runtime.profiles import Log, parse_log, tool_titles
 from modelfmt.runtime.profiles.times import run_us
-from modelfmt.wire.source import display_name, is_url
+from modelfmt.wire.locations import display_name, is_url
 from modelfmt.wire.text import read_text
-from modelfmt.words import counted, listed
+from modelfmt.wording import join_names, pluralize
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Additions:
 def read_log(path: str | os.PathLike[str]) -> Log:
     """Read a log from a file or a pipe, and issue its warnings. Its runs take the file's name."""
     name = os.fsencode(Path(path).name).decode(errors="backslashreplace")
-    with naming(os.fspath(path)):
+    with in_file(os.fspath(path)):
         log = parse_log(read_text(path, lenient=True), name)
     for warning in log.warnings:
         warn(f"{path}: {warning}")
@@ -100,7 +100,7 @@ def pick_runs(
 def _timed_runs(location: str, model: str | None) -> list[Profile]:
     runs = [profile for profile in _read_profiles(location, model) if (run_us(profile) or 0) > 0]
     if not runs:
-        with naming(display_name(location)):
+        with in_file(display_name(location)):
             raise UnsupportedFileError(
                 f"it holds no timings; give a timing log of {tool_titles()}, or a container that "
                 "one was imported into"
@@ -111,7 +111,7 @@ def _timed_runs(location: str, model: str | None) -> list[Profile]:
 def _read_profiles(location: str, model: str | None) -> Sequence[Profile]:
     # A pipe can be read only once, so it is always taken to be a log.
     if is_url(location) or os.path.isfile(location):
-        with suppress(NotAModelError), open_store(location) as store, naming(store.source.name):
+        with suppress(UnknownFormatError), open_store(location) as store, in_file(store.name):
             return store.model(store.choose(model)).profiles
     return read_log(location).profiles
 
@@ -130,5 +130,5 @@ def _last_run(location: str, runs: Sequence[Profile]) -> Profile:
 
 
 def _describe_runs(location: str, runs: Sequence[Profile]) -> str:
-    names = listed([f"{number}: {run.name or 'unnamed'}" for number, run in enumerate(runs, 1)])
-    return f"{display_name(location)} holds {counted(len(runs), 'timed run')} ({names})"
+    names = join_names([f"{number}: {run.name or 'unnamed'}" for number, run in enumerate(runs, 1)])
+    return f"{display_name(location)} holds {pluralize(len(runs), 'timed run')} ({names})"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelfmt.errors import SpecError, naming, nearest, warn
+from modelfmt.errors import SpecError, closest_match, in_file, warn
 from modelfmt.model import values
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 from modelfmt.report.schemas import conform, validator
@@ -42,7 +42,7 @@ class Config:
 
 
 def read_config(file: str) -> Config:
-    with naming(file):
+    with in_file(file):
         stated = _normalized(read_json(file), file)
         conform(stated, _SCHEMA)
         if "format" not in stated:
@@ -84,7 +84,7 @@ def _normalized(document: Any, file: str) -> dict[str, Any]:
         if key in rules and value is not None:
             stated[key] = _normalized_value(value, rules[key])
         elif value:
-            guess = nearest(written, rules, cutoff=0.75)
+            guess = closest_match(written, rules, cutoff=0.75)
             hint = f"; is it {guess!r}?" if guess else ""
             warn(f"{file}: {written!r} does not apply, and is ignored{hint}")
     return stated

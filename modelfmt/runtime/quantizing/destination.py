@@ -14,13 +14,13 @@ from modelfmt.loading.store import Store
 from modelfmt.model.measurements import Calibration
 from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
-from modelfmt.packing.destination import require_replaceable
 from modelfmt.packing.pack import pack
 from modelfmt.packing.parts import Part
+from modelfmt.packing.safeguards import require_replaceable
 from modelfmt.report.render import to_json
 from modelfmt.runtime.program import Runnable, companions, write_files
 from modelfmt.wire.atomic import atomic_write, stream_at
-from modelfmt.wire.source import is_same_file
+from modelfmt.wire.locations import is_same_file
 
 _BARE_FORMATS = {".mnn": "mnn", ".onnx": "onnx"}
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from modelfmt.buffers.frames import MAX_PIXELS, Frame, frame_of, possible_frames
-from modelfmt.errors import SpecError, UnsupportedFileError, naming, warn
+from modelfmt.errors import SpecError, UnsupportedFileError, in_file, warn
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.program import Runnable
@@ -24,7 +24,7 @@ class Fit(NamedTuple):
 
 def fit_input(runnable: Runnable, config: Config) -> Fit:
     tensor = _image_input(runnable)
-    with naming(config.file):
+    with in_file(config.file):
         frame = _frame(tensor, config, runnable)
         own = (frame.length("H"), frame.length("W"))
         size = (config.height or own[0], config.width or own[1])
@@ -64,7 +64,7 @@ def warn_of_resize(config: Config, resized: str) -> None:
 
 def _image_input(runnable: Runnable) -> Tensor:
     inputs = runnable.model.inputs
-    with naming(runnable.file):
+    with in_file(runnable.file):
         if len(inputs) != 1:
             raise UnsupportedFileError(
                 f"it has {len(inputs)} inputs, and photos can calibrate only a model of one"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelfmt.errors import SpecError, naming, unknown_name, warn
+from modelfmt.errors import SpecError, in_file, unknown_name, warn
 from modelfmt.runtime.quantizing.config import (
     CLAMP_VALUES,
     FEATURE_METHOD,
@@ -52,7 +52,7 @@ def for_mnn(config: Config) -> Method:
     options = {WEIGHT_METHOD: "MAX_ABS", **config.options}
     name = options.pop(FEATURE_METHOD, "KL")
     if (bits := options.get("quant_bits", 8)) != 8:
-        with naming(config.file):
+        with in_file(config.file):
             raise SpecError(
                 "quant_bits",
                 f"expected 8, found {bits}: with fewer bits, MNN's quantizer writes a model that "

@@ -12,9 +12,9 @@ from modelfmt.buffers.elements import Array
 from modelfmt.buffers.frames import Frame
 from modelfmt.buffers.photos import cropped, fitted, load_photos, require_pillow
 from modelfmt.buffers.preparation import real_input
-from modelfmt.errors import UnsupportedFileError, naming, warn
+from modelfmt.errors import UnsupportedFileError, in_file, warn
 from modelfmt.model.preprocess import Preprocess
-from modelfmt.words import counted, listed
+from modelfmt.wording import join_names, pluralize
 
 _ONE_IN = 5
 _UNSWAPPED = {"BGR": "RGB", "BGRA": "RGBA"}
@@ -53,20 +53,22 @@ def find_photos(folder: Path) -> list[Path]:
     }
     photos = [path for path in entries if is_photo[path]]
     others = [path.name for path in entries if not is_photo[path]]
-    with naming(str(folder)):
+    with in_file(str(folder)):
         if not entries:
             raise UnsupportedFileError(
                 "the image folder is empty; put the calibration photos in it"
             )
         if not photos:
-            raise UnsupportedFileError(f"the image folder holds no photo, only {listed(others)}")
+            raise UnsupportedFileError(
+                f"the image folder holds no photo, only {join_names(others)}"
+            )
         if len(photos) == 1:
             raise UnsupportedFileError(
                 "the image folder holds one photo; at least two are needed, as one is kept out "
                 "to measure the error"
             )
     if others:
-        warn(f"{folder}: left out what is no photo: {listed(others)}")
+        warn(f"{folder}: left out what is no photo: {join_names(others)}")
     return photos
 
 
@@ -79,7 +81,7 @@ def split(photos: Sequence[Path], limit: int | None) -> Split:
         return Split(calibration, held_out)
     if limit > len(calibration):
         warn(
-            f"used_image_num is {limit}, but the folder has {counted(len(calibration), 'photo')} "
+            f"used_image_num is {limit}, but the folder has {pluralize(len(calibration), 'photo')} "
             f"beside the {len(held_out)} held out"
         )
     return Split(calibration[:limit], held_out[: math.ceil(limit / (_ONE_IN - 1))])

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from modelfmt.errors import ModelError, UnsupportedFileError, UsageError, naming, warn
+from modelfmt.errors import ModelError, UnsupportedFileError, UsageError, in_file, warn
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.meter import Meter, Progress
+from modelfmt.loading.store import Meter, Progress
 from modelfmt.model.measurements import Calibration
 from modelfmt.runtime.benching.samples import input_shapes, sample_inputs
 from modelfmt.runtime.engines.process import EngineError, EngineProcess, start_engine
@@ -135,14 +135,14 @@ def quantize(
 
 
 def _require_float(runnable: Runnable) -> None:
-    with naming(runnable.file):
+    with in_file(runnable.file):
         if runnable.format not in _METHODS:
             raise UnsupportedFileError(
                 f"only ONNX and MNN models can be quantized, and this one is for "
                 f"{runnable.engine.title}, whose converter does that"
             )
         with open_store(runnable.path) as program:
-            weights = program.weights(program.names[0]).rows()
+            weights = program.weights(program.names[0])
             has_data_file = len(program.files()) > 1
         if any(name not in weights for name in runnable.own.quant_info):
             raise UnsupportedFileError("it is quantized already; give the float model")
@@ -185,8 +185,8 @@ def _try_size(reference: EngineProcess, samples: Samples, fit: Fit, config: Conf
         if fit.resized is None:
             raise
         _run_at_own_size(reference.runnable)  # if this fails too, the size is not to blame
-        with naming(config.file):
-            raise cannot_resize(reference.runnable, fit.resized, error.cause) from None
+        with in_file(config.file):
+            raise cannot_resize(reference.runnable, fit.resized, error.cause) from error
     if fit.resized:
         warn_of_resize(config, fit.resized)
 
@@ -202,7 +202,7 @@ def _calibrate(
     original: Runnable, program: Path, samples: Samples, method: Method, config: Config
 ) -> tuple[Method, str]:
     """Returns the method that the engine really used, and anything unusual that it printed."""
-    with start_engine(original) as process, naming(original.file):
+    with start_engine(original) as process, in_file(original.file):
         module = f"{__package__}.{original.format}"
         try:
             used: Method = process.quantize(module, original.path, str(program), samples, method)
@@ -238,7 +238,7 @@ def _open_result(program: Path, original: Runnable, remarks: str, cleanup: ExitS
         error.file = label
         raise
     if not quantized.model.quant_info:
-        with naming(original.file):
+        with in_file(original.file):
             said = f": {remarks}" if remarks else ", and gave no reason"
             raise UnsupportedFileError(f"{original.engine.title} quantized nothing in it{said}")
     return quantized._replace(file=label)

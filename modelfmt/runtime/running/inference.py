@@ -8,11 +8,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from modelfmt.errors import UsageError, naming, warn
+from modelfmt.errors import UsageError, in_file, warn
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import Store
 from modelfmt.model.model import Model
-from modelfmt.packing.parts import fixed_facts
 from modelfmt.report.spec import Spec
 from modelfmt.runtime.engines.process import start_engine
 from modelfmt.runtime.engines.session import Settings
@@ -66,7 +65,7 @@ def infer(
         candidates = [read_labels(labels)] if labels else stored_labels(store, name, runnable)
         engine = cleanup.enter_context(start_engine(runnable))
         version = engine.load(Settings(min(os.cpu_count() or 1, _MAX_THREADS)))
-        with naming(runnable.file):
+        with in_file(runnable.file):
             overrides, inputs = read_overrides(runnable.model, engine.optional_inputs(), inputs)
         for feed in overrides:
             engine.override(feed.name, feed.array)
@@ -74,7 +73,7 @@ def infer(
         if output is not None and len(runs) > 1:
             raise UsageError(f"-o saves one run, and these inputs make {len(runs)}")
         for words in runs:
-            with naming(runnable.file):
+            with in_file(runnable.file):
                 feeds = read_inputs(runnable.model, words)
                 arrays = engine.run([feed.array for feed in feeds])
                 outputs = with_top_classes(real_outputs(runnable.model, arrays), candidates)
@@ -99,7 +98,7 @@ def _described(store: Store, name: str, spec: str | None) -> Model | None:
         return None
     loaded = Spec.load(spec)
     known = [store.model(each) for each in store.names]
-    described = dict(loaded.describe(known, fixed_facts(store), name).models)
+    described = dict(loaded.describe(known, store.described_by_programs(), name).models)
     if name not in described:
         raise UsageError(f"the spec does not describe model {name!r}")
     return described[name]

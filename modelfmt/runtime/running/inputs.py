@@ -21,7 +21,7 @@ from modelfmt.errors import (
     SpecError,
     UnsupportedFileError,
     UsageError,
-    naming,
+    in_file,
     unknown_name,
     warn,
 )
@@ -97,7 +97,7 @@ def _takes(model: Model) -> str:
 
 
 def _read(model: Model, tensor: Tensor, file: str) -> dict[str, Array]:
-    with open(file, "rb") as stream, naming(file):
+    with open(file, "rb") as stream, in_file(file):
         head = stream.read(len(np.lib.format.MAGIC_PREFIX))
         if head == np.lib.format.MAGIC_PREFIX:
             return {tensor.name: _from_array(tensor, _load_array(file), file)}
@@ -112,8 +112,8 @@ def _load_array(file: str) -> Array:
         return np.array(np.load(file, mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError, OverflowError, SyntaxError, TokenError) as error:
         if "Python objects" in str(error):
-            raise UnsupportedFileError("it holds pickled objects; save plain numbers") from None
-        raise DamagedFileError(f"the array is truncated or damaged: {error}") from None
+            raise UnsupportedFileError("it holds pickled objects; save plain numbers") from error
+        raise DamagedFileError(f"the array is truncated or damaged: {error}") from error
 
 
 def _from_array(tensor: Tensor, array: Array, file: str) -> Array:

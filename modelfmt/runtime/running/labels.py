@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import re
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
-from modelfmt.errors import warn
+from modelfmt.errors import ModelError, warn
 from modelfmt.loading.store import Store
 from modelfmt.model.contents import role_of
 from modelfmt.runtime.program import Runnable, companions
 from modelfmt.wire import text
+from modelfmt.wire.bundle import ZipBundle
+from modelfmt.wire.source import FileSource
 
 MAX_LABELS_BYTES = 1 << 22
 _MAX_FILES = 16
 _NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,]\s*|\s+)(.+)", re.A)
-# The other methods inflate all that they are handed, however little is asked for.
-_BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
 class Labels(NamedTuple):
@@ -52,12 +50,12 @@ def stored_labels(store: Store, name: str, runnable: Runnable) -> list[Labels]:
         for file in companions(store, name)
         if file.role == "labels" and (file.size or 0) <= MAX_LABELS_BYTES
     ]
-    found = [(file, bytes(store.read_file(file))) for file in files[:_MAX_FILES]]
-    if runnable.format == "tflite" and zipfile.is_zipfile(runnable.path):
+    found = [(file, bytes(store.file(file).read())) for file in files[:_MAX_FILES]]
+    if runnable.engine.may_append_labels and zipfile.is_zipfile(runnable.path):
         try:
-            found += islice(_zipped(runnable.path), _MAX_FILES)
-        except _ZIP_DAMAGE as error:
-            warn(f"{runnable.file}: the labels in its ZIP cannot be read: {error}")
+            found += _zipped(runnable.path)
+        except ModelError as error:
+            warn(f"{runnable.file}: the labels in its ZIP cannot be read: {error.cause}")
     return [parse_labels(file, text.decode(data, lenient=True, name=file)) for file, data in found]
 
 
@@ -66,11 +64,9 @@ def fitting(candidates: Sequence[Labels], classes: int) -> Labels | None:
     return next((labels for labels in candidates if labels.classes == classes), None)
 
 
-def _zipped(path: str) -> Iterator[tuple[str, bytes]]:
-    with zipfile.ZipFile(path) as archive:
-        members = [m for m in archive.infolist() if m.filename.lower().endswith(".txt")]
-        for member in [m for m in members if role_of(m.filename) == "labels"] or members:
-            if member.file_size > MAX_LABELS_BYTES or member.compress_type not in _BOUNDED_METHODS:
-                raise ValueError(f"{member.filename!r} is too large, or compressed unusually")
-            with archive.open(member) as file:
-                yield member.filename, file.read(MAX_LABELS_BYTES)
+def _zipped(path: str) -> list[tuple[str, bytes]]:
+    with closing(FileSource(path)) as source:
+        archive = ZipBundle(source)
+        texts = [name for name in archive.names() if name.lower().endswith(".txt")]
+        names = [name for name in texts if role_of(name) == "labels"] or texts
+        return [(name, archive.read(name, MAX_LABELS_BYTES)) for name in names[:_MAX_FILES]]

@@ -12,7 +12,7 @@ import numpy as np
 from modelfmt.errors import UsageError
 from modelfmt.runtime.running.outputs import Output
 from modelfmt.wire.atomic import atomic_write
-from modelfmt.wire.source import is_same_file
+from modelfmt.wire.locations import is_same_file
 
 _MAX_STEM_CHARS = 100
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)

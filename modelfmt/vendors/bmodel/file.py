@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from modelfmt.errors import DamagedFileError, UnsupportedFileError, truncated, under
+from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, at_json_path
 from modelfmt.limits import MAX_RANK
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Digest, Program, Repairs, Submodel, Weight, blob_weight
@@ -18,6 +18,7 @@ from modelfmt.model.names import unique_names
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, with_packed_stride
 from modelfmt.vendors.bmodel import schema
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.flatbuffer import TENSOR_COST, FlatBuffer, Table
 from modelfmt.wire.source import Extent, Source
 
@@ -28,8 +29,8 @@ _STAGING_BYTES_PER_ELEMENT = 4
 _SHA256_BYTES = 32
 
 
-def read(source: Source) -> Program:
-    return _File(source).program()
+def read(bundle: Bundle) -> Program:
+    return _File(bundle.entry).program()
 
 
 class _File:
@@ -42,10 +43,10 @@ class _File:
                 "or wrap it with `modelfmt pack --spec`"
             )
         if start < _HEADER.size:
-            raise DamagedFileError(f"damaged: its header claims to be {start} bytes long")
+            raise DamagedFileError(f"its header claims to be {start} bytes long")
         self._payload = Extent(start + length, payload_size)
         if source.size < self._payload.offset:
-            raise truncated(source.size, self._payload.end)
+            raise TruncatedFileError(source.size, self._payload.end)
         self._reached = self._payload.offset
         self._flatbuffer = FlatBuffer(source.data(), Extent(start, length))
         self._root = self._flatbuffer.root()
@@ -208,8 +209,8 @@ class _File:
         if self._size >= expected:
             return
         if beyond and self._size == self._payload.end:
-            raise truncated(self._size, self._reached, at_least=True)
-        raise truncated(self._size, expected)
+            raise TruncatedFileError(self._size, self._reached, at_least=True)
+        raise TruncatedFileError(self._size, expected)
 
 
 def _tensor(name: str, table: Table, stage: Table, repairs: Repairs, *, is_input: bool) -> Tensor:
@@ -218,13 +219,13 @@ def _tensor(name: str, table: Table, stage: Table, repairs: Repairs, *, is_input
         shape.numbers(schema.Tensor.DIMENSIONS, "Q") for shape in table.tables(schema.Tensor.SHAPES)
     ]
     if any(len(shape) != len(shapes[0]) or len(shape) > MAX_RANK for shape in shapes):
-        raise DamagedFileError(f"damaged: {name!r} has no plausible rank")
+        raise DamagedFileError(f"{name!r} has no plausible rank")
     largest = [max(lengths) for lengths in zip(*shapes, strict=True)]
     varying = _varying_axes(stage, len(largest), is_input=is_input)
     quant = _quant(table, dtype, is_input=is_input)
     if quant and quant.scale is None:
         repairs.add("the scale is zero or not finite, and is left out", name)
-    with under(name):
+    with at_json_path(name):
         tensor = Tensor(
             name=name,
             dtype=dtype,

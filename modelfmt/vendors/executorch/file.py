@@ -14,8 +14,8 @@ from modelfmt.model.names import unique_names
 from modelfmt.model.tensor import Tensor
 from modelfmt.vendors.executorch import schema, values
 from modelfmt.vendors.executorch.storage import IDENTIFIER, Storage, ptd_size
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.flatbuffer import TENSOR_COST, Table, Tables
-from modelfmt.wire.source import Source
 
 _DEFAULT_METHOD = "forward"
 _LONGEST_OPTION = 1024  # a backend may put a whole file in one
@@ -27,7 +27,8 @@ class _Constants(NamedTuple):
     external_count: int
 
 
-def read(source: Source) -> Program:
+def read(bundle: Bundle) -> Program:
+    source = bundle.entry
     file = _File(Storage(source))
     submodels = file.submodels()
     if not file.needs_ptd:
@@ -35,10 +36,10 @@ def read(source: Source) -> Program:
     # The caller hands the runtime this file, which by custom has the program's name.
     name = f"{PurePath(source.base_name).stem}.ptd"
     problem = "some of its weights lie in a .ptd file that it does not name"
-    if (size := ptd_size(source, name)) is None:
+    if (size := ptd_size(bundle, name)) is None:
         advice = "that file is neither checked nor packed, unless it is added with --attach"
         return Program(submodels, warnings=[f"{problem}; {advice}"])
-    return Program(submodels, [name], {name: size}, [f"{problem}; {name!r} is assumed to be it"])
+    return Program(submodels, {name: size}, [f"{problem}; {name!r} is assumed to be it"])
 
 
 class _File:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from contextlib import closing
 from typing import TypeVar
 
-from modelfmt.errors import DamagedFileError, UnsupportedFileError, truncated
+from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError
 from modelfmt.model.contents import Weight, blob_weight
 from modelfmt.vendors.executorch import schema
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.flatbuffer import FlatBuffer, Table, checked_index
 from modelfmt.wire.source import Extent, Source
 
@@ -42,7 +42,7 @@ class Storage:
         self._segments = [_segment(s, segments_start) for s in root.tables(schema.Program.SEGMENTS)]
         if filled := [segment for segment in self._segments if segment.size]:
             if segments_start < flatbuffer_size:
-                raise DamagedFileError("damaged: its header does not say where its segments lie")
+                raise DamagedFileError("its header does not say where its segments lie")
             source.require(0, max(segment.end for segment in filled))
         constants = root.table(schema.Program.CONSTANTS)
         self._constants = _subsegments(constants) if constants else (0, ())
@@ -61,7 +61,7 @@ class Storage:
         else:
             holder, offset = _pick(self._inline_constants, index), 0
         if offset + size > holder.size:
-            raise DamagedFileError(f"damaged: constant {index} is larger than its data")
+            raise DamagedFileError(f"constant {index} is larger than its data")
         return Extent(holder.offset + offset, size)
 
     def delegate(self, reference: Table) -> Extent:
@@ -102,14 +102,11 @@ class Storage:
         ]
 
 
-def ptd_size(source: Source, name: str) -> int | None:
+def ptd_size(bundle: Bundle, name: str) -> int | None:
     """The size that the `.ptd` file `name` beside the program should have; None if it is absent."""
-    try:
-        ptd = source.sibling(name)
-    except FileNotFoundError:
+    if (ptd := bundle.find(name)) is None:
         return None
-    with closing(ptd):
-        head = ptd.head(_PTD_HEADER.size)
+    head = ptd.head(_PTD_HEADER.size)
     if len(head) < _PTD_HEADER.size:
         return _PTD_HEADER.size
     magic, start, length = _PTD_HEADER.unpack(head)
@@ -148,5 +145,5 @@ def _read_header(source: Source) -> tuple[int, int]:
         field = source.read(_HEADER_OFFSET + _HEADER.size, _SEGMENTS_LENGTH.size)
         end, is_whole_length = end + _SEGMENTS_LENGTH.unpack(field)[0], True
     if source.size < end:
-        raise truncated(source.size, end, at_least=not is_whole_length)
+        raise TruncatedFileError(source.size, end, at_least=not is_whole_length)
     return flatbuffer_size, start

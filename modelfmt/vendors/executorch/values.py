@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from modelfmt.errors import DamagedFileError, under
+from modelfmt.errors import DamagedFileError, at_json_path
 from modelfmt.limits import MAX_RANK
-from modelfmt.model.geometry import CHANNELS_LAST, dense_bytes
-from modelfmt.model.tensor import Tensor, with_packed_stride
+from modelfmt.model.tensor import CHANNELS_LAST, Tensor, dense_bytes, with_packed_stride
 from modelfmt.vendors.executorch import schema
 from modelfmt.wire.flatbuffer import Table
 
@@ -69,7 +68,7 @@ class TensorValue:
     def sizes(self) -> tuple[int, ...]:
         sizes = self._table.numbers(schema.Tensor.SIZES, "i")
         if len(sizes) > MAX_RANK or min(sizes, default=0) < 0:
-            raise DamagedFileError("damaged: a tensor has no plausible shape")
+            raise DamagedFileError("a tensor has no plausible shape")
         return sizes
 
     def order(self) -> tuple[int, ...] | None:
@@ -79,7 +78,7 @@ class TensorValue:
         if order in ((), natural):
             return None
         if len(order) != len(natural) or tuple(sorted(order)) != natural:
-            raise DamagedFileError("damaged: a tensor's dimension order does not fit its shape")
+            raise DamagedFileError("a tensor's dimension order does not fit its shape")
         return order
 
     def largest_size(self) -> int | None:
@@ -91,7 +90,7 @@ class TensorValue:
         """Of a dynamic tensor, the file does not say which dimensions vary."""
         sizes, order = self.sizes(), self.order()
         dynamism = self._table.integer(schema.Tensor.DYNAMISM, "B")
-        with under(name):
+        with at_json_path(name):
             tensor = Tensor(
                 name=name,
                 dtype=self.dtype,

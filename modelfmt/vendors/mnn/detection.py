@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from modelfmt.errors import DamagedFileError
 from modelfmt.vendors.mnn.schema import Net, Op, OpType, Tag
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.flatbuffer import FlatBuffer, Table
 from modelfmt.wire.source import Source
 
@@ -26,14 +27,15 @@ _NAME_BYTES_SEEN = 64
 _ORIGINS = {(OpType.INPUT, Tag.INPUT), (OpType.CONST, Tag.BLOB), (OpType.TRAINABLE, Tag.BLOB)}
 
 
-def matches(source: Source) -> bool:
+def matches(bundle: Bundle) -> bool:
+    source = bundle.entry
     if source.size < 8:
         return False
     root, identifier = struct.unpack("<I4s", source.read(0, 8))
     if root > _ROOT_WITHIN or root % 4 or min(identifier) >= ord(" "):
         return False
     with suppress(DamagedFileError):
-        buffer = FlatBuffer(source.data())
+        buffer = FlatBuffer(bundle.data)
         net = buffer.root()
         return _has_the_form_of_a_net(net) and _holds_a_graph(source, buffer, net)
     return False

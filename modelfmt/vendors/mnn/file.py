@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from modelfmt.errors import member, under
+from modelfmt.errors import at_json_path, json_step
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Program, Submodel, Weight
 from modelfmt.model.memory import MemUsage, memory_with_basis, total_bytes
@@ -27,14 +26,14 @@ from modelfmt.vendors.mnn.weights import (
     plugin_path,
     weights_of,
 )
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.flatbuffer import FlatBuffer, Table
-from modelfmt.wire.source import Source
 
 _NAMELESS_COST = 32  # of the FlatBuffer's allowance, for a tensor that is only counted
 
 
-def read(source: Source) -> Program:
-    buffer = FlatBuffer(source.data())
+def read(bundle: Bundle) -> Program:
+    source, buffer = bundle.entry, FlatBuffer(bundle.data)
     net = buffer.root()
     info = _info(buffer, net)
     graphs = _graphs(buffer, net)
@@ -51,8 +50,7 @@ def read(source: Source) -> Program:
             f"some operators, such as {unknown.name!r}, are newer than this reader; "
             "their weights are neither listed nor checked"
         )
-        with suppress(FileNotFoundError):
-            source.sibling(default_file).close()
+        if bundle.find(default_file):
             file_sizes.setdefault(default_file, 0)
     if plugin := next(filter(None, map(plugin_path, operators)), None):
         warnings.append(
@@ -74,7 +72,7 @@ def read(source: Source) -> Program:
         quant_info=quants,
         mem_usage=_memory(source.size, graphs, io, weights, is_complete),
     )
-    return Program([Submodel(model, weights)], list(file_sizes), file_sizes, warnings)
+    return Program([Submodel(model, weights)], file_sizes, warnings)
 
 
 def _with_weights(
@@ -170,7 +168,7 @@ def _io_tensor(value: Value) -> Tensor:
     is_image = value.shape is not None and len(value.shape) == 4
     is_dense = value.format in ("FMT_NCHW", "FMT_NHWC")
     format_ = value.format if value.format and (is_image or not is_dense) else "FMT_ND"
-    with under(member(value.name)):
+    with at_json_path(json_step(value.name)):
         tensor = Tensor(name=value.name, dtype=value.dtype, shape=value.shape, format=format_)
     return with_packed_stride(tensor) if value.format else tensor
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_RANK
 from modelfmt.model.contents import Weight
-from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import peak_live_bytes
+from modelfmt.model.tensor import dense_bytes
 from modelfmt.vendors.mnn import schema
 from modelfmt.vendors.mnn.schema import Blob, Description, Input, Op, OpType, Tag
 from modelfmt.wire.flatbuffer import Table, Tables, checked_index
@@ -90,7 +90,7 @@ def read_graph(names: Sequence[str], operators: Tables, descriptions: Tables) ->
 def dims(table: Table, slot: int) -> Sequence[int]:
     extent = table.extent(slot, 4)
     if extent and extent.size > 4 * MAX_RANK:
-        raise DamagedFileError(f"damaged: a tensor has {extent.size // 4} dimensions")
+        raise DamagedFileError(f"a tensor has {extent.size // 4} dimensions")
     return table.numbers(slot, "i")
 
 

@@ -11,9 +11,8 @@ from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INT64
 from modelfmt.model.contents import Weight
 from modelfmt.model.dtypes import BITS
-from modelfmt.model.geometry import dense_bytes
-from modelfmt.model.tensor import Tensor
-from modelfmt.vendors.data_files import data_file_name
+from modelfmt.model.names import data_file_name
+from modelfmt.model.tensor import Tensor, dense_bytes
 from modelfmt.vendors.mnn import schema
 from modelfmt.vendors.mnn.graph import Operator, dims
 from modelfmt.vendors.mnn.schema import (
@@ -282,7 +281,7 @@ class _Arrays:
         if len(numbers) < 2:
             return
         if min(numbers) < 0 or sum(numbers) > MAX_INT64:
-            raise DamagedFileError(f"damaged: it refers to external data at {list(numbers[:8])}")
+            raise DamagedFileError(f"it refers to external data at {list(numbers[:8])}")
         file = data_file_name(self._op.table.text(Op.DATA_FILE) or self._default_file)
         offset = numbers[0]
         if any(numbers[1:]):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INT64, MAX_RANK
 from modelfmt.model import dtypes
-from modelfmt.model.geometry import dense_bytes
-from modelfmt.vendors.data_files import data_file_name
+from modelfmt.model.names import data_file_name
+from modelfmt.model.tensor import dense_bytes
 from modelfmt.vendors.onnx import schema
 from modelfmt.wire.protobuf import DELIMITED, FIXED32, FIXED64, VARINT, Message
 from modelfmt.wire.source import Extent
@@ -86,7 +86,7 @@ def dense_constant(tensor: Message) -> Constant:
         constant = _listed(dtype, shape, Listed(tensor, *field))
     if constant.offset is not None and expected not in (None, constant.size):
         raise DamagedFileError(
-            f"damaged: {tensor.text(schema.Tensor.NAME)!r} has {constant.size} bytes, "
+            f"{tensor.text(schema.Tensor.NAME)!r} has {constant.size} bytes, "
             f"and its shape takes {expected}"
         )
     return constant
@@ -162,7 +162,7 @@ def unpacked(data: Iterable[int], bits: int) -> list[int]:
 def _shape(tensor: Message, field: int) -> Sequence[int]:
     shape = tuple(islice(tensor.integers(field), MAX_RANK + 1))
     if len(shape) > MAX_RANK or min(shape, default=0) < 0:
-        raise DamagedFileError(f"damaged: a constant has the shape {list(shape)}")
+        raise DamagedFileError(f"a constant has the shape {list(shape)}")
     return shape
 
 
@@ -183,7 +183,7 @@ def _external(tensor: Message, dtype: str | None, shape: Sequence[int]) -> Const
     offset, length = (_whole_number(place.get(key) or "0") for key in ("offset", "length"))
     size = length or dense_bytes(dtype, shape)
     if offset + (size or 0) > MAX_INT64:
-        raise DamagedFileError(f"damaged: it refers to {size} bytes at {offset} of {file!r}")
+        raise DamagedFileError(f"it refers to {size} bytes at {offset} of {file!r}")
     external = External(location, offset, place.get("checksum", ""))
     start = None if size is None else offset
     return Constant(dtype, shape, size or 0, start, file, external=external)
@@ -191,5 +191,5 @@ def _external(tensor: Message, dtype: str | None, shape: Sequence[int]) -> Const
 
 def _whole_number(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20):
-        raise DamagedFileError(f"damaged: {text[:40]!r} is no offset or length of external data")
+        raise DamagedFileError(f"{text[:40]!r} is no offset or length of external data")
     return int(text)

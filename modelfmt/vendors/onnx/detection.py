@@ -5,22 +5,24 @@ from __future__ import annotations
 from itertools import islice
 
 from modelfmt.vendors.onnx import schema
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.protobuf import DELIMITED, VARINT, Field, leading_fields
-from modelfmt.wire.source import Bytes, Extent, Source
+from modelfmt.wire.source import Bytes, Extent
 
 _NEWEST_IR_VERSION = 63  # far beyond any there is
 _FIELDS_SEEN = 32
 _NAME_BYTES_SEEN = 64
 
 
-def matches(source: Source) -> bool:
+def matches(bundle: Bundle) -> bool:
     """A file opens with its IR version, and shows one of three further signs."""
+    source = bundle.entry
     head = source.read(0, min(source.size, 2))
     if len(head) < 2 or head[0] != schema.Model.IR_VERSION << 3:
         return False
     if not 1 <= head[1] <= _NEWEST_IR_VERSION:
         return False
-    data = source.data()
+    data = bundle.data
     fields = _model_fields(data)
     graph, opset = fields.get(schema.Model.GRAPH), fields.get(schema.Model.OPSETS)
     if graph and (_opens_with_a_node(data, graph) or (opset and _is_opset(data, opset))):

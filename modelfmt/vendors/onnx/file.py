@@ -7,27 +7,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from modelfmt.errors import member, truncated, under
+from modelfmt.errors import TruncatedFileError, at_json_path, json_step
 from modelfmt.model.contents import Digest, Program, Repairs, Submodel, Weight
-from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import MemUsage, memory_with_basis, total_bytes
 from modelfmt.model.model import Model
-from modelfmt.model.names import unique_names
+from modelfmt.model.names import data_file_name, unique_names
 from modelfmt.model.quant import Quant
-from modelfmt.model.tensor import Tensor, with_packed_stride
-from modelfmt.vendors.data_files import data_file_name
+from modelfmt.model.tensor import Tensor, dense_bytes, with_packed_stride
 from modelfmt.vendors.onnx import schema
 from modelfmt.vendors.onnx.constants import Constant, entries
 from modelfmt.vendors.onnx.graph import Graph, Node, Value
 from modelfmt.vendors.onnx.quantization import quantization
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.protobuf import Message
-from modelfmt.wire.source import Source
 
 _FIRST_IR_WITH_OPSETS = 3
 
 
-def read(source: Source) -> Program:
-    root = Message(source.data())
+def read(bundle: Bundle) -> Program:
+    source, root = bundle.entry, Message(bundle.data)
     _require_whole(root, source.size)
     body = root.message(schema.Model.GRAPH)
     repairs = Repairs()
@@ -39,7 +37,7 @@ def read(source: Source) -> Program:
     _make_names_unique(values, first={*main.inputs, *main.outputs})
 
     contexts = _contexts(everything)
-    quants = quantization(source, graphs, repairs)
+    quants = quantization(bundle, graphs, repairs)
     weights = [
         Weight(Tensor(name=v.name, dtype=v.dtype, shape=v.shape), held.size, held.offset, held.file)
         for v in values
@@ -55,14 +53,14 @@ def read(source: Source) -> Program:
     )
     # Inference does not load the graphs for training, but the file is not whole without theirs.
     sizes, digests = _data_files([*everything, *_training_graphs(root, repairs)], repairs)
-    return Program([Submodel(model, weights)], list(sizes), sizes, repairs.warnings(), digests)
+    return Program([Submodel(model, weights)], sizes, repairs.warnings(), digests)
 
 
 def _require_whole(root: Message, size: int) -> None:
     """Protobuf has no end mark, so a cut between two fields shows only in what is missing."""
     needs_opsets = root.integer(schema.Model.IR_VERSION) >= _FIRST_IR_WITH_OPSETS
     if not root.has(schema.Model.GRAPH) or (needs_opsets and not root.has(schema.Model.OPSETS)):
-        raise truncated(size, size + 1, at_least=True)
+        raise TruncatedFileError(size, size + 1, at_least=True)
 
 
 def _make_names_unique(values: Sequence[Value], first: set[Value]) -> None:
@@ -157,7 +155,7 @@ def _io_tensors(values: Sequence[Value], quants: Mapping[Value, Quant]) -> list[
     tensors = []
     # A graph may give one tensor as any number of outputs. Only the first has what can be long.
     for value, name in zip(values, unique_names([value.name for value in values]), strict=True):
-        with under(member(name)):
+        with at_json_path(json_step(name)):
             tensor = Tensor(
                 name=name,
                 dtype=value.dtype,

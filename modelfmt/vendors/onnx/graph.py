@@ -10,8 +10,8 @@ from typing import NamedTuple
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_NESTING, MAX_RANK
 from modelfmt.model.contents import Repairs
-from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import peak_live_bytes
+from modelfmt.model.tensor import dense_bytes
 from modelfmt.vendors.onnx import constants, schema
 from modelfmt.vendors.onnx.constants import Constant
 from modelfmt.vendors.onnx.schema import dtype_name
@@ -175,7 +175,7 @@ class Graph:
         for message in messages:
             op, domain = message.text(schema.Node.OP), message.text(schema.Node.DOMAIN)
             if not op:
-                raise DamagedFileError("damaged: a node has no operator")
+                raise DamagedFileError("a node has no operator")
             self._steps.append([])
             inputs = [self._operand(n) if n else None for n in message.texts(schema.Node.INPUTS)]
             outputs = [self._own(n) if n else None for n in message.texts(schema.Node.OUTPUTS)]

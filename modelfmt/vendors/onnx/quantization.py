@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from modelfmt.errors import member, under
+from modelfmt.errors import at_json_path, json_step
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Repairs
 from modelfmt.model.quant import Quant, finite_or_none
@@ -15,32 +15,32 @@ from modelfmt.vendors.onnx.graph import Annotation, Graph, Node, Value
 from modelfmt.vendors.onnx.operators import RESULT
 from modelfmt.vendors.onnx.scales import Scales
 from modelfmt.vendors.onnx.schema import dtype_name
-from modelfmt.wire.source import Source
+from modelfmt.wire.bundle import Bundle
 
 _NAME_CHARS_PER_VALUE = 128
 
 
-def quantization(source: Source, graphs: Sequence[Graph], repairs: Repairs) -> dict[Value, Quant]:
+def quantization(bundle: Bundle, graphs: Sequence[Graph], repairs: Repairs) -> dict[Value, Quant]:
     """Every quantized tensor's parameters.
 
     Where statements disagree the first counts, and nodes come before a graph's annotations.
     """
     nodes = [node for graph in graphs for node in graph.nodes if node.domain in operators.DOMAINS]
     annotations = [annotation for graph in graphs for annotation in graph.annotations]
-    return _Search(source, nodes, annotations, repairs).quants
+    return _Search(bundle, nodes, annotations, repairs).quants
 
 
 class _Search:
     def __init__(
         self,
-        source: Source,
+        bundle: Bundle,
         nodes: Sequence[Node],
         annotations: Sequence[Annotation],
         repairs: Repairs,
     ) -> None:
         self._repairs = repairs
         self.quants: dict[Value, Quant] = {}
-        self._scales = Scales(source, nodes)
+        self._scales = Scales(bundle, nodes)
         self._scale_of: dict[Value, Value] = {}
         self._makers = {node.output(): node for node in nodes if node.op == "Mul"}
         self._readers = {
@@ -101,7 +101,7 @@ class _Search:
             self._compare(tensor, scale, zero_point)
             return
         dtype = tensor.dtype or (zero_point.dtype if zero_point else None) or dtype
-        if _is_real(dtype):
+        if dtypes.is_wide_float(dtype):
             return
         sized = scale or zero_point
         grid = self._scales.origin(sized).shape if sized else ()
@@ -115,7 +115,7 @@ class _Search:
             zeros = None
         if len(tensor.shape or ()) == 1 and axis not in (None, 0, -1):
             self._repairs.add("a quantization axis beyond rank 1 is read as 0", tensor.name)
-        with under(member(tensor.name)):
+        with at_json_path(json_step(tensor.name)):
             self.quants[tensor] = Quant(
                 dtype=dtype,
                 scale=scales,
@@ -231,7 +231,12 @@ class _Search:
 
     def _pass_on(self, known: Value | None, other: Value | None) -> None:
         quant = self.quants.get(known) if known else None
-        if quant is None or other is None or other in self.quants or _is_real(other.dtype):
+        if (
+            quant is None
+            or other is None
+            or other in self.quants
+            or dtypes.is_wide_float(other.dtype)
+        ):
             return
         if quant.scale and quant.zero_point and quant.axis is None and not quant.scheme:
             self.quants[other] = quant
@@ -247,11 +252,6 @@ def _default_dtype(node: Node) -> str | None:
 def _holder(value: Value | None, listed: Sequence[float] | None) -> str | None:
     """The name of the tensor that holds values which are not listed."""
     return value.name if value and listed is None else None
-
-
-def _is_real(dtype: str | None) -> bool:
-    """Whether elements stand for themselves. Floats of a byte or less are codes, with scales."""
-    return dtypes.is_float(dtype) and (dtypes.bits(dtype) or 0) > 8
 
 
 def _varying_axis(grid: Sequence[int] | None, axis: int | None) -> int | None:

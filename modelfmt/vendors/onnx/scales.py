@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 from modelfmt.errors import DamagedFileError
@@ -14,7 +14,7 @@ from modelfmt.vendors.onnx import constants
 from modelfmt.vendors.onnx.constants import Constant
 from modelfmt.vendors.onnx.graph import Node, Value
 from modelfmt.vendors.onnx.schema import dtype_name
-from modelfmt.wire.source import Source
+from modelfmt.wire.bundle import Bundle
 
 # Any number of tensors may share one long list of scales, so what is listed is rationed. An honest
 # file spends many bytes of weights on each scale, and never comes near the ration.
@@ -23,9 +23,9 @@ _BYTES_PER_VALUE = 8
 
 
 class Scales:
-    def __init__(self, source: Source, nodes: Iterable[Node]) -> None:
-        self._source = source
-        self._ration = _FREE_VALUES + source.size // _BYTES_PER_VALUE
+    def __init__(self, bundle: Bundle, nodes: Iterable[Node]) -> None:
+        self._bundle = bundle
+        self._ration = _FREE_VALUES + bundle.entry.size // _BYTES_PER_VALUE
         self._files_seen: set[str] = set()
         self._decoded: dict[Value, Sequence[Any] | None] = {}
         self._origins: dict[Value, Value] = {}
@@ -71,12 +71,12 @@ class Scales:
         if constant.offset is None or dtypes.bits(constant.dtype) is None:
             return None
         if constant.file is None:
-            return constants.elements(constant, self._source.read(constant.offset, constant.size))
+            return constants.elements(
+                constant, self._bundle.entry.read(constant.offset, constant.size)
+            )
         # A data file that is missing or cut is reported by whoever opens it for the weights.
-        with (
-            suppress(OSError, DamagedFileError),
-            closing(self._source.sibling(constant.file)) as file,
-        ):
+        with suppress(OSError, DamagedFileError):
+            file = self._bundle.open(constant.file)
             if constant.file not in self._files_seen:
                 self._files_seen.add(constant.file)
                 self._ration += file.size // _BYTES_PER_VALUE

@@ -7,6 +7,7 @@ import struct
 from modelfmt.model.contents import Program
 from modelfmt.vendors.rknn import toolkit1, toolkit2
 from modelfmt.vendors.rknn.manifest import Manifest
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import Extent, Source
 from modelfmt.wire.text import check_text_size
 
@@ -16,7 +17,8 @@ _LENGTH = struct.Struct("<Q")
 _FRAME_WITH_CUSTOM_OPERATORS = 2
 
 
-def read(source: Source) -> Program:
+def read(bundle: Bundle) -> Program:
+    source = bundle.entry
     version, length = _HEADER.unpack(source.read(0, _HEADER.size))
     body = Extent(_PADDED_HEADER_SIZE if version & 0xFF > 1 and length else _HEADER.size, length)
     text = _section(source, body.end)

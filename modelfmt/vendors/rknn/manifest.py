@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from modelfmt.errors import DamagedFileError, under
+from modelfmt.errors import DamagedFileError, at_json_path
 from modelfmt.model import dtypes
 from modelfmt.model.names import unique_names
 from modelfmt.model.tensor import Tensor
@@ -60,10 +60,10 @@ class Manifest:
     def _port(self, name: str, entry: Mapping[str, Any]) -> Port:
         size = entry.get("size")
         if not isinstance(size, list):
-            raise DamagedFileError(f"damaged: its JSON gives {name!r} no size")
+            raise DamagedFileError(f"its JSON gives {name!r} no size")
         spelling = _vx_type(entry).removeprefix(_TOOLKIT1_TYPE)
         dtype = _DTYPE_SPELLINGS.get(spelling, dtypes.canonical(spelling))
-        with under(name):  # toolkit 1 lists the innermost dimension first
+        with at_json_path(name):  # toolkit 1 lists the innermost dimension first
             tensor = Tensor(
                 name=name, dtype=dtype, shape=size[::-1] if self.is_of_toolkit1 else size
             )
@@ -104,7 +104,7 @@ def _listed_tensors(members: Mapping[str, Any]) -> list[list[Mapping[str, Any]]]
     """The `norm_tensor` entries that `graph` points to: the inputs, and the outputs."""
     tensors, links = members.get("norm_tensor"), members.get("graph")
     if not isinstance(tensors, list) or not isinstance(links, list):
-        raise DamagedFileError("damaged: what follows its body is no JSON description of a model")
+        raise DamagedFileError("what follows its body is no JSON description of a model")
     by_id = {
         entry["tensor_id"]: entry
         for entry in tensors
@@ -120,7 +120,7 @@ def _listed_tensors(members: Mapping[str, Any]) -> list[list[Mapping[str, Any]]]
             } if side in _SIDES and tensor in by_id:
                 positions[side].setdefault(tensor, position)
             case _:
-                raise DamagedFileError("damaged: its JSON has an input or output without a tensor")
+                raise DamagedFileError("its JSON has an input or output without a tensor")
     return [
         [by_id[tensor] for tensor in sorted(side, key=side.__getitem__)]
         for side in positions.values()

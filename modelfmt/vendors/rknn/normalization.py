@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from modelfmt.model.geometry import CHANNEL_AXIS
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 from modelfmt.model.quant import finite_or_none
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import CHANNEL_AXIS, Tensor
 
 
 def compiled_in(

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from modelfmt.errors import under
+from modelfmt.errors import at_json_path
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Submodel, blob_weight
-from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import memory_with_basis, total_bytes
 from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.quant import Quant
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import Tensor, dense_bytes
 from modelfmt.vendors.rknn import normalization
 from modelfmt.vendors.rknn.manifest import Manifest, Port, numbers_member, text_member
 from modelfmt.wire.source import Extent, Source
@@ -64,7 +63,7 @@ def _tensor(port: Port, image_format: str | None) -> Tensor:
     tensor = port.tensor
     if image_format and len(tensor.shape or ()) == 4:
         tensor = replace(tensor, format=image_format)
-    with under(tensor.name):
+    with at_json_path(tensor.name):
         return replace(tensor, quant=_quant(port) if dtypes.is_integer(tensor.dtype) else None)
 
 

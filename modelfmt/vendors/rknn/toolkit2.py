@@ -12,16 +12,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from modelfmt.errors import under
+from modelfmt.errors import at_json_path
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Submodel, Weight, blob_weight
-from modelfmt.model.geometry import CHANNELS_LAST, PIXEL_CHANNELS, dense_bytes
 from modelfmt.model.memory import MemUsage, memory_with_basis
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.quant import Quant, finite_or_none
-from modelfmt.model.tensor import Tensor, with_packed_stride
+from modelfmt.model.tensor import (
+    CHANNELS_LAST,
+    PIXEL_CHANNELS,
+    Tensor,
+    dense_bytes,
+    with_packed_stride,
+)
 from modelfmt.model.values import python_literal
 from modelfmt.vendors.rknn import normalization, schema
 from modelfmt.vendors.rknn.manifest import (
@@ -101,7 +106,7 @@ class _Body:
             self._warnings.append("it has scales that are not finite; they are shown as unknown")
         for (side, _), (tensor_name, table) in zip(ports, named, strict=False):
             layout = object_member(self._layouts[side], table.text(schema.Tensor.NAME) or "")
-            with under(tensor_name):
+            with at_json_path(tensor_name):
                 sample = self._io_tensor(tensor_name, table, side, text_member(layout, "layout"))
                 io[side].append(_batched(sample, self._info["batch_num"]))
         model = Model(

@@ -43,7 +43,7 @@ def operators(graphs: Sequence[Subgraph], *codes: str) -> list[tuple[Subgraph, O
 
 def ethos_operands(operator: Operator) -> EthosU:
     if len(operator.operands) < len(EthosU._fields):
-        raise DamagedFileError("damaged: an ethos-u operator lacks its command stream or scratch")
+        raise DamagedFileError("an ethos-u operator lacks its command stream or scratch")
     return EthosU(*operator.operands[: len(EthosU._fields)])
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelfmt.errors import DamagedFileError, truncated
+from modelfmt.errors import DamagedFileError, TruncatedFileError
 from modelfmt.limits import MAX_INT64
 from modelfmt.model.contents import Program, Submodel, Weight
 from modelfmt.model.memory import MemUsage, memory_with_basis, total_bytes
 from modelfmt.model.model import DEFAULT_NAME, Model
-from modelfmt.model.names import unique_names
+from modelfmt.model.names import data_file_name, unique_names
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor
-from modelfmt.vendors.data_files import data_file_name
 from modelfmt.vendors.tflite import accelerators, schema
 from modelfmt.vendors.tflite.accelerators import DISPATCH, EDGE_TPU, ETHOS_U
 from modelfmt.vendors.tflite.subgraph import ExternalBuffer, Subgraph, tensor_names
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.flatbuffer import FlatBuffer, Table, checked_index
 from modelfmt.wire.source import Extent, Source
 
@@ -34,8 +34,8 @@ class _Signature(NamedTuple):
     output_aliases: _Aliases
 
 
-def read(source: Source) -> Program:
-    return _File(source).program()
+def read(bundle: Bundle) -> Program:
+    return _File(bundle.entry).program()
 
 
 class _File:
@@ -81,7 +81,7 @@ class _File:
             for file, extent, _ in filter(None, map(graph.external, range(len(graph)))):
                 file_sizes[file] = max(file_sizes.get(file, 0), extent.end)
         warnings = [warning for graph in self._graphs for warning in graph.warnings]
-        return Program(submodels, list(file_sizes), file_sizes, warnings)
+        return Program(submodels, file_sizes, warnings)
 
     def _buffer(self, table: Table) -> Extent | None:
         extent, offset = table.extent(schema.Buffer.DATA), table.integer(schema.Buffer.OFFSET, "Q")
@@ -97,7 +97,7 @@ class _File:
             id_, group = table.integer(slots.ID, "I"), table.integer(slots.GROUP, "I")
             extent = Extent(table.integer(slots.OFFSET, "Q"), table.integer(slots.LENGTH, "Q"))
             if extent.end > MAX_INT64:
-                raise DamagedFileError(f"damaged: it refers to external data up to {extent.end}")
+                raise DamagedFileError(f"it refers to external data up to {extent.end}")
             if id_ and group < len(groups) and (file := groups[group].text(slots.FILE)):
                 is_packed = table.text(slots.PACKING) not in (None, "", "unpacked")
                 yield id_, ExternalBuffer(data_file_name(file), extent, is_packed)
@@ -193,7 +193,7 @@ class _File:
         if _ZIP_START in self._source.read(end, min(size - end, 256)):
             tail = min(size - end, _ZIP_END_WITHIN)
             if self._source.read(size - tail, tail).rfind(_ZIP_END, 0, tail - 18) < 0:
-                raise truncated(size, size + 1, at_least=True)
+                raise TruncatedFileError(size, size + 1, at_least=True)
 
 
 def _signature(table: Table) -> _Signature:

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from modelfmt.errors import DamagedFileError, under
+from modelfmt.errors import DamagedFileError, at_json_path
 from modelfmt.limits import MAX_RANK
 from modelfmt.model.contents import Weight
-from modelfmt.model.geometry import dense_bytes
 from modelfmt.model.memory import peak_live_bytes, total_bytes
 from modelfmt.model.names import unique_names
 from modelfmt.model.quant import Quant
-from modelfmt.model.tensor import Tensor, with_packed_stride
+from modelfmt.model.tensor import Tensor, dense_bytes, with_packed_stride
 from modelfmt.vendors.tflite import schema
 from modelfmt.vendors.tflite.quantization import long_vectors, read_quant
 from modelfmt.wire.flatbuffer import Table, checked_index
@@ -119,7 +118,7 @@ class Subgraph:
     def io_tensor(self, index: int, name: str, alias: str | None, quant: Quant | None) -> Tensor:
         value = self._values[index]
         shape = value.table.numbers(schema.Tensor.SHAPE_SIGNATURE, "i") or value.shape
-        with under(name):
+        with at_json_path(name):
             tensor = Tensor(name=name, dtype=value.dtype, shape=shape, alias=alias, quant=quant)
         return with_packed_stride(tensor)
 
@@ -136,7 +135,7 @@ class Subgraph:
         for name, value in zip(names, self._values, strict=True):
             if table := value.table.table(schema.Tensor.QUANTIZATION):
                 rank = len(value.shape or ())
-                with under(name):
+                with at_json_path(name):
                     if quant := read_quant(table, name, value.dtype, rank, names, self.warnings):
                         quants[name] = quant
         return quants
@@ -203,7 +202,7 @@ def _value(table: Table, buffers: Sequence[Extent | None]) -> _Value:
     buffer = table.integer(schema.Tensor.BUFFER, "I")
     shape = table.numbers(schema.Tensor.SHAPE, "i")
     if len(shape) > MAX_RANK:
-        raise DamagedFileError(f"damaged: a tensor has {len(shape)} dimensions")
+        raise DamagedFileError(f"a tensor has {len(shape)} dimensions")
     data = buffers[checked_index(buffer, len(buffers))] if buffer else None
     external_id = table.integer(schema.Tensor.EXTERNAL_BUFFER, "I")
     return _Value(schema.dtype_name(code), shape, data, external_id, table)

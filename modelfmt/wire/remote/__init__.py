@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import partial
 from itertools import accumulate
-from typing import overload
 from urllib.request import url2pathname
 
-from modelfmt.errors import UnsupportedFileError, naming
+from modelfmt.errors import UnsupportedFileError, in_file
 from modelfmt.wire import urls
 from modelfmt.wire.remote.transport import FsspecTransport, Transport, Window
-from modelfmt.wire.source import BLOCK_BYTES, Bytes, Extent, FileSource, Source
+from modelfmt.wire.source import (
+    BLOCK_BYTES,
+    HEAD_BYTES,
+    PAGE_BYTES,
+    Bytes,
+    Extent,
+    FileSource,
+    Pages,
+    Source,
+)
 
-HEAD_BYTES = 512  # enough for a container's header, and to tell most formats
 SIBLING_HEAD_BYTES = 65 << 10  # the whole header of most shards, and all that detection reads
-PAGE_BYTES = 16 << 10
 WINDOW_BYTES = 16 << 20  # the most that one request fetches on a guess
 KEPT_BYTES = 64 << 20  # in windows, and as much again in a parser's pages
 _KEPT_WINDOWS = 64
@@ -28,7 +34,7 @@ _Plan = Callable[[Extent], Extent]
 
 
 def open_url(text: str) -> Source:
-    with naming(urls.shown(text)):
+    with in_file(urls.shown(text)):
         if urls.CHAIN_LINK.search(text):
             raise UnsupportedFileError("chained URLs are not read; give the file's own URL")
         url = urls.Url.parse(text)
@@ -52,7 +58,6 @@ class RemoteSource(Source):
         self.size = transport.size
         # Newest first. The tuple is replaced whole, so there is no lock for a fork to leave held.
         self._windows: tuple[Window, ...] = ()
-        self._page = lru_cache(KEPT_BYTES // PAGE_BYTES)(self._read_page)
 
     @property
     def base_name(self) -> str:
@@ -71,7 +76,7 @@ class RemoteSource(Source):
         return memoryview(self._read_with(offset, size, self._plan_ahead))
 
     def data(self) -> Bytes:
-        return _Pages(self.size, self._page, self.read)
+        return Pages(self.size, partial(self._read_with, plan=self._plan_either_way), self.read)
 
     def blocks(self, offset: int, size: int) -> Iterator[bytes]:
         self.require(offset, size)
@@ -98,7 +103,6 @@ class RemoteSource(Source):
 
     def close(self) -> None:
         self._windows = ()
-        self._page.cache_clear()
 
     def _read_with(self, offset: int, size: int, plan: _Plan) -> bytes:
         """Return these bytes, fetching those that are missing in as many requests as it takes."""
@@ -124,10 +128,6 @@ class RemoteSource(Source):
             self._windows = windows[: sum(total <= KEPT_BYTES for total in totals)]
         return window
 
-    def _read_page(self, number: int) -> bytes:
-        offset = number * PAGE_BYTES
-        return self._read_with(offset, min(PAGE_BYTES, self.size - offset), self._plan_either_way)
-
     def _plan_ahead(self, missing: Extent) -> Extent:
         """A request that continues an earlier one, padding aside, is a multiple of its length."""
         for window in self._windows:
@@ -147,41 +147,6 @@ class RemoteSource(Source):
                 start = max(start, *ends)
                 return Extent(start, missing.end - start)
         return self._plan_ahead(missing)
-
-
-class _Pages:
-    """A file's bytes for a parser. A page is fetched when the parser first looks at it."""
-
-    def __init__(
-        self, size: int, page: Callable[[int], bytes], read: Callable[[int, int], bytes]
-    ) -> None:
-        self._positions = range(size)
-        self._page = page
-        self._read = read
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    @overload
-    def __getitem__(self, index: int, /) -> int: ...
-    @overload
-    def __getitem__(self, index: slice, /) -> bytes: ...
-    def __getitem__(self, index: int | slice, /) -> int | bytes:
-        if not isinstance(index, slice):
-            number, at = divmod(self._positions[index], PAGE_BYTES)
-            return self._page(number)[at]
-        span = self._positions[index]
-        if span.step != 1:
-            return bytes(self[position] for position in span)
-        if len(span) > PAGE_BYTES:
-            return self._read(span.start, len(span))
-        if not span:
-            return b""
-        number, at = divmod(span.start, PAGE_BYTES)
-        data = self._page(number)[at : at + len(span)]
-        if len(data) < len(span):
-            data += self._page(number + 1)[: len(span) - len(data)]
-        return data
 
 
 def _plan_exactly(missing: Extent) -> Extent:

@@ -1,5 +1,7 @@
 """Small ONNX files, built with onnx."""
 
+import hashlib
+
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -138,3 +140,10 @@ def samples():
         "typed_fields": holding(*(typed(f"t{i}", array) for i, array in enumerate(arrays))),
     }
     return {name: built.SerializeToString() for name, built in models.items()}
+
+
+def bundles():
+    values = np.arange(8, dtype=np.float32)
+    checksum = hashlib.sha1(values.tobytes()).hexdigest()
+    program = holding(external("k", values, location="data/k.bin", checksum=checksum))
+    return {"external": {"m.onnx": program.SerializeToString(), "data/k.bin": values.tobytes()}}

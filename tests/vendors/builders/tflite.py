@@ -111,7 +111,11 @@ def with_separate_io():
 
 
 def samples():
-    builders = (two_signatures, with_outside_buffer, with_data_file, with_labels)
+    builders = (two_signatures, with_outside_buffer, with_labels)
     builders += (for_qualcomm, for_ethos_u, with_separate_io)
     fixture = {"colors": (FIXTURES / "colors.tflite").read_bytes()}
     return fixture | {builder.__name__: builder() for builder in builders}
+
+
+def bundles():
+    return {"data_file": {"m.tflite": with_data_file(), "data/w.bin": bytes(80)}}

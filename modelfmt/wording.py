@@ -1,11 +1,31 @@
-"""Sizes as people write and read them."""
+"""Counts and lists as they stand in a sentence."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 from modelfmt.errors import UsageError
+
+_MAX_LISTED = 5
+
+
+def pluralize(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def join_names(items: Sequence[object]) -> str:
+    """As in `9, 11 and 13`, cut short where there are many."""
+    words = [str(item) for item in items[:_MAX_LISTED]]
+    if len(items) > _MAX_LISTED:
+        words.append(f"{len(items) - _MAX_LISTED} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def shorten(text: str, characters: int) -> str:
+    return text if len(text) <= characters else text[: characters - 3] + "..."
+
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?)b|b|bytes?)?\s*", re.I | re.A)
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import signal
 import sys
+import textwrap
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
+from unicodedata import combining, east_asian_width
 
-from modelfmt.errors import ModelError, ModelWarning, UsageError, explain
-from modelfmt.terminal.output import print_line
-from modelfmt.wire.source import STDIN, descriptor_of
+from modelfmt.errors import ModelError, ModelWarning, UsageError, describe_error
+from modelfmt.loading.store import Progress
+from modelfmt.wire.locations import STDIN, descriptor_of
 
 OK, GATE_SAID_NO, USAGE, BAD_FILE = range(4)
 _BY_SIGNAL = 128
@@ -82,7 +85,7 @@ def run_command(program: str, work: Callable[[], int]) -> int:
         complain(program, error)
         return USAGE
     except FILE_ERRORS as error:
-        complain(program, explain(error))
+        complain(program, describe_error(error))
         _drop_pending_output()
         return BAD_FILE
     except KeyboardInterrupt:
@@ -149,3 +152,111 @@ def _termination_as_exception() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+_ONE_ITEM_A_LINE_FROM = 64
+
+
+def printable(text: object) -> str:
+    """Escape what a terminal would act on: control codes, line breaks, changes of direction."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_line(text: object = "", *, file: TextIO | None = None) -> None:
+    """One line, whatever `text` holds and whatever the stream can encode."""
+    file = file or sys.stdout
+    print(encodable(text, file), file=file)
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Sequence[int] = ()
+) -> None:
+    """Plain columns; those numbered in `right` are aligned as numbers."""
+    lines = [
+        [encodable("" if cell is None else cell, sys.stdout) for cell in row]
+        for row in (headers, *rows)
+    ]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = []
+        for column, (cell, width) in enumerate(zip(line, widths, strict=True)):
+            gap = " " * (width - _width(cell))
+            cells.append(gap + cell if column in right else cell + gap)
+        print_line("  ".join(cells).rstrip())
+
+
+def print_json(value: Any, *, one_line: bool = False) -> None:
+    sys.stdout.write(
+        (json.dumps(value, allow_nan=False) if one_line else format_json(value)) + "\n"
+    )
+
+
+def format_json(value: Any, indent: str = "") -> str:
+    """Strict, ASCII and indented, but with a shape or a list of scales on one line."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        items = [f"{json.dumps(key)}: {format_json(item, inner)}" for key, item in value.items()]
+        brackets = "{}"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        is_long = len(value) >= _ONE_ITEM_A_LINE_FROM
+        items = [
+            json.dumps(v, allow_nan=False) if is_long else format_json(v, inner) for v in value
+        ]
+        brackets = "[]"
+    else:
+        return json.dumps(value, allow_nan=False)
+    body = f",\n{inner}".join(items)
+    return f"{brackets[0]}\n{inner}{body}\n{indent}{brackets[1]}"
+
+
+def encodable(text: object, file: TextIO) -> str:
+    """`printable`, and with what the stream cannot encode escaped too."""
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _width(text: str) -> int:
+    return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
+
+
+_COLUMNS = 80
+_NARROWEST = 30
+
+
+def print_wrapped(head: str, text: str) -> None:
+    """`text` after `head`, continued under itself. A name is never cut, however long."""
+    head = printable(head)
+    width = max(_COLUMNS - len(head), _NARROWEST)
+    lines = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+    for line in lines or [""]:
+        print_line((head + line).rstrip())
+        head = " " * len(head)
+
+
+@contextmanager
+def progress_bar(label: str, *, counts_bytes: bool = True) -> Iterator[Progress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    amounts = (
+        (progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn())
+        if counts_bytes
+        else (progress.MofNCompleteColumn(),)
+    )
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        *amounts,
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(printable(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

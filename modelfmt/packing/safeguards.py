@@ -1,16 +1,54 @@
-"""What a description may say, since a vendor's file might, but is most likely a slip."""
+"""Checks before a container is written: that no model is lost, and none is misdescribed."""
 
 from __future__ import annotations
 
+import codecs
+import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 
-from modelfmt.errors import nearest, warn
+from modelfmt.container.header import looks_like_container
+from modelfmt.errors import UsageError, closest_match, warn
+from modelfmt.loading.detection import format_label
 from modelfmt.model import dtypes
 from modelfmt.model.model import Model, stated_preprocess
 from modelfmt.model.tensor import Tensor
+from modelfmt.vendors.registry import MODEL_SUFFIXES
+from modelfmt.wire.source import FileSource
 
-_KNOWN_DTYPES = (*dtypes.BITS, "STRING")
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+_SAMPLE_BYTES = 1 << 20
+
+
+def require_replaceable(path: str | os.PathLike[str]) -> None:
+    """Raise `UsageError` if writing a container to `path` could destroy a model.
+
+    A container may be replaced, even a damaged one, and so may an empty file or a placeholder of
+    text or zeros. Other binary data may not: an opaque program or a data file has no magic.
+    """
+    if not os.path.isfile(path):
+        return
+    with closing(FileSource(path)) as source:
+        sample = source.head(_SAMPLE_BYTES)
+        if not sample or looks_like_container(sample):
+            return
+        if label := format_label(source, name=""):
+            finding = f"is a file of format {label!r}, not a container"
+        elif source.name.lower().endswith(MODEL_SUFFIXES) or not _is_placeholder(sample):
+            finding = "is not a container, and may be a model or a part of one"
+        else:
+            return
+    raise UsageError(f"the output {source.name} {finding}; choose another, or delete it first")
+
+
+def _is_placeholder(sample: bytes) -> bool:
+    if sample.startswith(codecs.BOM_UTF16_LE):  # as PowerShell's `>` writes text
+        sample = sample.replace(b"\0", b"")
+    return not _CONTROL_BYTE.search(sample) or not sample.strip(b"\0")
+
+
+_KNOWN_DTYPES = (*dtypes.DTYPES, "STRING")
 _MAX_WARNINGS = 8  # for one model
 
 
@@ -33,7 +71,7 @@ def _mistakes(model: Model, weights: Iterable[Tensor]) -> Iterator[str]:
     for dtype in dict.fromkeys(value.dtype for value in typed):
         if dtype is not None and dtype not in _KNOWN_DTYPES:
             spelt_out = re.sub(r"(?i)^(B?)FP?(?=\d+$)", r"\1FLOAT", dtype)  # as in FP16 and BF16
-            if meant := nearest(spelt_out, _KNOWN_DTYPES, cutoff=0.7):
+            if meant := closest_match(spelt_out, _KNOWN_DTYPES, cutoff=0.7):
                 yield f"the dtype {dtype!r} is unknown; did you mean {meant!r}?"
     for name, quant in model.quant_info.items():
         if quant.scheme is not None:  # its numbers have another meaning

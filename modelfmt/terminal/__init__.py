@@ -1,1 +1,0 @@
-"""What both commands share: how they print, show progress and end."""
