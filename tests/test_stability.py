@@ -13,7 +13,7 @@ from pathlib import Path
 import modelfmt
 from modelfmt import buffers
 from modelfmt.cli.main import COMMANDS, command_parser
-from readmodel.arguments import build_parser
+from readmodel.main import build_parser
 from tests.support import FIXTURES, ROOT, modelfmt_cli, readmodel
 from tests.vendors.builders import bmodel
 
