@@ -29,6 +29,7 @@ from modelfmt.model import dtypes
 from modelfmt.model.model import Model
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 from modelfmt.model.tensor import Tensor
+from modelfmt.vendors import registry
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -115,7 +116,7 @@ def _tensors_of(model: Model, name: str, step: Preprocess) -> list[Tensor]:
 def _with_whole_batch(model: Model, tensor: Tensor) -> Tensor:
     """Release 1.0 described one sample of an RKNN input, and left the batch to `batch_num`."""
     batch, shape = model.info.get("batch_num"), tensor.shape or ()
-    if model.info.get("format") != "rknn" or len(shape) != 4:
+    if not registry.traits(model.info.get("format")).lost_batch_in_release_1_0 or len(shape) != 4:
         return tensor
     if not isinstance(batch, int) or batch <= 1 or shape[0] != 1:
         return tensor

@@ -45,6 +45,8 @@ class Format(NamedTuple):
     """Its vendor's tools state digests in every file that they write."""
     read_by_release_1_0: bool = False
     """Never set this for a new format. Release 1.0 wrapped all the others, and users rely on it."""
+    lost_batch_in_release_1_0: bool = False
+    """Release 1.0 gave its inputs the shape of one sample, and the batch only as `batch_num`."""
 
     def reader(self) -> ModuleType:
         return import_module(f"{__package__}.{self.name}")
@@ -58,7 +60,8 @@ class Format(NamedTuple):
 # fmt: off
 FORMATS = (
     Format("tflite", "TFLite", b"TFL3", 4, lists_all_weights=True, read_by_release_1_0=True),
-    Format("rknn", "RKNN", b"RKNN\0\0\0\0", chip="a Rockchip NPU", read_by_release_1_0=True),
+    Format("rknn", "RKNN", b"RKNN\0\0\0\0", chip="a Rockchip NPU", read_by_release_1_0=True,
+           lost_batch_in_release_1_0=True),
     Format("bmodel", "bmodel", b"\xee\xaa\x55\xff", chip="a Sophgo TPU", always_has_digests=True,
            read_by_release_1_0=True),
     # Any version matches, so that the reader can name it. The zeros rule out text like "RESNET18".
