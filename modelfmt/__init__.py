@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from modelfmt.gates.check import check
     from modelfmt.gates.diff import diff
     from modelfmt.gates.fit import fit
-    from modelfmt.gates.verify import verify
+    from modelfmt.gates.opening import verify
     from modelfmt.loading.model_file import ModelFile, open
     from modelfmt.loading.reporting import from_report, to_report
     from modelfmt.model.measurements import Calibration, Layer, Profile
@@ -50,7 +50,7 @@ _NAMES_BY_MODULE = {
     "gates.check": ["check"],
     "gates.diff": ["diff"],
     "gates.fit": ["fit"],
-    "gates.verify": ["verify"],
+    "gates.opening": ["verify"],
     "loading.model_file": ["ModelFile", "open"],
     "loading.reporting": ["from_report", "to_report"],
     "model.measurements": ["Calibration", "Layer", "Profile"],

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from modelfmt.errors import UnsupportedFileError
+from modelfmt.errors import SpecError, UnsupportedFileError
 from modelfmt.model import dtypes
+from modelfmt.model.tensor import Tensor
 
 Array: TypeAlias = NDArray[Any]
 
@@ -75,3 +77,64 @@ def unpack_bits(packed: NDArray[np.uint8], width: int, count: int) -> NDArray[np
         words |= words << ((8 - width) << doubling)
     words &= int.from_bytes(bytes([mask] * per_byte))
     return words.view(np.uint8)[:count]
+
+
+def tensor_error(tensor: Tensor, problem: str) -> SpecError:
+    return SpecError("", f"tensor {tensor.name!r}: {problem}")
+
+
+def check_shape(tensor: Tensor, shape: Sequence[int]) -> None:
+    """Raise unless the tensor may take this shape."""
+    if tensor.shape is None or shape == tensor.shape:
+        return
+    if len(shape) != len(tensor.shape) or any(
+        stated not in (-1, length) for stated, length in zip(tensor.shape, shape, strict=True)
+    ):
+        raise tensor_error(tensor, f"expected shape {list(tensor.shape)}, found {list(shape)}")
+    bounds = tensor.upper_bound or ()
+    if any(0 <= bound < length for bound, length in zip(bounds, shape, strict=False)):
+        raise tensor_error(
+            tensor, f"expected a shape of at most {list(bounds)}, found {list(shape)}"
+        )
+
+
+def numbers(tensor: Tensor, data: ArrayLike) -> Array:
+    array = np.asarray(data)
+    if dtype_name(array.dtype) is None:
+        raise tensor_error(tensor, f"expected an array of numbers, found one of {array.dtype}")
+    return array
+
+
+def exactly(tensor: Tensor, data: ArrayLike) -> Array:
+    """The data in the tensor's dtype, provided that no value changes."""
+    dtype = numpy_dtype(tensor.dtype)
+    if type(data) is np.ndarray and data.dtype == dtype:
+        return data
+    array = numbers(tensor, data)
+    found = dtype_name(array.dtype)
+    if array.size == 0:
+        return np.empty(array.shape, dtype)
+    if found == tensor.dtype:
+        return array.astype(dtype, copy=False)
+    array = widened(array)
+    expected = f"expected {tensor.dtype} values, found {found}"
+    if dtype.kind != "c" and array.dtype.kind == "c":
+        raise tensor_error(tensor, expected)
+    if dtypes.is_integer(tensor.dtype) or tensor.dtype == "BOOL":
+        if array.dtype.kind == "f":
+            raise tensor_error(tensor, f"{expected}; buffers.quantize converts real values")
+        low, high = integer_range(tensor.dtype or "")
+        least, most = int(array.min()), int(array.max())
+        if least < low or most > high:
+            raise tensor_error(
+                tensor, f"{expected} from {least} to {most}, outside {low} to {high}"
+            )
+        return array.astype(dtype)
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        back = widened(converted) if array.dtype.kind == "c" else widened(converted).real
+        if not np.array_equal(back.astype(array.dtype), array, equal_nan=True):
+            raise tensor_error(
+                tensor, f"{expected} that would be rounded; buffers.quantize does that"
+            )
+    return converted

@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from modelfmt.buffers import yuv
-from modelfmt.buffers.checks import refusal
-from modelfmt.buffers.elements import Array, integer_range
-from modelfmt.buffers.frames import (
+from modelfmt.buffers.elements import Array, integer_range, tensor_error
+from modelfmt.buffers.layout import REPACK
+from modelfmt.buffers.photos import (
     Frame,
+    Photo,
     assumed,
     check_known,
     color_of,
     frame_of,
+    load_photos,
     pixels,
     possible_frames,
 )
-from modelfmt.buffers.photos import Photo, load_photos
-from modelfmt.buffers.placement import REPACK
 from modelfmt.buffers.quantization import dequantize, is_quantized, quantize
 from modelfmt.errors import SpecError, warn
 from modelfmt.model import dtypes
@@ -146,7 +145,7 @@ def _unknown_preprocessing(model: Model) -> str:
 def _images(tensor: Tensor, step: Preprocess, photos: Sequence[Image]) -> tuple[Frame, Array]:
     if step.yuv_format not in (None, "YUV400"):  # which is grey
         planes = f"'{tensor.name}.y' and '{tensor.name}.uv'"
-        raise refusal(tensor, f"expected {step.yuv_format} to go in as two inputs, {planes}")
+        raise tensor_error(tensor, f"expected {step.yuv_format} to go in as two inputs, {planes}")
     frame = frame_of(tensor, step.color, step.layout)
     return frame, pixels(frame, step, color_of(frame, step), photos)
 
@@ -211,7 +210,7 @@ def _as_pixels(tensor: Tensor, values: Array) -> Array:
         return (values ^ 0x80).view(np.int8)
     if is_quantized(tensor):
         remedy = 'state "mean" and "scale" in its preprocessing'
-        raise refusal(tensor, f"its quantization cannot hold pixels of 0 to 255; {remedy}")
+        raise tensor_error(tensor, f"its quantization cannot hold pixels of 0 to 255; {remedy}")
     return quantize(tensor, values)
 
 
@@ -219,20 +218,22 @@ def _yuv_inputs(
     luma: Tensor, chroma: Tensor, step: Preprocess, photos: Sequence[Image]
 ) -> dict[str, Array]:
     check_known(luma, "color", step.color, tuple(CHANNELS))
-    check_known(luma, "yuv_format", step.yuv_format, tuple(yuv.SUBSAMPLING))
-    check_known(luma, "yuv_matrix", step.yuv_matrix, tuple(yuv.MATRICES))
-    check_known(luma, "yuv_range", step.yuv_range, tuple(yuv.RANGES))
+    check_known(luma, "yuv_format", step.yuv_format, tuple(SUBSAMPLING))
+    check_known(luma, "yuv_matrix", step.yuv_matrix, tuple(MATRICES))
+    check_known(luma, "yuv_range", step.yuv_range, tuple(RANGES))
     if step.compiled_in is False and (step.mean or step.scale):
-        raise refusal(luma, "a mean and a scale that are not compiled in cannot be applied to YUV")
+        raise tensor_error(
+            luma, "a mean and a scale that are not compiled in cannot be applied to YUV"
+        )
     yuv_format = step.yuv_format or assumed(luma, "yuv_format", "YUV420SP")
-    rows, columns = yuv.SUBSAMPLING[yuv_format]
+    rows, columns = SUBSAMPLING[yuv_format]
     frame = frame_of(luma, "GRAY", None)
     # The program turns YUV into its own channel order, which only `pad_value` follows here.
     is_bgr = step.color == "BGR"
     images = pixels(frame, step, "BGR" if is_bgr else "RGB", photos, multiple=columns)
     if images.shape[1] % rows or images.shape[2] % columns:
-        raise refusal(luma, f"{yuv_format} needs even sizes, found {list(images.shape[1:3])}")
-    y, uv = yuv.planes(
+        raise tensor_error(luma, f"{yuv_format} needs even sizes, found {list(images.shape[1:3])}")
+    y, uv = yuv_planes(
         images[..., ::-1] if is_bgr else images,
         yuv_format,
         step.yuv_matrix or assumed(luma, "yuv_matrix", "BT601"),
@@ -249,3 +250,30 @@ def _interleaved_plane(tensor: Tensor, uv: Array) -> Array:
     if tensor.shape is None or tensor.shape[-1:] == (2,):
         return Frame(tensor, "HWC" if len(tensor.shape or ()) == 3 else "NHWC").arranged(uv)
     return frame_of(tensor, "GRAY", None).arranged(uv.reshape(*uv.shape[:2], -1, 1))
+
+
+# The rows and columns of pixels that share one U and V.
+SUBSAMPLING = {"YUV420SP": (2, 2), "YUV422SP": (1, 2), "YUV444SP": (1, 1)}
+# The shares of red and of blue in Y.
+MATRICES = {"BT601": (0.299, 0.114), "BT709": (0.2126, 0.0722)}
+# Black's Y, and the spans of Y and of U and V.
+RANGES = {"full": (0, 255, 255), "limited": (16, 219, 224)}
+
+
+def yuv_planes(rgb: Array, yuv_format: str, matrix: str, yuv_range: str) -> tuple[Array, Array]:
+    """From NHWC pixels, uint8 NHWC planes of one channel and of two, U first."""
+    red, blue = MATRICES[matrix]
+    black, luma_span, chroma_span = RANGES[yuv_range]
+    rows, columns = SUBSAMPLING[yuv_format]
+    luma = np.array([red, 1 - red - blue, blue])
+    chroma = np.stack([([0, 0, 1] - luma) / (1 - blue), ([1, 0, 0] - luma) / (1 - red)], axis=1) / 2
+    real = rgb.astype(np.float32)
+    sums = sum(real[:, i::rows, j::columns] for i in range(rows) for j in range(columns))
+    y = real @ (luma * luma_span / 255).astype(np.float32) + black
+    uv = sums @ (chroma * chroma_span / 255 / (rows * columns)).astype(np.float32) + 128
+    return _rounded(y)[..., None], _rounded(uv)
+
+
+def _rounded(plane: Array) -> Array:
+    rounded: Array = np.rint(plane).clip(0, 255)
+    return rounded.astype(np.uint8)

@@ -6,8 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
 from modelfmt.cli import options
-from modelfmt.gates.counting import Footprint
-from modelfmt.gates.fit import Fit, fit
+from modelfmt.gates.fit import Fit, Footprint, fit
 from modelfmt.terminal import (
     GATE_SAID_NO,
     OK,

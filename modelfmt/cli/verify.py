@@ -10,7 +10,7 @@ from typing import Any
 
 from modelfmt.cli import options
 from modelfmt.errors import describe_error, warn
-from modelfmt.gates.verify import verify
+from modelfmt.gates.opening import verify
 from modelfmt.loading.store import Verification
 from modelfmt.terminal import (
     BAD_FILE,

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from modelfmt.errors import ModelError, UsageError, describe_error, in_file, unknown_name
-from modelfmt.gates.counting import Counting, counting
-from modelfmt.gates.fit import fit_stores
+from modelfmt.gates.fit import Counting, counting, fit_stores
 from modelfmt.gates.opening import locations, models_of
-from modelfmt.gates.policy import PolicyLike, load_policy
-from modelfmt.gates.rules import breaches, near_misses
+from modelfmt.gates.policy import PolicyLike, breaches, load_policy, near_misses
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import CheckedDigest, Progress, Store, Verification
 from modelfmt.wire.locations import Location, display_name

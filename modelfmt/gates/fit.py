@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from modelfmt.gates.counting import (
-    Counting,
-    Footprint,
-    assumptions,
-    counting,
-    footprints,
-    unknown_parts,
-)
+from modelfmt.errors import UsageError, closest_match
 from modelfmt.gates.opening import locations, models_of, open_verified
-from modelfmt.gates.sharing import Resident
 from modelfmt.loading.store import Progress, Store
+from modelfmt.model.memory import (
+    PARTS,
+    MemUsage,
+    beyond_parts,
+    declared_total,
+    part_bytes,
+    total_bytes,
+)
 from modelfmt.model.model import Model
+from modelfmt.model.tensor import Tensor, allocated_bytes, dense_bytes
 from modelfmt.model.values import python_literal
 from modelfmt.wire.locations import Location
 from modelfmt.wording import format_size, join_names, parse_size
@@ -190,3 +193,213 @@ def _unknowns(residents: Iterable[Resident], how: Counting) -> Iterator[str]:
             yield f"the memory of {label} is unknown ({', '.join(parts)}); state it in a spec"
         if _device(model) is None:
             yield f"{label} is built for several devices, but its own is unknown; set `device`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Bytes on one device. What is unknown for any of its models is None."""
+
+    total: int | None
+    """Of the parts that count."""
+    at_least: int
+    """The same, leaving out what is unknown."""
+    kernel: int | None
+    weights: int | None
+    inout: int | None
+    workspace: int | None
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+class Counting(NamedTuple):
+    """The options of `fit`."""
+
+    shared: bool
+    same_weights: bool
+    shared_io: tuple[str, ...]
+    parts: tuple[str, ...]
+
+
+def counting(
+    *,
+    shared: bool = False,
+    same_weights: bool = False,
+    shared_io: str | Iterable[str] = (),
+    parts: str | Iterable[str] | None = None,
+) -> Counting:
+    globs = (shared_io,) if isinstance(shared_io, str) else tuple(shared_io)
+    return Counting(shared, same_weights, globs, PARTS if parts is None else _parts(parts))
+
+
+def _parts(parts: str | Iterable[str]) -> tuple[str, ...]:
+    names = [p.strip().lower() for p in (parts.split(",") if isinstance(parts, str) else parts)]
+    for name in names or [""]:
+        if name not in PARTS:
+            meant = closest_match(name, PARTS)
+            hint = f"did you mean {meant!r}?" if meant else f"expected some of {', '.join(PARTS)}"
+            raise UsageError(f"{name!r} is not a part of memory; {hint}")
+    return tuple(part for part in PARTS if part in names)
+
+
+def footprints(residents: Sequence[Resident], how: Counting) -> tuple[Footprint, Footprint]:
+    """Unshared, and shared."""
+    memories = [resident.model.mem_usage for resident in residents]
+    is_known = not any(unknown_parts(memory, how) for memory in memories)
+    complete = {p for p in PARTS if total_bytes(part_bytes(m, p) for m in memories) is not None}
+    rest = sum(map(beyond_parts, memories)) if how.parts == PARTS else 0
+
+    def footprint(known: dict[str, int]) -> Footprint:
+        at_least = rest + sum(known[part] for part in how.parts)
+        parts = {part: known[part] if part in complete else None for part in PARTS}
+        return Footprint(total=at_least if is_known else None, at_least=at_least, **parts)
+
+    unshared = {part: sum(part_bytes(m, part) or 0 for m in memories) for part in PARTS}
+    shared = {
+        "kernel": unshared["kernel"],
+        "weights": largest(residents, "weights") if how.same_weights else weights_once(residents),
+        "inout": inout_once(residents, how.shared_io),
+        "workspace": largest(residents, "workspace"),
+    }
+    return footprint(unshared), footprint(shared)
+
+
+def unknown_parts(memory: MemUsage, how: Counting) -> list[str]:
+    """Those that count. A declared total stands for all four, but says nothing of some."""
+    if how.parts == PARTS and memory.total is not None:
+        return []
+    return [part for part in how.parts if part_bytes(memory, part) is None]
+
+
+def assumptions(devices: Sequence[Sequence[Resident]], how: Counting) -> Iterator[str]:
+    residents = [resident for device in devices for resident in device]
+    if how.parts != PARTS:
+        yield f"only these parts count: {', '.join(how.parts)}"
+    for part in how.parts:
+        if guessed := [r.label for r in residents if r.model.mem_usage.basis[part] == "estimated"]:
+            yield f"the {part} figure is estimated for {join_names(guessed)}"
+    yield from _about_totals(residents, how)
+    if any(len(device) > 1 for device in devices):
+        if "weights" in how.parts and how.same_weights:
+            yield "shared: a device's models have the same weights, so the largest count"
+        elif "weights" in how.parts:
+            yield "shared: weights count once where their digests are equal"
+        if "workspace" in how.parts:
+            yield "shared: a device's models run in turn, so the largest workspace counts"
+    if "inout" in how.parts:
+        yield from _about_tensors(residents, how.shared_io)
+    if len(devices) > 1:
+        yield "nothing is shared between devices"
+
+
+def _about_totals(residents: Sequence[Resident], how: Counting) -> Iterator[str]:
+    for _, model, label in residents:
+        total, known = declared_total(model.mem_usage), model.mem_usage.at_least
+        if total is not None:
+            counts = "the total counts" if total >= known and how.parts == PARTS else "those count"
+            yield f"{label} states a total of {total} bytes, and parts of {known}: {counts}"
+
+
+def _about_tensors(residents: Sequence[Resident], globs: Sequence[str]) -> Iterator[str]:
+    tensors = [t for resident in residents for t in shared_tensors(resident.model, globs)]
+    if tags := sorted({repr(tensor.sharing_tag) for tensor in tensors if tensor.sharing_tag}):
+        yield f"shared: tensors of one tag are one buffer on a device ({join_names(tags)})"
+    for glob in globs:
+        if any(matched_name(tensor, [glob]) for tensor in tensors):
+            yield f"shared: tensors of one name that matches {glob!r} are one buffer on a device"
+        else:
+            yield f"no input or output matches {glob!r}"
+    if sizeless := sorted({repr(t.name) for t in tensors if buffer_bytes(t) is None}):
+        yield f"tensors of unknown size are not shared ({join_names(sizeless)})"
+
+
+class Resident(NamedTuple):
+    """A model that is to be loaded."""
+
+    store: Store
+    model: Model
+    label: str
+    """Its name in messages."""
+
+
+class _Claim(NamedTuple):
+    """A model's figure for one part, and the buffers within it that others may hold too."""
+
+    figure: int
+    buffers: Sequence[tuple[Hashable, int]]
+
+
+def largest(residents: Iterable[Resident], part: str) -> int:
+    return max((part_bytes(r.model.mem_usage, part) or 0 for r in residents), default=0)
+
+
+def weights_once(residents: Sequence[Resident]) -> int:
+    """The known weights, with those of equal digest in several models counted once."""
+    holders = [r for r in residents if r.model.mem_usage.weights]
+    sizes = [_weight_sizes(resident) for resident in holders]
+    models_by_size = Counter(size for by_name in sizes for size in set(by_name.values()))
+    claims = []
+    for (store, model, _), by_name in zip(holders, sizes, strict=True):
+        table, buffers = store.weights(model.name), []
+        copies: Counter[bytes] = Counter()
+        for name, size in by_name.items():
+            # A weight whose size no other model has need not be read.
+            if models_by_size[size] > 1 and (digest := table.digest(name)):
+                copies[digest] += 1  # a model that holds two copies needs both
+                buffers.append(((digest, copies[digest]), size))
+        claims.append(_Claim(model.mem_usage.weights or 0, buffers))
+    return _once(claims)
+
+
+def inout_once(residents: Sequence[Resident], globs: Sequence[str]) -> int:
+    """The known IO, with one buffer for each sharing tag, and for each name that a glob matches."""
+    shared = [shared_tensors(resident.model, globs) for resident in residents]
+    tags = {t.name: t.sharing_tag for tensors in shared for t in tensors if t.sharing_tag}
+
+    def buffer(tensor: Tensor) -> tuple[Hashable, int]:
+        tag = tensor.sharing_tag or tags.get(tensor.name)
+        key = ("tag", tag) if tag else ("name", matched_name(tensor, globs))
+        return key, buffer_bytes(tensor) or 0
+
+    return _once(
+        _Claim(resident.model.mem_usage.inout or 0, [buffer(tensor) for tensor in tensors])
+        for resident, tensors in zip(residents, shared, strict=True)
+    )
+
+
+def shared_tensors(model: Model, globs: Sequence[str]) -> list[Tensor]:
+    tensors = {tensor.name: tensor for tensor in model.outputs + model.inputs}
+    return [t for t in tensors.values() if t.sharing_tag or matched_name(t, globs)]
+
+
+def matched_name(tensor: Tensor, globs: Sequence[str]) -> str | None:
+    """The alias or name that a glob matches. Signatures give one buffer the same alias."""
+    names = (name for name in (tensor.alias, tensor.name) if name)
+    return next((n for n in names if any(n == g or fnmatchcase(n, g) for g in globs)), None)
+
+
+def buffer_bytes(tensor: Tensor) -> int | None:
+    return allocated_bytes(tensor) or dense_bytes(tensor.dtype, tensor.shape)
+
+
+def _weight_sizes(resident: Resident) -> dict[str, int]:
+    """By name. Two names for the same bytes of a file are one weight."""
+    by_place: dict[Hashable, tuple[str, int]] = {}
+    for name, weight in resident.store.weights(resident.model.name).items():
+        place = (weight.file, weight.offset, weight.size) if weight.file else name
+        by_place.setdefault(place, (name, weight.size))
+    return dict(by_place.values())
+
+
+def _once(claims: Iterable[_Claim]) -> int:
+    """Each model adds what is not yet held: never less than nothing, nor more than its figure."""
+    held: dict[Hashable, int] = {}
+    total = 0
+    # The largest first, so that a small figure never stands in for a large one.
+    for figure, buffers in sorted(claims, key=lambda claim: -claim.figure):
+        added = max(figure - sum(size for _, size in buffers), 0)
+        for key, size in buffers:
+            added += max(size - held.get(key, 0), 0)
+            held[key] = max(size, held.get(key, 0))
+        total += min(added, figure)
+    return total

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from modelfmt.errors import DamagedFileError, UsageError, in_file
+from modelfmt.errors import DamagedFileError, UsageError, describe_error, in_file
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.store import Progress, Store
+from modelfmt.loading.store import Progress, Store, Verification
 from modelfmt.model.model import Model
-from modelfmt.wire.locations import Location, is_url
+from modelfmt.wire.locations import Location, display_name, is_url
 
 _OF_THE_WHOLE_BUILD = ("target", "version", "build_option", "device_num")
 
@@ -47,3 +47,18 @@ def chips(target: object) -> set[str]:
     """A target names one chip, or several between commas, in any letter case."""
     names = target if isinstance(target, list) else str(target).split(",")
     return {str(name).strip().casefold() for name in names}
+
+
+def verify(file: Location, *, progress: Progress | None = None) -> Verification:
+    """Check every byte of a container, or a vendor's file's structure and stated digests.
+
+    Damage is listed in the result. A file that cannot be judged at all raises, as for `open`.
+    """
+    try:
+        store = open_store(file)
+    except DamagedFileError as error:
+        name = display_name(file)
+        problem = describe_error(error, known_file=name)
+        return Verification(file=name, format=None, problems=(problem,))
+    with store:
+        return store.verify(progress)

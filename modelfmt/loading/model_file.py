@@ -143,7 +143,7 @@ class Weights(Mapping[str, "Array"]):
         self._table = store.weights(model)
 
     def __getitem__(self, name: str) -> Array:
-        from modelfmt.buffers.weights import as_array
+        from modelfmt.buffers.layout import as_array
 
         tensor, data = self._weight(name).tensor, self._table.read(name)
         try:

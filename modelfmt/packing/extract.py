@@ -191,7 +191,7 @@ def _safetensors(store: Store, model: str, names: list[str], target: str) -> _Ou
 
     def blocks() -> Iterator[Buffer]:
         from modelfmt.buffers.elements import numpy_dtype
-        from modelfmt.buffers.weights import as_stored
+        from modelfmt.buffers.layout import as_stored
 
         yield header
         for tensor, _ in tensors:

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from modelfmt.buffers.weights import as_stored
+from modelfmt.buffers.layout import as_stored
 from modelfmt.container.segment_writer import SegmentWriter
 from modelfmt.container.weight_index import NONE, WeightList
 from modelfmt.container.writer import ContainerWriter

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from modelfmt.buffers.checks import check_shape
-from modelfmt.buffers.elements import Array, integer_range, numpy_dtype
-from modelfmt.buffers.frames import possible_frames
+from modelfmt.buffers.elements import Array, check_shape, integer_range, numpy_dtype
+from modelfmt.buffers.photos import possible_frames
 from modelfmt.buffers.quantization import is_quantized
 from modelfmt.errors import SpecError, UnsupportedFileError, UsageError
 from modelfmt.limits import MAX_RANK

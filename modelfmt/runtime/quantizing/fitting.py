@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from modelfmt.buffers.frames import MAX_PIXELS, Frame, frame_of, possible_frames
+from modelfmt.buffers.photos import MAX_PIXELS, Frame, frame_of, possible_frames
 from modelfmt.errors import SpecError, UnsupportedFileError, in_file, warn
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 from modelfmt.model.tensor import Tensor

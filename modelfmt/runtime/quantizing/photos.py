@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelfmt.buffers.elements import Array
-from modelfmt.buffers.frames import Frame
-from modelfmt.buffers.photos import cropped, fitted, load_photos, require_pillow
+from modelfmt.buffers.photos import Frame, cropped, fitted, load_photos, require_pillow
 from modelfmt.buffers.preparation import real_input
 from modelfmt.errors import UnsupportedFileError, in_file, warn
 from modelfmt.model.preprocess import Preprocess

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from modelfmt import buffers
-from modelfmt.buffers.checks import check_shape
-from modelfmt.buffers.elements import Array, dtype_name
+from modelfmt.buffers.elements import Array, check_shape, dtype_name
 from modelfmt.buffers.photos import load_photos
 from modelfmt.buffers.preparation import example_spec, likely_color, photo_inputs
 from modelfmt.buffers.quantization import is_quantized
