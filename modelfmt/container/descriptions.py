@@ -14,7 +14,7 @@ from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import EMPTY
-from modelfmt.wire.flatbuffer import Table
+from modelfmt.wire.flatbuffer import RawTable
 
 # `build_options` and `entry` follow from `info`; they are stored for readers in other languages.
 _DESCRIBING = (
@@ -37,7 +37,7 @@ def encode_model(model: Model) -> dict[str, Any]:
     }
 
 
-def decode_model(table: Table) -> Model:
+def decode_model(table: RawTable) -> Model:
     values = records.MODEL.read(table, _DESCRIBING)
     for side in ("inputs", "outputs"):
         values[side] = map(decode_tensor, values.get(side, ()))
@@ -57,7 +57,7 @@ def encode_tensor(tensor: Tensor) -> dict[str, Any]:
     return {**_fields(tensor), "format": None if tensor.format == "FMT_ND" else tensor.format}
 
 
-def decode_tensor(table: Table) -> Tensor:
+def decode_tensor(table: RawTable) -> Tensor:
     return Tensor(**{"name": "", **records.TENSOR.read(table)})
 
 
@@ -66,7 +66,7 @@ def _encode_memory(memory: MemUsage) -> dict[str, Any]:
     return {**_fields(memory), **bases, "total": declared_total(memory)}
 
 
-def _decode_memory(table: Table) -> MemUsage:
+def _decode_memory(table: RawTable) -> MemUsage:
     values = records.MEM_USAGE.read(table)
     codes = {part: values.pop(f"{part}_basis", 0) for part in (*PARTS, "total")}
     # Of a basis from a later version, we can only say that the figure is not known to be exact.
@@ -74,7 +74,7 @@ def _decode_memory(table: Table) -> MemUsage:
     return MemUsage(**values, basis=basis)
 
 
-def _decode_profile(table: Table) -> Profile:
+def _decode_profile(table: RawTable) -> Profile:
     values = records.PROFILE.read(table)
     values["layers"] = [Layer(**records.LAYER.read(layer)) for layer in values.get("layers", ())]
     return Profile(**values)

@@ -15,7 +15,7 @@ from modelfmt.errors import DamagedFileError, SpecError, in_part
 from modelfmt.limits import MAX_FILES, MAX_METADATA_BYTES, MAX_MODELS
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
-from modelfmt.wire.flatbuffer import FlatBuffer, Table, checked_index
+from modelfmt.wire.flatbuffer import FlatBuffer, RawTable, checked_index
 from modelfmt.wire.locations import Buffer
 
 IDENTIFIER = b"MFT1"
@@ -95,7 +95,7 @@ class Metadata:
         if self.data[4:8] != IDENTIFIER:
             raise DamagedFileError("it lacks its identifier", part=METADATA)
         self._root = records.CONTAINER.read(FlatBuffer(self.data).root())
-        self._tables: dict[str, Table] = {}
+        self._tables: dict[str, RawTable] = {}
         self._weights = {}
         self._models: dict[str, Model] = {}
         if problem := _wrong_count(self._root.get("models", ()), self._root.get("files", ())):
@@ -175,7 +175,7 @@ def _wrong_count(models: Sized, files: Sized) -> str | None:
     return None
 
 
-def _columns(record: records.Record, table: Table | None) -> dict[str, Any]:
+def _columns(record: records.Record, table: RawTable | None) -> dict[str, Any]:
     return {} if table is None else record.read(table)
 
 

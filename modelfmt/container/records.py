@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_INT64, MAX_NESTING
-from modelfmt.wire.flatbuffer import Table
+from modelfmt.wire.flatbuffer import RawTable
 
 if TYPE_CHECKING:
     from flatbuffers import Builder
 
 
 class Field(NamedTuple):
-    read: Callable[[Table, int], Any]
+    read: Callable[[RawTable, int], Any]
     write: Callable[[Builder, Any], Any]
     """Gives what the table's builder takes: a scalar, or the offset of what it has built."""
 
@@ -35,7 +35,7 @@ class Record:
         self.field_names = tuple(fields)
         self._readers = [(name, field.read) for name, field in fields.items()]
 
-    def read(self, table: Table, names: Container[str] | None = None) -> dict[str, Any]:
+    def read(self, table: RawTable, names: Container[str] | None = None) -> dict[str, Any]:
         """The fields that are present, of those named or of all."""
         values = {}
         for slot in table.slots():
@@ -84,7 +84,7 @@ def column(code: str) -> Field:
     """A vector that is left where it lies, to be indexed."""
     item_size = array(code).itemsize
 
-    def read(table: Table, slot: int) -> Sequence[int]:
+    def read(table: RawTable, slot: int) -> Sequence[int]:
         data = table.view(slot, item_size)
         if sys.byteorder == "little":
             return data.cast(code)  # type: ignore[call-overload, no-any-return]
@@ -97,14 +97,14 @@ def column(code: str) -> Field:
 
 def child(record: Record) -> Field:
     """Written from a dict. Read as its table, so that the caller decodes it only on demand."""
-    return Field(Table.table, record.write)
+    return Field(RawTable.table, record.write)
 
 
 def children(record: Record) -> Field:
     def write(builder: Builder, items: Iterable[Mapping[str, Any]]) -> int:
         return _offsets(builder, [record.write(builder, item) for item in items])
 
-    return Field(Table.tables, write)
+    return Field(RawTable.tables, write)
 
 
 def _offsets(builder: Builder, offsets: Sequence[int]) -> int:
@@ -143,7 +143,7 @@ def _read_value(fields: dict[str, Any], depth: int) -> Any:
     return (None, bool(integer), integer, fields.get("real", 0.0), fields.get("text", ""))[kind]
 
 
-def _read_map(items: Iterable[Table], depth: int = 0) -> dict[str, Any]:
+def _read_map(items: Iterable[RawTable], depth: int = 0) -> dict[str, Any]:
     return {item.get("key", ""): _read_value(item, depth) for item in map(VALUE.read, items)}
 
 
@@ -242,9 +242,9 @@ class _BulkValues:
         return start
 
 
-TEXT = Field(Table.text, lambda builder, text: builder.CreateString(text))
-TEXTS = Field(Table.texts, _write_texts)
-BYTES = Field(Table.view, lambda builder, data: builder.CreateByteVector(bytes(data)))
+TEXT = Field(RawTable.text, lambda builder, text: builder.CreateString(text))
+TEXTS = Field(RawTable.texts, _write_texts)
+BYTES = Field(RawTable.view, lambda builder, data: builder.CreateByteVector(bytes(data)))
 MAP = Field(lambda table, slot: _read_map(table.tables(slot)), _write_map)
 ANY = Field(lambda table, slot: _read_value(VALUE.read(table.required(slot)), 0), _write_value)
 BOOL, UBYTE, INT, LONG, ULONG, DOUBLE = map(scalar, "?BiqQd")
@@ -253,7 +253,7 @@ LONGS, ULONGS, DOUBLES = map(numbers, "qQd")
 # fmt: off
 VALUE: Record = Record(
     "Value", key=TEXT, kind=UBYTE, integer=LONG, real=DOUBLE, text=TEXT,
-    items=Field(Table.tables, lambda _, offset: offset),
+    items=Field(RawTable.tables, lambda _, offset: offset),
 )
 TENSOR = Record(
     "Tensor", name=TEXT, dtype=TEXT, shape=LONGS, stride=LONGS, block_layout=LONGS, format=TEXT,

@@ -19,7 +19,7 @@ from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, with_packed_stride
 from modelfmt.vendors.bmodel import schema
 from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.flatbuffer import TENSOR_COST, FlatBuffer, Table
+from modelfmt.wire.flatbuffer import TENSOR_COST, FlatBuffer, RawTable
 from modelfmt.wire.source import Extent, Source
 
 # The magic; the lengths of the header, the FlatBuffer and the payload; zeros.
@@ -81,7 +81,7 @@ class _File:
                 self._repairs.add("the name is missing or repeated, so a number was added", name)
         return unique
 
-    def _submodel(self, name: str, net: Table, stage: Table) -> Submodel:
+    def _submodel(self, name: str, net: RawTable, stage: RawTable) -> Submodel:
         input_count = len(stage.tables(schema.Stage.INPUTS))
         tables = [*stage.tables(schema.Stage.INPUTS), *stage.tables(schema.Stage.OUTPUTS)]
         self._flatbuffer.charge(TENSOR_COST * (1 + len(tables)))
@@ -104,7 +104,7 @@ class _File:
         )
         return Submodel(model, weights)
 
-    def _weights(self, name: str, stage: Table) -> tuple[list[Weight], int]:
+    def _weights(self, name: str, stage: RawTable) -> tuple[list[Weight], int]:
         """The stage's one blob, if it has any, and the bytes that it takes once loaded."""
         table = stage.table(schema.Stage.COEFFICIENTS)
         extents = self._extents([table.struct(schema.Coefficients.PAYLOAD, "QQ")]) if table else []
@@ -121,7 +121,7 @@ class _File:
             self._repairs.add("the weights are assumed to keep their size when decrypted", name)
         return [blob_weight("coefficients", size, None)], decrypted or size
 
-    def _add_cpu_digests(self, stage: Table) -> None:
+    def _add_cpu_digests(self, stage: RawTable) -> None:
         """The constants of layers that run on the host lie apart from the stage's weights."""
         subnets = stage.tables(schema.Stage.SUBNETS)
         for layer in (layer for s in subnets for layer in s.tables(schema.Subnet.CPU_LAYERS)):
@@ -139,7 +139,7 @@ class _File:
         else:
             self._repairs.add("the check code is not a SHA-256, and is ignored", name)
 
-    def _info(self, stage: Table, cascade: Table | None) -> dict[str, Any]:
+    def _info(self, stage: RawTable, cascade: RawTable | None) -> dict[str, Any]:
         version = self._root.text(schema.Model.VERSION) or ""
         format_version, _, compiler_version = version.partition("+")
         module = self._root.table(schema.Model.KERNEL_MODULE)
@@ -158,7 +158,7 @@ class _File:
             "cascade_step": cascade and cascade.integer(schema.Cascade.STEP, "I"),
         }
 
-    def _memory(self, stage: Table, tensors: Sequence[Tensor], weight_bytes: int) -> MemUsage:
+    def _memory(self, stage: RawTable, tensors: Sequence[Tensor], weight_bytes: int) -> MemUsage:
         counts = (math.prod(tensor.upper_bound or tensor.shape or ()) for tensor in tensors)
         staging = _STAGING_BYTES_PER_ELEMENT * max(counts, default=0)
         activations = stage.integer(schema.Stage.ACTIVATION_BYTES, "Q")
@@ -171,7 +171,7 @@ class _File:
             workspace=(arenas, "declared"),
         )
 
-    def _kernel_bytes(self, stage: Table) -> int:
+    def _kernel_bytes(self, stage: RawTable) -> int:
         """The commands, and the code that a dynamic subnet interprets.
 
         A stage repeats its subnets' commands, and a subnet its first core's. But two subnets or
@@ -191,7 +191,7 @@ class _File:
         commands |= self._commands(stage, schema.Stage.GROUPS)
         return interpreted + sum(extent.size * count for extent, count in commands.items())
 
-    def _commands(self, owner: Table, slot: int) -> Counter[Extent]:
+    def _commands(self, owner: RawTable, slot: int) -> Counter[Extent]:
         groups = owner.tables(slot)
         references = (group.struct(s, "QQ") for group in groups for s in schema.Group.PAYLOADS)
         return Counter(self._extents(references))
@@ -213,7 +213,9 @@ class _File:
         raise TruncatedFileError(self._size, expected)
 
 
-def _tensor(name: str, table: Table, stage: Table, repairs: Repairs, *, is_input: bool) -> Tensor:
+def _tensor(
+    name: str, table: RawTable, stage: RawTable, repairs: Repairs, *, is_input: bool
+) -> Tensor:
     dtype = schema.dtype_name(table.integer(schema.Tensor.DTYPE, "I"))
     shapes = [
         shape.numbers(schema.Tensor.DIMENSIONS, "Q") for shape in table.tables(schema.Tensor.SHAPES)
@@ -238,7 +240,7 @@ def _tensor(name: str, table: Table, stage: Table, repairs: Repairs, *, is_input
         return with_packed_stride(tensor)
 
 
-def _varying_axes(stage: Table, rank: int, *, is_input: bool) -> set[int]:
+def _varying_axes(stage: RawTable, rank: int, *, is_input: bool) -> set[int]:
     """A dynamic stage says whether batch and image size vary; what follows for outputs, not."""
     if not stage.integer(schema.Stage.IS_DYNAMIC, "i"):
         return set()
@@ -250,7 +252,7 @@ def _varying_axes(stage: Table, rank: int, *, is_input: bool) -> set[int]:
     return {axis for axis in range(rank) if (batch and axis == 0) or (size and axis in image_axes)}
 
 
-def _quant(table: Table, dtype: str, *, is_input: bool) -> Quant | None:
+def _quant(table: RawTable, dtype: str, *, is_input: bool) -> Quant | None:
     scale = table.scalar(schema.Tensor.SCALE, "f", 1.0)
     zero_point = table.integer(schema.Tensor.ZERO_POINT, "i")
     if not dtypes.is_integer(dtype):  # a float keeps the scale of the tensor that it was made from

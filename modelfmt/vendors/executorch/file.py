@@ -15,7 +15,7 @@ from modelfmt.model.tensor import Tensor
 from modelfmt.vendors.executorch import schema, values
 from modelfmt.vendors.executorch.storage import IDENTIFIER, Storage, ptd_size
 from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.flatbuffer import TENSOR_COST, Table, Tables
+from modelfmt.wire.flatbuffer import TENSOR_COST, RawTable, Tables
 
 _DEFAULT_METHOD = "forward"
 _LONGEST_OPTION = 1024  # a backend may put a whole file in one
@@ -67,7 +67,7 @@ class _File:
         pairs = zip(names, self._methods, strict=True)
         return [self._submodel(name, method, metadata) for name, method in pairs]
 
-    def _submodel(self, name: str, method: Table, metadata: Mapping[str, Any]) -> Submodel:
+    def _submodel(self, name: str, method: RawTable, metadata: Mapping[str, Any]) -> Submodel:
         inputs = method.numbers(schema.Method.INPUTS, "i")
         outputs = method.numbers(schema.Method.OUTPUTS, "i")
         self._storage.flatbuffer.charge(TENSOR_COST * (1 + len(inputs) + len(outputs)))
@@ -114,7 +114,7 @@ class _File:
         names = unique_names([weight.tensor.name for weight in weights])
         return Submodel(model, list(map(_renamed, weights, names)))
 
-    def _constants(self, pool: Tables) -> _Constants:
+    def _constants(self, pool: Tables[RawTable]) -> _Constants:
         weights, external_count = [], 0
         sizes: dict[object, int | None] = {}  # by where they are stored, which tensors may share
         for index, value in enumerate(map(values.as_tensor, pool)):
@@ -131,7 +131,7 @@ class _File:
             weights.append(Weight(tensor, size or 0, None if value.order() else offset))
         return _Constants(weights, total_bytes(sizes.values()), external_count)
 
-    def _kernel_bytes(self, delegates: Tables) -> int:
+    def _kernel_bytes(self, delegates: Tables[RawTable]) -> int:
         references = filter(
             None, (delegate.table(schema.Delegate.COMPILED) for delegate in delegates)
         )
@@ -139,18 +139,18 @@ class _File:
         return self._storage.graph_bytes + sum(extent.size for extent in programs)
 
 
-def _name(method: Table) -> str | None:
+def _name(method: RawTable) -> str | None:
     return method.text(schema.Method.NAME)
 
 
-def _is_getter(method: Table) -> bool:
+def _is_getter(method: RawTable) -> bool:
     """Exporters store facts such as a tokenizer's ids as methods that only return a constant."""
     chains = method.tables(schema.Method.CHAINS)
     instructions = (len(chain.tables(schema.Chain.INSTRUCTIONS)) for chain in chains)
     return not method.numbers(schema.Method.INPUTS, "i") and not any(instructions)
 
 
-def _returned(getter: Table) -> Any:
+def _returned(getter: RawTable) -> Any:
     pool = getter.tables(schema.Method.VALUES)
     results = [values.as_json(pool[index]) for index in getter.numbers(schema.Method.OUTPUTS, "i")]
     return results[0] if len(results) == 1 else results
@@ -166,13 +166,13 @@ def _distinct_bytes(weights: Sequence[Weight]) -> int:
     return sum({weight.offset: weight.size for weight in weights if weight.size}.values())
 
 
-def _unplanned_bytes(arguments: Sequence[Table]) -> int | None:
+def _unplanned_bytes(arguments: Sequence[RawTable]) -> int | None:
     """The buffers that the caller brings; the other arguments lie in the arenas."""
     tensors = filter(None, map(values.as_tensor, arguments))
     return total_bytes(t.largest_size() for t in tensors if not t.is_planned and not t.has_data)
 
 
-def _compile_options(delegates: Tables) -> dict[str, dict[str, Any]]:
+def _compile_options(delegates: Tables[RawTable]) -> dict[str, dict[str, Any]]:
     """Each backend's options. One that has several sets of them is listed once for each."""
     distinct = {}
     for delegate in delegates:
@@ -184,7 +184,7 @@ def _compile_options(delegates: Tables) -> dict[str, dict[str, Any]]:
     return dict(zip(names, distinct.values(), strict=True))
 
 
-def _option_value(spec: Table) -> str | bytes:
+def _option_value(spec: RawTable) -> str | bytes:
     """Only the backend knows a value's type: it is text where it reads as text."""
     extent = spec.extent(schema.Option.VALUE)
     if extent and extent.size > _LONGEST_OPTION:

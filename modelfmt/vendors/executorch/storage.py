@@ -10,7 +10,7 @@ from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFil
 from modelfmt.model.contents import Weight, blob_weight
 from modelfmt.vendors.executorch import schema
 from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.flatbuffer import FlatBuffer, Table, checked_index
+from modelfmt.wire.flatbuffer import FlatBuffer, RawTable, checked_index
 from modelfmt.wire.source import Extent, Source
 
 IDENTIFIER = "ET12"
@@ -64,12 +64,12 @@ class Storage:
             raise DamagedFileError(f"constant {index} is larger than its data")
         return Extent(holder.offset + offset, size)
 
-    def delegate(self, reference: Table) -> Extent:
+    def delegate(self, reference: RawTable) -> Extent:
         in_segment = reference.integer(schema.Delegate.IS_IN_SEGMENT, "B")
         extents = self._segments if in_segment else self._inline_delegates
         return _pick(extents, reference.integer(schema.Delegate.INDEX, "I"))
 
-    def keys_needed(self, delegate: Table) -> list[str]:
+    def keys_needed(self, delegate: RawTable) -> list[str]:
         """The keys under which a delegate looks its weights up. Only XNNPACK's form is known."""
         reference = delegate.table(schema.Delegate.COMPILED)
         if reference is None or delegate.text(schema.Delegate.BACKEND) != "XnnpackBackend":
@@ -113,12 +113,12 @@ def ptd_size(bundle: Bundle, name: str) -> int | None:
     return start + length if magic == _PTD_MAGIC else None
 
 
-def _segment(table: Table, segments_start: int) -> Extent:
+def _segment(table: RawTable, segments_start: int) -> Extent:
     offset = segments_start + table.integer(schema.Segment.OFFSET, "Q")
     return Extent(offset, table.integer(schema.Segment.SIZE, "Q"))
 
 
-def _subsegments(table: Table) -> tuple[int, Sequence[int]]:
+def _subsegments(table: RawTable) -> tuple[int, Sequence[int]]:
     """A segment's index, and the offsets of the tensors in it."""
     slots = schema.Subsegments
     return table.integer(slots.SEGMENT, "I"), table.numbers(slots.OFFSETS, "Q")

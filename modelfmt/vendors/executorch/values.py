@@ -9,7 +9,7 @@ from modelfmt.errors import DamagedFileError, at_json_path
 from modelfmt.limits import MAX_RANK
 from modelfmt.model.tensor import CHANNELS_LAST, Tensor, dense_bytes, with_packed_stride
 from modelfmt.vendors.executorch import schema
-from modelfmt.wire.flatbuffer import Table
+from modelfmt.wire.flatbuffer import RawTable
 
 _CODES_AND_DEFAULTS = {
     schema.Tag.INT: ("q", 0),
@@ -27,7 +27,7 @@ _SCALAR_DTYPES = {
 
 
 class TensorValue:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: RawTable) -> None:
         self._table = table
         self._extra = table.table(schema.Tensor.EXTRA)
 
@@ -102,13 +102,13 @@ class TensorValue:
             return with_packed_stride(tensor, order)
 
 
-def as_tensor(value: Table) -> TensorValue | None:
+def as_tensor(value: RawTable) -> TensorValue | None:
     is_tensor = value.integer(schema.Value.TAG, "B") == schema.Tag.TENSOR
     body = value.table(schema.Value.BODY) if is_tensor else None
     return TensorValue(body) if body else None
 
 
-def io_tensor(value: Table, name: str) -> Tensor:
+def io_tensor(value: RawTable, name: str) -> Tensor:
     """An argument that is no tensor keeps its place in the list, and has no layout."""
     if tensor := as_tensor(value):
         return tensor.io_tensor(name)
@@ -116,7 +116,7 @@ def io_tensor(value: Table, name: str) -> Tensor:
     return Tensor(name=name, dtype=dtype, shape=() if dtype else None)
 
 
-def as_json(value: Table) -> Any:
+def as_json(value: RawTable) -> Any:
     """What a constant holds; of a tensor, only its type and shape."""
     tag, body = value.integer(schema.Value.TAG, "B"), value.table(schema.Value.BODY)
     if body is None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from modelfmt.errors import DamagedFileError
 from modelfmt.vendors.mnn.schema import Net, Op, OpType, Tag
 from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.flatbuffer import FlatBuffer, Table
+from modelfmt.wire.flatbuffer import FlatBuffer, RawTable
 from modelfmt.wire.source import Source
 
 _ROOT_WITHIN = 256  # a builder writes the root last, which puts it first
@@ -41,7 +41,7 @@ def matches(bundle: Bundle) -> bool:
     return False
 
 
-def _has_the_form_of_a_net(net: Table) -> bool:
+def _has_the_form_of_a_net(net: RawTable) -> bool:
     slots = [Net.OPS, *filter(net.has, (Net.TENSOR_NAMES, *_OFFSETS))]
     offsets = [net.integer(slot, "I") for slot in slots]
     return all(0 < offset < 1 << 31 and offset % 4 == 0 for offset in offsets) and all(
@@ -49,7 +49,7 @@ def _has_the_form_of_a_net(net: Table) -> bool:
     )
 
 
-def _holds_a_graph(source: Source, buffer: FlatBuffer, net: Table) -> bool:
+def _holds_a_graph(source: Source, buffer: FlatBuffer, net: RawTable) -> bool:
     try:
         kinds = ((op.integer(Op.TYPE, "i"), op.integer(Op.TAG, "B")) for op in net.tables(Net.OPS))
         return any(kind in _ORIGINS for kind in kinds)
@@ -57,7 +57,7 @@ def _holds_a_graph(source: Source, buffer: FlatBuffer, net: Table) -> bool:
         return _may_name_tensors(source, buffer, net)
 
 
-def _may_name_tensors(source: Source, buffer: FlatBuffer, net: Table) -> bool:
+def _may_name_tensors(source: Source, buffer: FlatBuffer, net: RawTable) -> bool:
     """Whether the first tensor name is text, if the file reaches that far."""
     if not net.has(Net.TENSOR_NAMES):
         return False

@@ -27,7 +27,7 @@ from modelfmt.vendors.mnn.weights import (
     weights_of,
 )
 from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.flatbuffer import FlatBuffer, Table
+from modelfmt.wire.flatbuffer import FlatBuffer, RawTable
 
 _NAMELESS_COST = 32  # of the FlatBuffer's allowance, for a tensor that is only counted
 
@@ -89,7 +89,7 @@ def _with_weights(
     return operators, file_sizes
 
 
-def _info(buffer: FlatBuffer, net: Table) -> dict[str, Any]:
+def _info(buffer: FlatBuffer, net: RawTable) -> dict[str, Any]:
     extra = net.table(Net.EXTRA_INFO)
     return {
         "format": "mnn",
@@ -101,7 +101,7 @@ def _info(buffer: FlatBuffer, net: Table) -> dict[str, Any]:
     }
 
 
-def _metadata(buffer: FlatBuffer, extra: Table) -> dict[str, str]:
+def _metadata(buffer: FlatBuffer, extra: RawTable) -> dict[str, str]:
     extent = extra.extent(ExtraInfo.BUFFER)
     if extent is None or extent.size == 0:
         return {}
@@ -110,7 +110,7 @@ def _metadata(buffer: FlatBuffer, extra: Table) -> dict[str, str]:
     return {key: text for key, text in pairs if key and text is not None}
 
 
-def _graphs(buffer: FlatBuffer, net: Table) -> list[Graph]:
+def _graphs(buffer: FlatBuffer, net: RawTable) -> list[Graph]:
     """The main graph, then the bodies of its loops and branches."""
     names = net.texts(Net.TENSOR_NAMES)
     nameless = max(net.integer(Net.TENSOR_COUNT, "i") - len(names), 0)

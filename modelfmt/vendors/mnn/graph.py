@@ -13,7 +13,7 @@ from modelfmt.model.memory import peak_live_bytes
 from modelfmt.model.tensor import dense_bytes
 from modelfmt.vendors.mnn import schema
 from modelfmt.vendors.mnn.schema import Blob, Description, Input, Op, OpType, Tag
-from modelfmt.wire.flatbuffer import Table, Tables, checked_index
+from modelfmt.wire.flatbuffer import RawTable, Tables, checked_index
 
 _FLOAT32, _NCHW, _NC4HW4 = 1, 0, 2  # the schema's defaults
 
@@ -26,7 +26,7 @@ class Value:
     dtype: str | None = None
     shape: Sequence[int] | None = None
     format: str | None = None
-    quantization: Table | None = None
+    quantization: RawTable | None = None
 
     @property
     def size(self) -> int | None:
@@ -41,10 +41,10 @@ class Operator:
     name: str
     type: int
     tag: int
-    parameter: Table | None
+    parameter: RawTable | None
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    table: Table
+    table: RawTable
     weights: dict[str, Weight] = field(default_factory=dict)
     """By their role in the operator, such as `bias`."""
 
@@ -75,7 +75,9 @@ class Graph(NamedTuple):
         return peak_live_bytes(([*op.inputs, *op.outputs] for op in self.operators), sizes)
 
 
-def read_graph(names: Sequence[str], operators: Tables, descriptions: Tables) -> Graph:
+def read_graph(
+    names: Sequence[str], operators: Tables[RawTable], descriptions: Tables[RawTable]
+) -> Graph:
     values = [Value(name) for name in names]
     for description in descriptions:
         value = values[checked_index(description.integer(Description.TENSOR, "i"), len(values))]
@@ -87,14 +89,14 @@ def read_graph(names: Sequence[str], operators: Tables, descriptions: Tables) ->
     return Graph(values, [_operator(table, values) for table in operators])
 
 
-def dims(table: Table, slot: int) -> Sequence[int]:
+def dims(table: RawTable, slot: int) -> Sequence[int]:
     extent = table.extent(slot, 4)
     if extent and extent.size > 4 * MAX_RANK:
         raise DamagedFileError(f"a tensor has {extent.size // 4} dimensions")
     return table.numbers(slot, "i")
 
 
-def _operator(table: Table, values: Sequence[Value]) -> Operator:
+def _operator(table: RawTable, values: Sequence[Value]) -> Operator:
     inputs, outputs = (
         [values[checked_index(i, len(values))] for i in table.numbers(slot, "i") if i != -1]
         for slot in (Op.INPUTS, Op.OUTPUTS)

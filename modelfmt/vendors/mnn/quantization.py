@@ -24,7 +24,7 @@ from modelfmt.vendors.mnn.schema import (
     TfConvolution,
 )
 from modelfmt.vendors.mnn.weights import coding_of
-from modelfmt.wire.flatbuffer import FlatBuffer, Table
+from modelfmt.wire.flatbuffer import FlatBuffer, RawTable
 from modelfmt.wire.source import Extent
 
 OFFSET_SCHEME = "mnn_offset"
@@ -66,7 +66,7 @@ def weight_quants(op: Operator, buffer: FlatBuffer) -> Iterator[tuple[Weight, Qu
         yield weight, Quant(dtype="INT8", scheme=MULTIPLIER_SCHEME, parameters=parameters)
 
 
-def _described(table: Table) -> Quant | None:
+def _described(table: RawTable) -> Quant | None:
     dtype = schema.dtype_name(table.integer(Description.DTYPE, "i"))
     scale, zero = (table.scalar(slot, "f", 0.0) for slot in (Description.SCALE, Description.ZERO))
     return _affine([scale], [zero], dtype if dtypes.is_integer(dtype) else "INT8")
@@ -101,7 +101,7 @@ def _operands(op: Operator) -> Iterator[tuple[Sequence[Value], Quant | None]]:
                 yield values, Quant(dtype="INT8", zero_point=zero)
 
 
-def _by_channel(table: Table | None, *, inverse: bool = False) -> Quant | None:
+def _by_channel(table: RawTable | None, *, inverse: bool = False) -> Quant | None:
     """`inverse` where the file stores what a real number is multiplied by."""
     if table is None:
         return None
@@ -112,7 +112,7 @@ def _by_channel(table: Table | None, *, inverse: bool = False) -> Quant | None:
     return _affine(scales, zeros or [table.integer(Int8Parameters.ZERO_POINT, "b")])
 
 
-def _tf(parameter: Table, slot: int, dtype: str | None) -> Quant | None:
+def _tf(parameter: RawTable, slot: int, dtype: str | None) -> Quant | None:
     table = parameter.table(slot)
     if table is None:
         return None
@@ -139,7 +139,9 @@ def _affine(
     return Quant(dtype=dtype, scale=scales, axis=axis, scheme=OFFSET_SCHEME, parameters=parameters)
 
 
-def _coded(op: Operator, coding: Table, weight: Weight, alpha: Weight, buffer: FlatBuffer) -> Quant:
+def _coded(
+    op: Operator, coding: RawTable, weight: Weight, alpha: Weight, buffer: FlatBuffer
+) -> Quant:
     """`alpha` has a scale for each run of the weights, or a pair: lowest value and scale."""
     lowest = coding.integer(Coding.MINIMUM, "i")
     factor = coding.scalar(Coding.FACTOR, "f", 0.0)

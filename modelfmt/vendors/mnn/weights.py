@@ -30,7 +30,7 @@ from modelfmt.vendors.mnn.schema import (
     Tag,
     TfConvolution,
 )
-from modelfmt.wire.flatbuffer import Table
+from modelfmt.wire.flatbuffer import RawTable
 
 OWN = ""
 """The role of a constant's one array, which goes by the name of its tensor."""
@@ -93,7 +93,7 @@ def weights_of(op: Operator, default_file: str, file_sizes: dict[str, int]) -> d
     return {weight.tensor.name: weight for weight in found if weight}
 
 
-def coding_of(op: Operator) -> Table | None:
+def coding_of(op: Operator) -> RawTable | None:
     """How the operator's weights are stored in fewer bits, if they are."""
     slot = {Tag.CONVOLUTION: Convolution.CODING, Tag.INNER_PRODUCT: _INNER_PRODUCT_CODING}
     return op.parameter.table(slot[op.tag]) if op.parameter and op.tag in slot else None
@@ -116,14 +116,14 @@ def plugin_path(op: Operator) -> str | None:
     return attribute.text(Attribute.TEXT) if attribute else None
 
 
-def _attributes(op: Operator) -> dict[str, Table]:
+def _attributes(op: Operator) -> dict[str, RawTable]:
     """Those of a custom operator, by their keys."""
     if op.parameter is None or op.tag not in _ATTRIBUTE_SLOTS:
         return {}
     return {a.text(Attribute.KEY) or "": a for a in op.parameter.tables(_ATTRIBUTE_SLOTS[op.tag])}
 
 
-def _inner_parameters(op: Operator) -> Iterator[tuple[str, int, Table | None]]:
+def _inner_parameters(op: Operator) -> Iterator[tuple[str, int, RawTable | None]]:
     """The name, the tag and the table of each."""
     if (parameter := op.parameter) is None:
         return
@@ -141,7 +141,7 @@ def _inner_parameters(op: Operator) -> Iterator[tuple[str, int, Table | None]]:
         yield key, Tag.BLOB, attribute.table(Attribute.TENSOR)
 
 
-def _projections(parameter: Table) -> Iterator[tuple[str, int, Table]]:
+def _projections(parameter: RawTable) -> Iterator[tuple[str, int, RawTable]]:
     """FusedLinear and IndexedLinear hold a list of convolutions, and perhaps a layer norm.
 
     Both are newer than MNN 3.6, whose schema we follow. So each field is known by what it holds
@@ -171,7 +171,7 @@ def _projections(parameter: Table) -> Iterator[tuple[str, int, Table]]:
 
 class _Arrays:
     def __init__(
-        self, op: Operator, parameter: Table, default_file: str, file_sizes: dict[str, int]
+        self, op: Operator, parameter: RawTable, default_file: str, file_sizes: dict[str, int]
     ) -> None:
         self._op = op
         self._parameter = parameter
@@ -201,7 +201,7 @@ class _Arrays:
             if coding := coding_of(self._op):
                 yield from self._coded(coding, outside)
 
-    def _blob(self, role: str, blob: Table) -> Weight | None:
+    def _blob(self, role: str, blob: RawTable) -> Weight | None:
         inside = (_inside(blob, slot, width) for slot, width in _BLOB_VECTORS.items())
         place = next(self._outside(blob, Blob.EXTERNAL), None) or next(filter(None, inside), None)
         if place is None:
@@ -230,7 +230,7 @@ class _Arrays:
             yield _vector("int32_bias", "INT32", _inside(int8, Int8Parameters.BIAS, 4))
             yield _vector("multiplier", "FLOAT32", _inside(int8, Int8Parameters.MULTIPLIER, 4))
 
-    def _coded(self, coding: Table, outside: Iterator[_Place | None]) -> Iterator[Weight | None]:
+    def _coded(self, coding: RawTable, outside: Iterator[_Place | None]) -> Iterator[Weight | None]:
         codes = next(outside, None) or _inside(coding, Coding.BUFFER, 1)
         kind = coding.integer(Coding.KIND, "i")
         if kind in (Coding.PLAIN_FLOAT16, Coding.PLAIN_INT8):
@@ -275,7 +275,7 @@ class _Arrays:
             return None if outputs % groups else [inputs * groups, outputs // groups, *kernel]
         return [outputs, inputs, *kernel]
 
-    def _outside(self, table: Table, slot: int | None) -> Iterator[_Place | None]:
+    def _outside(self, table: RawTable, slot: int | None) -> Iterator[_Place | None]:
         """Arrays that follow each other in the data file: an offset is stored, then their sizes."""
         numbers = () if slot is None else table.numbers(slot, "q")
         if len(numbers) < 2:
@@ -291,7 +291,7 @@ class _Arrays:
             offset += size
 
 
-def _code_bits(coding: Table, size: int, shape: Sequence[int] | None) -> int:
+def _code_bits(coding: RawTable, size: int, shape: Sequence[int] | None) -> int:
     """New files state it. In older ones it shows in the codes' size, or in the lowest code."""
     if (stated := coding.integer(Coding.BITS, "i")) in _CODE_WIDTHS:
         return stated
@@ -305,7 +305,7 @@ def _code_bits(coding: Table, size: int, shape: Sequence[int] | None) -> int:
     return max((-lowest - 1).bit_length() + 1, 2) if -128 <= lowest < 0 else 8
 
 
-def _inside(table: Table, slot: int, width: int) -> _Place | None:
+def _inside(table: RawTable, slot: int, width: int) -> _Place | None:
     extent = table.extent(slot, width)
     return _Place(*extent) if extent and extent.size else None
 

@@ -36,7 +36,7 @@ from modelfmt.vendors.rknn.manifest import (
     object_member,
     text_member,
 )
-from modelfmt.wire.flatbuffer import TENSOR_COST, FlatBuffer, Table
+from modelfmt.wire.flatbuffer import TENSOR_COST, FlatBuffer, RawTable
 from modelfmt.wire.source import Extent, Source
 
 _IDENTIFIER = b"RKNN"
@@ -91,7 +91,7 @@ class _Body:
             "description": self._root.text(schema.Model.CUSTOM_STRING) or None,
         }
 
-    def _submodel(self, name: str, graph: Table) -> Submodel:
+    def _submodel(self, name: str, graph: RawTable) -> Submodel:
         pool = graph.tables(schema.Graph.TENSORS)
         io: dict[int, list[Tensor]] = {schema.Graph.INPUTS: [], schema.Graph.OUTPUTS: []}
         ports = [(side, i) for side in io for i in graph.numbers(side, "i")]
@@ -120,7 +120,7 @@ class _Body:
         )
         return Submodel(model, list(self._weights(named)))
 
-    def _io_tensor(self, name: str, table: Table, side: int, layout: str | None) -> Tensor:
+    def _io_tensor(self, name: str, table: RawTable, side: int, layout: str | None) -> Tensor:
         """`layout` is the runtime's. An output is stored in that order, and an input as NCHW."""
         shape = table.numbers(schema.Tensor.SHAPE, "i")
         native_shape = table.numbers(schema.Tensor.NATIVE_SHAPE, "i")
@@ -177,7 +177,7 @@ class _Body:
             ):
                 yield tensor.name, step
 
-    def _weights(self, named: Sequence[tuple[str, Table]]) -> Iterator[Weight]:
+    def _weights(self, named: Sequence[tuple[str, RawTable]]) -> Iterator[Weight]:
         """They are padded and reordered for the NPU, so their shapes do not describe the bytes."""
         for name, table in named:
             if table.integer(schema.Tensor.KIND, "B") not in schema.Kind.CONSTANTS:
@@ -187,7 +187,7 @@ class _Body:
             if name in self._stored_weights:  # a graph leaves out what an earlier one stores
                 yield self._stored_weights[name]
 
-    def _memory(self, tables: Sequence[Table]) -> MemUsage:
+    def _memory(self, tables: Sequence[RawTable]) -> MemUsage:
         kernel = weights = arena = 0
         for table in tables:
             kind = table.integer(schema.Tensor.KIND, "B")
@@ -207,7 +207,7 @@ class _Body:
             workspace=([arena] if is_planned else None, "computed"),
         )
 
-    def _data(self, tensor: Table) -> Extent:
+    def _data(self, tensor: RawTable) -> Extent:
         index = tensor.integer(schema.Tensor.BUFFER, "I")
         if index < len(self._buffers):
             return self._buffers[index].extent(schema.Buffer.DATA) or Extent(0, 0)
@@ -230,11 +230,11 @@ def _batched(sample: Tensor, batch: int | None) -> Tensor:
     )
 
 
-def _dtype(table: Table) -> str | None:
+def _dtype(table: RawTable) -> str | None:
     return schema.dtype_name(table.integer(schema.Tensor.DTYPE, "B"))
 
 
-def _quant(table: Table) -> Quant | None:
+def _quant(table: RawTable) -> Quant | None:
     dtype, scales = _dtype(table), table.numbers(schema.Tensor.SCALES, "f")
     if not dtypes.is_integer(dtype) or not scales:
         return None

@@ -17,7 +17,7 @@ from modelfmt.vendors.tflite import accelerators, schema
 from modelfmt.vendors.tflite.accelerators import DISPATCH, EDGE_TPU, ETHOS_U
 from modelfmt.vendors.tflite.subgraph import ExternalBuffer, Subgraph, tensor_names
 from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.flatbuffer import FlatBuffer, Table, checked_index
+from modelfmt.wire.flatbuffer import FlatBuffer, RawTable, checked_index
 from modelfmt.wire.source import Extent, Source
 
 _NO_SIGNATURE = "<placeholder signature>"  # what LiteRT's compiler writes where there was none
@@ -83,7 +83,7 @@ class _File:
         warnings = [warning for graph in self._graphs for warning in graph.warnings]
         return Program(submodels, file_sizes, warnings)
 
-    def _buffer(self, table: Table) -> Extent | None:
+    def _buffer(self, table: RawTable) -> Extent | None:
         extent, offset = table.extent(schema.Buffer.DATA), table.integer(schema.Buffer.OFFSET, "Q")
         if offset > 1:  # large models keep their buffers after the FlatBuffer
             extent = Extent(offset, table.integer(schema.Buffer.SIZE, "Q"))
@@ -196,7 +196,7 @@ class _File:
                 raise TruncatedFileError(size, size + 1, at_least=True)
 
 
-def _signature(table: Table) -> _Signature:
+def _signature(table: RawTable) -> _Signature:
     def aliases(slot: int) -> _Aliases:
         found: dict[int, list[str | None]] = {}
         for entry in table.tables(slot):

@@ -9,7 +9,7 @@ from modelfmt.model.contents import Weight
 from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.model.tensor import Tensor
 from modelfmt.vendors.tflite import schema
-from modelfmt.wire.flatbuffer import Table, checked_index
+from modelfmt.wire.flatbuffer import RawTable, checked_index
 
 _AXIS_REPAIRED = (
     "some tensors of rank 1 state a quantization axis that they do not have, so axis 0 is assumed; "
@@ -18,7 +18,7 @@ _AXIS_REPAIRED = (
 
 
 def read_quant(
-    table: Table, name: str, dtype: str, rank: int, names: Sequence[str], warnings: list[str]
+    table: RawTable, name: str, dtype: str, rank: int, names: Sequence[str], warnings: list[str]
 ) -> Quant | None:
     """`names` are those of the subgraph's tensors, some of which may hold the scales.
 
@@ -50,7 +50,7 @@ def read_quant(
     )
 
 
-def long_vectors(table: Table, name: str) -> Iterator[Weight]:
+def long_vectors(table: RawTable, name: str) -> Iterator[Weight]:
     """Scales, then zero points, that are too many for a report. They lie in the file as arrays."""
     for suffix, slot, dtype, width in (
         ("scale", schema.Quantization.SCALE, "FLOAT32", 4),
@@ -63,7 +63,9 @@ def long_vectors(table: Table, name: str) -> Iterator[Weight]:
         yield Weight(tensor, extent.size, extent.offset)
 
 
-def _detailed_quant(tag: int, details: Table, dtype: str, rank: int, names: Sequence[str]) -> Quant:
+def _detailed_quant(
+    tag: int, details: RawTable, dtype: str, rank: int, names: Sequence[str]
+) -> Quant:
     if tag not in (schema.Details.BLOCKWISE, schema.Details.MULTI_AXIS):
         return Quant(dtype=dtype, scheme="tflite_custom")
     scales = details.integer(schema.Details.SCALES, "i")

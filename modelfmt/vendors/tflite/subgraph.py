@@ -15,7 +15,7 @@ from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, dense_bytes, with_packed_stride
 from modelfmt.vendors.tflite import schema
 from modelfmt.vendors.tflite.quantization import long_vectors, read_quant
-from modelfmt.wire.flatbuffer import Table, checked_index
+from modelfmt.wire.flatbuffer import RawTable, checked_index
 from modelfmt.wire.source import Extent
 
 _UNNAMED_DATA_FILE = (
@@ -29,7 +29,7 @@ class Operator(NamedTuple):
     operands: Sequence[int]
     results: Sequence[int]
     callees: Sequence[int]
-    table: Table
+    table: RawTable
 
     def custom_options(self) -> bytes:
         return self.table.blob(schema.Operator.CUSTOM_OPTIONS)
@@ -57,7 +57,7 @@ class _Value:
     shape: Sequence[int] | None
     data: Extent | None
     external_id: int
-    table: Table
+    table: RawTable
 
     @property
     def is_constant(self) -> bool:
@@ -67,7 +67,7 @@ class _Value:
 class Subgraph:
     def __init__(
         self,
-        table: Table,
+        table: RawTable,
         buffers: Sequence[Extent | None],
         external_buffers: Mapping[int, ExternalBuffer],
         custom_codes: Sequence[str | None],
@@ -162,11 +162,11 @@ class Subgraph:
             is_plain = False
         return Weight(tensor, extent.size, extent.offset if is_plain else None, file)
 
-    def _indices(self, table: Table, slot: int) -> list[int]:
+    def _indices(self, table: RawTable, slot: int) -> list[int]:
         """Tensor indices, less the -1 that marks an optional operand as absent."""
         return [checked_index(i, len(self)) for i in table.numbers(slot, "i") if i != -1]
 
-    def _operator(self, table: Table, custom_codes: Sequence[str | None]) -> Operator:
+    def _operator(self, table: RawTable, custom_codes: Sequence[str | None]) -> Operator:
         callees = []
         for (tag_slot, options_slot), slots_by_tag in schema.CALLS.items():
             if options := table.table(options_slot):
@@ -197,7 +197,7 @@ def _mark_unranked(values: Sequence[_Value]) -> None:
                 value.shape = None
 
 
-def _value(table: Table, buffers: Sequence[Extent | None]) -> _Value:
+def _value(table: RawTable, buffers: Sequence[Extent | None]) -> _Value:
     code = table.integer(schema.Tensor.TYPE, "B")
     buffer = table.integer(schema.Tensor.BUFFER, "I")
     shape = table.numbers(schema.Tensor.SHAPE, "i")
