@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from modelfmt.errors import ModelError, UnsupportedFileError, in_file, in_part, unknown_name
 from modelfmt.model.contents import Overview, StoredFile, Weight
@@ -18,6 +18,9 @@ from modelfmt.model.model import Model
 from modelfmt.vendors import registry
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import HEAD_BYTES, Source, Stream
+
+if TYPE_CHECKING:
+    from modelfmt.model.graph import Graph
 
 CONTAINER, REPORT = "modelfmt", "report"
 """The two values of `Store.format` that are not a vendor's."""
@@ -190,6 +193,10 @@ class Store(ABC):
 
         A spec may not contradict the layouts and scales of such a model.
         """
+
+    def graph(self, model: str) -> Graph | None:
+        """Return a model's graph, or None if its operators are not known."""
+        return None
 
     def program_model(self, name: str) -> Model | None:
         """Return a model as its program alone describes it, if the store has that at hand."""

@@ -6,13 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelfmt.errors import (
     DamagedFileError,
     TruncatedFileError,
     describe_error,
     in_file,
+    in_part,
     warn,
 )
 from modelfmt.loading.store import (
@@ -34,6 +35,9 @@ from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import HEAD_BYTES, Source
 from modelfmt.wording import join_names, pluralize
+
+if TYPE_CHECKING:
+    from modelfmt.model.graph import Graph
 
 # Ranges may nest, as a digest of the file does around those of its parts, but not without end.
 _MAX_HASHES_PER_BYTE = 8
@@ -73,6 +77,11 @@ class VendorStore(Store):
 
     def weights(self, model: str) -> WeightTable:
         return _VendorWeights(self._files, self.source.base_name, self._submodels[model].weights)
+
+    def graph(self, model: str) -> Graph | None:
+        build = self._submodels[model].graph
+        with in_file(self.name), in_part(f"{registry.traits(self.format).title} file"):
+            return build() if build else None
 
     def files(self, model: str | None = None) -> Mapping[str, StoredFile]:
         # The shards of a file of weights have its format. Other data files have none.

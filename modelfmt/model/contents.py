@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import EMPTY
 from modelfmt.wording import join_names, shorten
+
+if TYPE_CHECKING:
+    from modelfmt.model.graph import Graph
 
 ROLES = ("other", "program", "data", "labels")
 _LONGEST_NAME_SHOWN = 80
@@ -92,6 +95,8 @@ class Submodel(NamedTuple):
 
     model: Model
     weights: Sequence[Weight] = ()
+    graph: Callable[[], Graph] | None = None
+    """Returns its graph when one is asked for. None if the file does not store its operators."""
 
 
 class Digest(NamedTuple):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import MAX_MODELS
-from modelfmt.model.contents import Program, Submodel, Weight
+from modelfmt.model.contents import Program, Weight
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import RangeSource
 
@@ -132,7 +132,7 @@ def read_embedded(bundle: Bundle) -> Program:
             return weight._replace(offset=None, file=None)
         return weight._replace(offset=start + weight.offset)
 
-    submodels = [Submodel(model, [*map(moved, weights)]) for model, weights in program.submodels]
+    submodels = [sub._replace(weights=[*map(moved, sub.weights)]) for sub in program.submodels]
     return Program(submodels, warnings=program.warnings)
 
 

@@ -11,7 +11,7 @@ def program(data):
 
 
 def models(data):
-    return {model.name: model for model, _ in program(data).submodels}
+    return {submodel.model.name: submodel.model for submodel in program(data).submodels}
 
 
 def model(data):
