@@ -164,10 +164,10 @@ def build_parser() -> Parser:
         f"(default: ./{DEFAULT_MODEL})",
     )
     parser.add_argument("-v", "--version", action="version", version=f"{PROGRAM} {VERSION}")
-    for section, text in _SECTIONS.items():
+    for section, words in _SECTIONS.items():
         flags = dict.fromkeys([f"--{section}", f"--{section.replace('_', '-')}"])
         parser.add_argument(
-            *flags, dest="sections", action="append_const", const=section, help=text
+            *flags, dest="sections", action="append_const", const=section, help=words
         )
     parser.add_argument("--model", metavar="NAME", help="describe this model, not the default")
     parser.add_argument(
