@@ -13,7 +13,7 @@ from modelfmt.errors import UnknownNameError, UsageError, describe_error
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.reporting import ALL, build_report
 from modelfmt.loading.store import Store
-from modelfmt.report.render import Json
+from modelfmt.report.sections import Json
 from modelfmt.terminal import (
     BAD_FILE,
     FILE_ERRORS,

@@ -9,7 +9,7 @@ from heapq import nlargest
 from modelfmt.cli import options
 from modelfmt.errors import UsageError
 from modelfmt.model.measurements import Layer, Profile
-from modelfmt.report.render import memory_to_json, profile_to_json
+from modelfmt.report.sections import memory_to_json, profile_to_json
 from modelfmt.runtime.profiles import Log, tool_titles
 from modelfmt.runtime.profiles.comparison import Comparison, compare
 from modelfmt.runtime.profiles.runs import Additions, pick_runs, read_log, store_log

@@ -23,7 +23,7 @@ from modelfmt.loading.store import Progress, Store
 from modelfmt.model.build_options import as_json
 from modelfmt.model.memory import PARTS
 from modelfmt.model.model import Model
-from modelfmt.report.render import SECTIONS, quant_to_json
+from modelfmt.report.sections import SECTIONS, quant_to_json
 from modelfmt.wire.locations import Location
 
 
@@ -183,7 +183,7 @@ def _compare_memory(place: Change, old: Model, new: Model) -> Iterator[Change]:
 
 
 def _compare_calibration(place: Change, old: Model, new: Model) -> Iterator[Change]:
-    before, after = (SECTIONS["calibration"](model) for model in (old, new))
+    before, after = (SECTIONS["calibration"].render(model) for model in (old, new))
     return compare_maps(place, before, after) if before and after else compare(place, before, after)
 
 

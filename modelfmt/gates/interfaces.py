@@ -13,7 +13,7 @@ from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor
-from modelfmt.report.render import quant_to_json, tensor_to_json, to_json
+from modelfmt.report.sections import quant_to_json, tensor_to_json, to_json
 
 _BREAKING_FACTS = ("dtype", "shape", "stride", "block_layout", "runtime_format", "alias")
 _OTHER_FACTS = ("mem_type", "allocated_size", "dim_names", "sharing_tag")

@@ -11,7 +11,7 @@ from modelfmt.loading.store import REPORT, Store
 from modelfmt.loading.vendor_store import VendorStore
 from modelfmt.model.contents import Program, StoredFile, Submodel, Weight
 from modelfmt.model.model import Model
-from modelfmt.report.render import SECTIONS, STANDING_SECTIONS, Json, to_json
+from modelfmt.report.sections import SECTIONS, STANDING_SECTIONS, Json, to_json
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
 
@@ -61,8 +61,10 @@ def _sections(store: Store, asked: Collection[str], name: str, *, whole_file: bo
     if "quant_info" in asked:
         shown_if_there.add("vendor_quant_info")
     sections = {
-        key: render(overview.model if overview and key in overview.sections else store.model(name))
-        for key, render in SECTIONS.items()
+        key: section.render(
+            overview.model if overview and key in overview.sections else store.model(name)
+        )
+        for key, section in SECTIONS.items()
         if key in shown or key in shown_if_there
     }
     if "files" in shown | shown_if_there:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from types import NoneType
+from typing import Any, NoReturn, TypeVar, get_args, get_origin
 
 from modelfmt.errors import SpecError, at_json_path, json_step
 from modelfmt.limits import MAX_DIGITS, MAX_INT64, MAX_NESTING
@@ -151,3 +153,17 @@ def coerce_field(instance: object, name: str, convert: Any, *bounds: int) -> Non
     value = getattr(instance, name)
     if value is not None:
         object.__setattr__(instance, name, convert(name, value, *bounds))
+
+
+@cache
+def split_annotation(annotation: Any) -> tuple[Any, Any]:
+    """Return a type's container (`Mapping`, `Sequence` or None) and the type of what it holds.
+
+    An optional type counts as the type itself, so `Quant | None` gives None and `Quant`.
+    """
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Mapping:
+        return Mapping, arguments[1]
+    if origin in (Sequence, tuple):
+        return Sequence, arguments[0]
+    return split_annotation(arguments[0]) if NoneType in arguments else (None, annotation)

@@ -19,8 +19,8 @@ from modelfmt.model.contents import Overview, StoredFile
 from modelfmt.model.model import Model, changed
 from modelfmt.model.names import name_on_disk
 from modelfmt.packing.safeguards import warn_of_mistakes
-from modelfmt.report.render import SECTIONS
-from modelfmt.report.spec import Described, Spec, SpecLike
+from modelfmt.report.sections import SECTIONS
+from modelfmt.report.spec import Described, DescribedModel, Spec, SpecLike
 from modelfmt.vendors import registry
 from modelfmt.wire.locations import Location, display_name
 from modelfmt.wording import join_names
@@ -162,8 +162,8 @@ def _let_spec_win(spec: Spec, known: Sequence[Model], file: str) -> Described:
     paths = [
         path
         for origin, new in touched
-        for key, render in SECTIONS.items()
-        for path in _differences(key, render(by_name[origin or ""]), render(new))
+        for key, section in SECTIONS.items()
+        for path in _differences(key, section.render(by_name[origin or ""]), section.render(new))
     ]
     if paths:
         warn(f"{file}: the spec wins where it differs from the file: {join_names(paths)}")
@@ -172,7 +172,7 @@ def _let_spec_win(spec: Spec, known: Sequence[Model], file: str) -> Described:
     models = [(origin, changed(new, name=stated.name)) for (_, stated), (origin, new) in pairs]
     taken = {model.name for _, model in models}
     others = [(o, m) for o, m in merged.models if m is by_name[o or ""] and m.name not in taken]
-    return Described(models + others, merged.overview)
+    return Described([DescribedModel(*pair) for pair in models + others], merged.overview)
 
 
 def _require_same_tensors(stated: Model, merged: Model) -> None:

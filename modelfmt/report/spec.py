@@ -12,9 +12,8 @@ from modelfmt.errors import SpecError, at_json_path, in_file, json_step, warn
 from modelfmt.limits import MAX_MODELS, MAX_NESTING
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
-from modelfmt.report.merge import merge
-from modelfmt.report.render import SECTIONS, STANDING_SECTIONS
 from modelfmt.report.schemas import conform
+from modelfmt.report.sections import SECTIONS, STANDING_SECTIONS, merge
 from modelfmt.wire.text import parse_json, read_json
 
 SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
@@ -22,9 +21,18 @@ SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 _LOOKS_LIKE_JSON = re.compile(r'^\s*\{|"')
 
 
+class DescribedModel(NamedTuple):
+    """A model as a spec leaves it."""
+
+    origin: str | None
+    """The name of the known model that it was made from, or None if the spec alone describes it."""
+    model: Model
+
+
 class Described(NamedTuple):
-    models: Sequence[tuple[str | None, Model]]
-    """Each with the name of the known model that it came from, if it did."""
+    """The models that a spec describes, and what it says of their file as a whole."""
+
+    models: Sequence[DescribedModel]
     overview: Overview | None
 
 
@@ -111,13 +119,11 @@ class Spec:
             key
             for key in spoken
             if self.document.get(key) != first_entry.get(key)
-            and SECTIONS[key](top) != SECTIONS[key](first)
+            and SECTIONS[key].render(top) != SECTIONS[key].render(first)
         )
         return Overview(own, top) if own else None
 
-    def _on_devices(
-        self, models: Sequence[tuple[str | None, Model]]
-    ) -> list[tuple[str | None, Model]]:
+    def _on_devices(self, models: Sequence[tuple[str | None, Model]]) -> list[DescribedModel]:
         devices = self.document.get("devices") or {}
         strays = sorted(devices.keys() - {model.name for _, model in models})
         if strays and self.document.get("models"):
@@ -129,7 +135,9 @@ class Spec:
         if strays and len(strays) == len(devices):
             warn(f"devices is ignored, since no model is named {strays[0]!r}")
         return [
-            (origin, m if devices.get(m.name) is None else replace(m, device=devices[m.name]))
+            DescribedModel(
+                origin, m if devices.get(m.name) is None else replace(m, device=devices[m.name])
+            )
             for origin, m in models
         ]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from modelfmt.loading.store import Store
 from modelfmt.model.model import Model
-from modelfmt.report.render import SECTIONS
+from modelfmt.report.sections import SECTIONS
 from modelfmt.wording import join_names
 from readmodel.facts.listings import weight_rows
 
@@ -43,7 +43,7 @@ class Subject(NamedTuple):
     @property
     def info(self) -> dict[str, Any]:
         """What holds for every member, without the build options where those can be a tree."""
-        info: dict[str, Any] = SECTIONS["info"](self.model)
+        info: dict[str, Any] = SECTIONS["info"].render(self.model)
         if self.model.build_options:
             del info["build_option"]
         for key in _IDENTITY:

@@ -9,7 +9,7 @@ from importlib.resources import files
 
 from modelfmt.errors import in_file
 from modelfmt.loading.store import Store
-from modelfmt.report.render import SECTIONS
+from modelfmt.report.sections import SECTIONS
 from modelfmt.version import VERSION
 from readmodel.facts import memory, timings
 from readmodel.facts.outline import OUTLINED, Node, outline
@@ -109,7 +109,7 @@ def _details(subject: Subject) -> Html | None:
         trees["Build options"] = outline(model.build_options, none="None")
     for key, title in OUTLINED.items():
         if key in subject.sections:
-            trees[title] = outline(SECTIONS[key](model))
+            trees[title] = outline(SECTIONS[key].render(model))
     if not {"quant_info", "vendor_quant_info"}.isdisjoint(subject.sections):
         trees["Quantization, in the vendor's form"] = outline(model.vendor_quant_info)
     shown = [tag("div", tag("h4", title), _tree(nodes)) for title, nodes in trees.items() if nodes]

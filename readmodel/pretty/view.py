@@ -7,7 +7,7 @@ from collections.abc import Collection
 from modelfmt.errors import in_file
 from modelfmt.loading.reporting import ALL
 from modelfmt.loading.store import Store
-from modelfmt.report.render import SECTIONS, STANDING_SECTIONS
+from modelfmt.report.sections import SECTIONS, STANDING_SECTIONS
 from readmodel.facts.listings import weight_rows
 from readmodel.facts.outline import OUTLINED, outline
 from readmodel.facts.subjects import Subject, folded, overview_of
@@ -66,7 +66,7 @@ def _show_subject(screen: Screen, store: Store, subject: Subject, asked: Collect
     for key, title in OUTLINED.items():
         if key in shown:
             screen.heading(title)
-            screen.tree(outline(SECTIONS[key](model)))
+            screen.tree(outline(SECTIONS[key].render(model)))
     if "profiles" in shown:
         tables.show_profiles(screen, model.profiles)
     if "weights" in shown:

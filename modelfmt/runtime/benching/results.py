@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from modelfmt.model.measurements import Layer, Profile
-from modelfmt.report.render import profile_to_json
+from modelfmt.report.sections import profile_to_json
 from modelfmt.runtime.benching.samples import Shape, format_shape
 from modelfmt.runtime.timing import Timing, exceeds_noise, speedup
 

@@ -17,7 +17,7 @@ from modelfmt.model.preprocess import Preprocess
 from modelfmt.packing.pack import pack
 from modelfmt.packing.parts import Part
 from modelfmt.packing.safeguards import require_replaceable
-from modelfmt.report.render import to_json
+from modelfmt.report.sections import to_json
 from modelfmt.runtime.program import Runnable, companions, write_files
 from modelfmt.wire.atomic import atomic_write, stream_at
 from modelfmt.wire.locations import is_same_file
