@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
-from modelfmt.container.segment_index import ZSTD_PLANES, ZSTD_ROTATED_PLANES, Segment
+from modelfmt.container.indexes import ZSTD_PLANES, ZSTD_ROTATED_PLANES, Segment
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_CHUNK_BYTES
 from modelfmt.model import dtypes

@@ -13,7 +13,7 @@ from modelfmt.limits import MAX_METADATA_BYTES
 # As in PNG: a byte with the top bit, both line endings and DOS's end of file, so that a transfer
 # that treats the file as text changes it.
 MAGIC = b"\x89MFT\r\n\x1a\n"
-MAJOR, NEWEST_MINOR = 1, 1
+MAJOR = 1
 BLAKE3 = 1
 LENGTH = 128
 MAX_LENGTH = 512  # one sector, so that an edit replaces it in one write

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, repeat
 
 from modelfmt.container.header import ALIGNMENT
+from modelfmt.container.indexes import NO_INDEX
 from modelfmt.container.metadata import FileRecord, Metadata
 from modelfmt.container.reader import Container, checked
-from modelfmt.container.weight_index import NONE
 from modelfmt.errors import DamagedFileError, in_part
 from modelfmt.model import dtypes
 from modelfmt.model.names import check_file_names
@@ -123,16 +123,16 @@ def _check_weights(metadata: Metadata, with_block_types: bool) -> None:
         starts = accumulate((sizes[index] for index in file.segments), initial=0)
         pieces.update(zip(repeat(number), starts, file.segments, strict=False))
     for model in metadata.names:
-        own_files, weights = set(metadata.files_by_model[model]), metadata.weights(model)
+        own_files, weights = set(metadata.files_by_model[model]), metadata.weights[model]
         weights.check_order()
         for name, row in weights.rows().items():
             kind, (segment, size, offset, file_number, start) = (
-                weights.tensor(row),
-                weights.place(row),
+                weights.description(row),
+                weights.locate(row),
             )
-            if file_number != NONE and file_number not in own_files:
+            if file_number != NO_INDEX and file_number not in own_files:
                 problem = "its file is not its model's"
-            elif segment == NONE:
+            elif segment == NO_INDEX:
                 continue
             elif offset + size > sizes[checked_index(segment, len(sizes))]:
                 problem = "it lies outside its segment"
@@ -140,7 +140,7 @@ def _check_weights(metadata: Metadata, with_block_types: bool) -> None:
                 with_block_types or dtypes.kind(kind.dtype) != "block"
             ):
                 problem = "its size does not fit its shape"
-            elif file_number != NONE and (file_number, start - offset, segment) not in pieces:
+            elif file_number != NO_INDEX and (file_number, start - offset, segment) not in pieces:
                 problem = "its segment is not in its file"
             else:
                 continue
@@ -152,14 +152,17 @@ def _owners(container: Container) -> dict[int, list[str]]:
     metadata = container.metadata
     owners = defaultdict(list)
     for model in metadata.names:
-        weights = metadata.weights(model)
+        weights = metadata.weights[model]
         of_model = f" of model {model!r}" if len(metadata.names) > 1 else ""
         for name, row in weights.rows().items():
-            place = weights.place(row)
-            if place.segment == NONE:
+            location = weights.locate(row)
+            if location.segment == NO_INDEX:
                 continue
-            if place.file == NONE or place.size == metadata.segments[place.segment].size:
-                owners[place.segment].append(f"weight {name!r}{of_model}")
+            if (
+                location.file == NO_INDEX
+                or location.size == metadata.segments[location.segment].size
+            ):
+                owners[location.segment].append(f"weight {name!r}{of_model}")
     for file in metadata.files:
         for index in set(file.segments):
             owners[index].append(f"file {file.name!r}")

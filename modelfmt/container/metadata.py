@@ -1,16 +1,14 @@
-"""The metadata FlatBuffer as a whole: written at once, and read on demand."""
+"""The metadata FlatBuffer as a whole. It is written all at once, and decoded on demand."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Sequence, Sized
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from modelfmt.container import records
-from modelfmt.container.descriptions import decode_model, encode_model
-from modelfmt.container.digests import DIGEST_BYTES
-from modelfmt.container.segment_index import SegmentIndex
-from modelfmt.container.weight_index import WeightIndex
+from modelfmt.container.indexes import METADATA, SegmentIndex, WeightIndex
+from modelfmt.container.records import RECORDS, Encoder, read_dataclass, stored_fields
+from modelfmt.container.workers import DIGEST_BYTES
 from modelfmt.errors import DamagedFileError, SpecError, in_part
 from modelfmt.limits import MAX_FILES, MAX_METADATA_BYTES, MAX_MODELS
 from modelfmt.model.contents import Overview
@@ -18,11 +16,14 @@ from modelfmt.model.model import Model
 from modelfmt.wire.flatbuffer import FlatBuffer, RawTable, checked_index
 from modelfmt.wire.locations import Buffer
 
-IDENTIFIER = b"MFT1"
-METADATA = "the metadata"  # as errors name this part of a container
+_IDENTIFIER = b"MFT1"
+_CONTAINER, _MODEL = RECORDS["Container"], RECORDS["Model"]
+_FILE_DEFAULTS: Any = {"name": "", "role": "other", "format": None, "size": 0, "segments": ()}
 
 
 class FileRecord(NamedTuple):
+    """A stored file. Its bytes are those of its segments, end to end."""
+
     name: str
     role: str
     format: str | None
@@ -32,26 +33,20 @@ class FileRecord(NamedTuple):
 
 
 class Superseded(NamedTuple):
+    """Metadata that an edit replaced. It stays in the file, so it is still verified."""
+
     offset: int
     size: int
     digest: bytes
 
 
 class ModelRecord(NamedTuple):
+    """A model's description, with the fields of its table that `Model` does not have."""
+
     model: Model
     files: Sequence[int]
-    weights: Mapping[str, Any] | None
-    """The record of its `WeightIndex`."""
-    described_by_program: bool | None = None
-    """None where the rule of format 1.0 gives the right answer."""
-
-
-def minor_version(models: Iterable[ModelRecord]) -> int:
-    """Return the oldest minor version that has every field which these models use.
-
-    An older release does not edit a newer version, so a file claims no more than it needs.
-    """
-    return 1 if any(entry.described_by_program is not None for entry in models) else 0
+    weights: dict[str, Any] | None  # The columns of its `WeightIndex`.
+    described_by_program: bool | None = None  # None if the rule of format 1.0 gives the answer.
 
 
 def encode_metadata(
@@ -60,114 +55,106 @@ def encode_metadata(
     segments: SegmentIndex,
     overview: Overview | None,
     superseded: Sequence[Superseded] = (),
-) -> memoryview:
-    import flatbuffers
+) -> tuple[memoryview, int]:
+    """Return the FlatBuffer, and the oldest minor version that has every field in it.
 
-    if problem := _wrong_count(models, files):
+    A release does not edit a file of a newer version, so a file claims no more than it needs.
+    """
+    from flatbuffers.builder import BuilderSizeError
+
+    if problem := _count_problem(models, files):
         raise SpecError("", problem)
-    names = {entry.model.name for entry in models}
-    if len(names) < len(models):
+    if len({record.model.name for record in models}) < len(models):
         raise SpecError("models", "expected unique names, found a duplicate")
     container = {
-        "models": [{**entry._asdict(), **encode_model(entry.model)} for entry in models],
+        "models": [record._asdict() | stored_fields(record.model) for record in models],
         "files": [file._asdict() for file in files],
         "segments": segments.columns,
         "superseded": [old._asdict() for old in superseded] or None,
-        "overview": overview
-        and {"sections": overview.sections, "model": encode_model(overview.model)},
+        "overview": overview,
     }
     too_large = SpecError("", f"the metadata would exceed the limit of {MAX_METADATA_BYTES} bytes")
-    builder = flatbuffers.Builder(4096 + 128 * len(segments))
+    encoder = Encoder(expected_size=4096 + 128 * len(segments))
+    builder = encoder.builder
     try:
-        builder.Finish(records.CONTAINER.write(builder, container), IDENTIFIER)
-    except flatbuffers.builder.BuilderSizeError as error:
+        builder.Finish(encoder.table(_CONTAINER, container), _IDENTIFIER)
+    except BuilderSizeError as error:
         raise too_large from error
     if builder.Offset() > MAX_METADATA_BYTES:
         raise too_large
-    return memoryview(builder.Bytes)[builder.Head() :]
+    return memoryview(builder.Bytes)[builder.Head() :], encoder.minor_version
 
 
 class Metadata:
-    """Opening reads the models' names and the columns' lengths; the rest waits to be asked for."""
+    """Decodes the FlatBuffer. Opening reads only the models' names and the columns' lengths."""
 
     def __init__(self, data: Buffer) -> None:
         self.data = memoryview(data)
-        if self.data[4:8] != IDENTIFIER:
+        if self.data[4:8] != _IDENTIFIER:
             raise DamagedFileError("it lacks its identifier", part=METADATA)
-        self._root = records.CONTAINER.read(FlatBuffer(self.data).root())
+        self._root = root = _CONTAINER.read(FlatBuffer(self.data).root())
         self._tables: dict[str, RawTable] = {}
-        self._weights = {}
         self._models: dict[str, Model] = {}
-        if problem := _wrong_count(self._root.get("models", ()), self._root.get("files", ())):
-            raise DamagedFileError(f"{problem}", part=METADATA)
-        for table in self._root["models"]:
-            fields = records.MODEL.read(table, ("name", "weights"))
+        self.weights: dict[str, WeightIndex] = {}
+        if problem := _count_problem(root.get("models", ()), root.get("files", ())):
+            raise DamagedFileError(problem, part=METADATA)
+        for table in root["models"]:
+            fields = _MODEL.read(table, ("name", "weights"))
             name = fields.get("name", "")
             if name in self._tables:
                 raise DamagedFileError(f"two models are named {name!r}", part=METADATA)
             self._tables[name] = table
-            self._weights[name] = WeightIndex(_columns(records.WEIGHT_INDEX, fields.get("weights")))
+            self.weights[name] = WeightIndex(RECORDS["WeightIndex"].read(fields.get("weights")))
         self.names = tuple(self._tables)
-        self.segments = SegmentIndex(_columns(records.SEGMENT_INDEX, self._root.get("segments")))
+        self.segments = SegmentIndex(RECORDS["SegmentIndex"].read(root.get("segments")))
 
     def model(self, name: str) -> Model:
         if name not in self._models:
             with in_part(METADATA):
-                self._models[name] = decode_model(self._tables[name])
+                self._models[name] = read_dataclass(Model, self._tables[name])
         return self._models[name]
 
-    def weights(self, name: str) -> WeightIndex:
-        return self._weights[name]
-
-    def described_by_program(self, name: str) -> bool | None:
+    def described_by_program(self, model: str) -> bool | None:
         with in_part(METADATA):
-            fields = records.MODEL.read(self._tables[name], ["described_by_program"])
+            fields = _MODEL.read(self._tables[model], ["described_by_program"])
         return fields.get("described_by_program")
 
     @cached_property
     def files_by_model(self) -> dict[str, list[int]]:
+        """Each model's files, as indices into `files`."""
         return {
             name: [
                 checked_index(index, len(self.files))
-                for index in records.MODEL.read(table, ["files"]).get("files", ())
+                for index in _MODEL.read(table, ["files"]).get("files", ())
             ]
             for name, table in self._tables.items()
         }
 
     @cached_property
     def files(self) -> list[FileRecord]:
-        files = [
-            FileRecord(
-                fields.get("name", ""),
-                fields.get("role", "other"),
-                fields.get("format"),
-                fields.get("size", 0),
-                _digest(fields),
-                fields.get("segments", ()),
-            )
-            for fields in map(records.FILE.read, self._root.get("files", ()))
-        ]
+        tables = map(RECORDS["File"].read, self._root.get("files", ()))
+        files = [FileRecord(**_FILE_DEFAULTS | _with_digest(fields)) for fields in tables]
         if len({file.name for file in files}) < len(files):
             raise DamagedFileError("two files have one name", part=METADATA)
         return files
 
     @cached_property
     def superseded(self) -> list[Superseded]:
-        return [
-            Superseded(fields.get("offset", 0), fields.get("size", 0), _digest(fields))
-            for fields in map(records.SUPERSEDED.read, self._root.get("superseded", ()))
-        ]
+        record = RECORDS["Superseded"]
+        tables = map(record.read, self._root.get("superseded", ()))
+        return [Superseded(**record.defaults | _with_digest(fields)) for fields in tables]
 
     @cached_property
     def overview(self) -> Overview | None:
-        fields = _columns(records.OVERVIEW, self._root.get("overview"))
+        fields = RECORDS["Overview"].read(self._root.get("overview"))
         if "model" not in fields:
             return None
         with in_part(METADATA):
-            return Overview(tuple(fields.get("sections", ())), decode_model(fields["model"]))
+            model = read_dataclass(Model, fields["model"])
+        return Overview(tuple(fields.get("sections", ())), model)
 
 
-def _wrong_count(models: Sized, files: Sized) -> str | None:
+def _count_problem(models: Sized, files: Sized) -> str | None:
     if not 1 <= len(models) <= MAX_MODELS:
         return f"expected 1 to {MAX_MODELS} models, found {len(models)}"
     if len(files) > MAX_FILES:
@@ -175,11 +162,7 @@ def _wrong_count(models: Sized, files: Sized) -> str | None:
     return None
 
 
-def _columns(record: records.Record, table: RawTable | None) -> dict[str, Any]:
-    return {} if table is None else record.read(table)
-
-
-def _digest(fields: Mapping[str, Any]) -> bytes:
+def _with_digest(fields: dict[str, Any]) -> dict[str, Any]:
     if len(fields.get("digest", b"")) != DIGEST_BYTES:
         raise DamagedFileError(f"a digest is not {DIGEST_BYTES} bytes", part=METADATA)
-    return bytes(fields["digest"])
+    return fields

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 
 from blake3 import blake3
 
-from modelfmt.container.digests import digest, hashed
-from modelfmt.container.header import MAX_LENGTH, NEWEST_MINOR, Header, decode_header
-from modelfmt.container.metadata import METADATA, FileRecord, Metadata
-from modelfmt.container.segment_index import Segment
-from modelfmt.container.weight_index import Place
-from modelfmt.container.workers import in_order
+from modelfmt.container.header import MAX_LENGTH, Header, decode_header
+from modelfmt.container.indexes import METADATA, Segment, WeightLocation
+from modelfmt.container.metadata import FileRecord, Metadata
+from modelfmt.container.records import NEWEST_MINOR
+from modelfmt.container.workers import digest, hashed, in_order
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import repeats_too_much
 from modelfmt.wire.locations import Buffer
@@ -75,31 +74,33 @@ class Container:
             blocks = _decode_blocks(segment, blocks)
         return checked(blocks, segment.digest) if self._verify else iter(blocks)
 
-    def read_weight(self, place: Place) -> memoryview:
-        segment = self.segment(place.segment)
-        if place.offset + place.size > segment.size:
+    def read_weight(self, location: WeightLocation) -> memoryview:
+        segment = self.segment(location.segment)
+        if location.offset + location.size > segment.size:
             raise DamagedFileError("it lies outside its segment")
-        if place.size == segment.size:
-            return self.read_segment(place.segment)
+        if location.size == segment.size:
+            return self.read_segment(location.segment)
         is_copied = isinstance(self.source, LocalSource) and not self.source.may_map
         if not segment.encoding and (is_copied or not self._verify):
             # A copy of the whole segment may not fit in memory, so it is checked block by block.
-            if self._verify and place.segment not in self._checked:
-                deque(self.segment_blocks(place.segment), maxlen=0)
-                self._checked.add(place.segment)
-            return self.source.view(segment.offset + place.offset, place.size)
+            if self._verify and location.segment not in self._checked:
+                deque(self.segment_blocks(location.segment), maxlen=0)
+                self._checked.add(location.segment)
+            return self.source.view(segment.offset + location.offset, location.size)
         # Its neighbours in an uncut file are likely to be next: do not fetch it again for each.
         latest = self._latest
-        if latest is None or latest[0] != place.segment:
-            latest = self._latest = (place.segment, self.read_segment(place.segment))
-        return latest[1][place.offset : place.offset + place.size]
+        if latest is None or latest[0] != location.segment:
+            latest = self._latest = (location.segment, self.read_segment(location.segment))
+        return latest[1][location.offset : location.offset + location.size]
 
-    def is_worth_reading_ahead(self, place: Place) -> bool:
+    def is_worth_reading_ahead(self, location: WeightLocation) -> bool:
         """Whether a weight takes long enough to hand to a thread, and is small enough to waste."""
-        if place.size not in _READ_AHEAD_SIZES or place.segment >= len(self.metadata.segments):
+        if location.size not in _READ_AHEAD_SIZES or location.segment >= len(
+            self.metadata.segments
+        ):
             return False
-        segment = self.metadata.segments[place.segment]
-        return bool(self.source.path and segment.encoding and place.size == segment.size)
+        segment = self.metadata.segments[location.segment]
+        return bool(self.source.path and segment.encoding and location.size == segment.size)
 
     def read_file(self, file: FileRecord) -> memoryview:
         self.check_file_size(file)

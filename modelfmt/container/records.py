@@ -1,154 +1,346 @@
-"""The tables of `schema/model.fbs`, each read into a dict and written from one.
+"""The tables of `schema/model.fbs`, and the dataclasses that they store.
 
-A record lists its fields in the order of their ids. Writing goes through flatc's builders, by the
-field's name, and reading through `wire`, by its position; tests hold the two against flatc itself.
+The schema is parsed when this module is imported, so no field is listed here. A `Record` reads one
+table into a dict, and an `Encoder` writes one. Reading goes by a field's id, through the
+bounds-checked reader in `wire`. Writing goes by its name, through flatc's generated builders.
+
+A dataclass is stored in the table of the same name, and each of its fields in the field of the same
+name. To store something new, add it to the dataclass and to the schema, and run `make generate`.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
+import json
+import re
 import struct
 import sys
 from array import array
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, partial
 from itertools import islice, product, repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_INT64, MAX_NESTING
+from modelfmt.model import build_options
+from modelfmt.model.memory import BASES, PARTS, MemUsage, declared_total
+from modelfmt.model.model import Model
+from modelfmt.model.tensor import Tensor
+from modelfmt.model.values import FrozenMap
 from modelfmt.wire.flatbuffer import RawTable
+from modelfmt.wire.locations import read_schema
 
-if TYPE_CHECKING:
-    from flatbuffers import Builder
+Dataclass = TypeVar("Dataclass")
+
+_SCALARS = "bool byte ubyte short ushort int uint long ulong float double"
+_STRUCT_CODES = dict(zip(_SCALARS.split(), "?bBhHiIqQfd", strict=True))
+_FIELD = re.compile(r"(\w+): (\[?)(\w+)\]?(?: = (\S+))?\s+\(.*\)")
 
 
 class Field(NamedTuple):
+    """A field's declaration. The top of the schema explains the attributes."""
+
+    name: str
+    type: str  # For a vector, the type of its elements. For an enum, its underlying type.
+    is_vector: bool
+    default: Any  # What an absent scalar means. It is None for an optional one.
+    minor_version: int
+    keyed_by: str | None
     read: Callable[[RawTable, int], Any]
-    write: Callable[[Builder, Any], Any]
-    """Gives what the table's builder takes: a scalar, or the offset of what it has built."""
+
+    @property
+    def holds_records(self) -> bool:
+        return self.type in RECORDS and self.type != "Value"
 
 
 class Record:
-    def __init__(self, table_name: str, /, **fields: Field) -> None:
-        self._table_name = table_name
-        self._fields = fields
-        self.field_names = tuple(fields)
-        self._readers = [(name, field.read) for name, field in fields.items()]
+    """A table's declaration. `fields` are in the order of their ids."""
 
-    def read(self, table: RawTable, names: Container[str] | None = None) -> dict[str, Any]:
-        """The fields that are present, of those named or of all."""
+    def __init__(self, name: str, fields: Sequence[Field]) -> None:
+        self.name = name
+        self.fields = {field.name: field for field in fields}
+        self.defaults = {field.name: field.default for field in fields if field.default is not None}
+        self._readers = [(field.name, field.read) for field in fields]
+
+    def read(self, table: RawTable | None, names: Container[str] | None = None) -> dict[str, Any]:
+        """Return the fields that the table has, or only those among `names`.
+
+        A nested table is returned as a `RawTable`, so that the caller can decode it on demand.
+        """
+        if table is None:
+            return {}
         values = {}
         for slot in table.slots():
-            if slot < len(self._readers):  # else it is a later version's
+            if slot < len(self._readers):  # A later version may have more fields.
                 name, read = self._readers[slot]
                 if names is None or name in names:
                     values[name] = read(table, slot)
         return values
 
-    def write(self, builder: Builder, values: Mapping[str, Any]) -> int:
-        """Build a table of the values that are not None."""
-        built = [
-            (self._adders[name], field.write(builder, value))
-            for name, field in self._fields.items()
-            if (value := values.get(name)) is not None
-        ]
-        self._builder_function("Start")(builder)
-        for add, value in built:
-            add(builder, value)
-        return int(self._builder_function("End")(builder))
 
-    @cached_property
-    def _adders(self) -> dict[str, Any]:
-        return {n: self._builder_function("Add" + n.title().replace("_", "")) for n in self._fields}
-
-    def _builder_function(self, suffix: str) -> Any:
-        from modelfmt.container import model_generated  # imports numpy, which reading does without
-
-        return getattr(model_generated, self._table_name + suffix)
-
-
-def scalar(code: str) -> Field:
-    return Field(lambda table, slot: table.scalar(slot, code), lambda _, value: value)
-
-
-def numbers(code: str) -> Field:
-    def write(builder: Builder, values: Sequence[Any]) -> Any:
-        import numpy as np
-
-        return builder.CreateNumpyVector(np.asarray(values, dtype=code))
-
-    return Field(lambda table, slot: table.numbers(slot, code), write)
+def _parse_schema(text: str) -> dict[str, Record]:
+    """Return the schema's tables by name. Only the syntax that our schema uses is understood."""
+    text = re.sub("//.*", "", text)
+    enums = dict(re.findall(r"enum (\w+) : (\w+)", text))
+    records = {}
+    for table, table_attributes, body in re.findall(r"table (\w+)(.*)\{([^}]*)\}", text):
+        fields: list[Field] = []
+        for declaration in body.split(";")[:-1]:
+            match = _FIELD.fullmatch(declaration.strip())
+            attributes = dict(re.findall(r'(\w+): "?([\w.]+)', declaration))
+            if not match or attributes.get("id") != str(len(fields)):
+                raise ValueError(f"expected field {len(fields)} of {table}, found {declaration!r}")
+            name, bracket, type_, stated_default = match.groups()
+            is_vector, type_ = bool(bracket), enums.get(type_) or type_
+            is_scalar = type_ in _STRUCT_CODES and not is_vector
+            default = json.loads(stated_default or "0") if is_scalar else None
+            minor_version = int(attributes.get("since", "1.0").removeprefix("1."))
+            keyed_by = attributes.get("keyed_by")
+            read = _reader(type_, is_vector, table, "columns" in table_attributes)
+            fields.append(Field(name, type_, is_vector, default, minor_version, keyed_by, read))
+        records[table] = Record(table, fields)
+    return records
 
 
-def column(code: str) -> Field:
-    """A vector that is left where it lies, to be indexed."""
-    item_size = array(code).itemsize
-
-    def read(table: RawTable, slot: int) -> Sequence[int]:
-        data = table.view(slot, item_size)
-        if sys.byteorder == "little":
-            return data.cast(code)  # type: ignore[call-overload, no-any-return]
-        swapped = array(code, data.tobytes())
-        swapped.byteswap()
-        return swapped
-
-    return Field(read, numbers(code).write)
-
-
-def child(record: Record) -> Field:
-    """Written from a dict. Read as its table, so that the caller decodes it only on demand."""
-    return Field(RawTable.table, record.write)
-
-
-def children(record: Record) -> Field:
-    def write(builder: Builder, items: Iterable[Mapping[str, Any]]) -> int:
-        return _offsets(builder, [record.write(builder, item) for item in items])
-
-    return Field(RawTable.tables, write)
+def _reader(type_: str, is_vector: bool, table: str, has_columns: bool) -> Callable[..., Any]:
+    """Return the function that reads a field of this type, given a `RawTable` and a slot."""
+    if code := _STRUCT_CODES.get(type_):
+        if not is_vector:
+            return lambda table, slot: table.scalar(slot, code)
+        if has_columns:
+            return partial(_read_column, code)
+        if type_ == "ubyte":
+            return lambda table, slot: bytes(table.view(slot))
+        return lambda table, slot: table.numbers(slot, code)
+    if type_ == "string":
+        return RawTable.texts if is_vector else RawTable.text
+    if type_ != "Value" or table == "Value":
+        return RawTable.tables if is_vector else RawTable.table
+    if is_vector:
+        return lambda table, slot: _read_map(table.tables(slot), 0)
+    return lambda table, slot: _read_value(VALUE.read(table.required(slot)), 0)
 
 
-def _offsets(builder: Builder, offsets: Sequence[int]) -> int:
-    builder.StartVector(4, len(offsets), 4)
-    for offset in reversed(offsets):
-        builder.PrependUOffsetTRelative(offset)
-    return int(builder.EndVector())
+def _read_column(code: str, table: RawTable, slot: int) -> Sequence[int]:
+    """Return a vector that can be indexed where it lies, without decoding it."""
+    data = table.view(slot, struct.calcsize(code))
+    if sys.byteorder == "little" or code == "B":
+        return data.cast(code)  # type: ignore[call-overload, no-any-return]
+    swapped = array(code, data.tobytes())
+    swapped.byteswap()
+    return swapped
 
 
-def _write_texts(builder: Builder, texts: Iterable[str | None]) -> int:
-    return _offsets(builder, [builder.CreateString(text or "") for text in texts])
+RECORDS = _parse_schema(read_schema("model.fbs"))
+VALUE = RECORDS["Value"]
+NEWEST_MINOR = max(f.minor_version for record in RECORDS.values() for f in record.fields.values())
 
 
+def read_dataclass(cls: type[Dataclass], table: RawTable) -> Dataclass:
+    """Return the instance of `cls` that a table stores."""
+    return _instantiate(cls, _read_arguments(cls, table))
+
+
+def _read_arguments(cls: type, table: RawTable) -> dict[str, Any]:
+    """Return a table's fields, with its nested tables decoded into dataclasses."""
+    record = RECORDS[cls.__name__]
+    # A model's build options and entry follow from its info. They are there for other readers.
+    names = _init_fields(cls) - {"build_options", "entry"} if cls is Model else None
+    values = record.read(table, names)
+    for name, value in values.items():
+        field = record.fields[name]
+        if field.holds_records:
+            values[name] = _read_nested(vars(sys.modules[cls.__module__])[field.type], field, value)
+    defaults = record.defaults.items()
+    return {name: value for name, value in defaults if not names or name in names} | values
+
+
+def _read_nested(cls: type, field: Field, tables: Any) -> Any:
+    if not field.is_vector:
+        return read_dataclass(cls, tables)
+    rows = (_read_arguments(cls, table) for table in tables)
+    if field.keyed_by is None:
+        return tuple(_instantiate(cls, row) for row in rows)
+    # The key may be a field of the dataclass too, or only of the table.
+    take = dict.get if field.keyed_by in _init_fields(cls) else dict.pop
+    return FrozenMap({take(row, field.keyed_by, ""): _instantiate(cls, row) for row in rows})
+
+
+def _instantiate(cls: type[Dataclass], arguments: dict[str, Any]) -> Dataclass:
+    if cls is Tensor:
+        arguments.setdefault("name", "")  # The description of a weight has none.
+    elif cls is MemUsage:
+        codes = {part: arguments.pop(f"{part}_basis") for part in (*PARTS, "total")}
+        # Of a basis from a later version, we can only say that the figure may not be exact.
+        arguments["basis"] = {
+            part: BASES[code] if code < len(BASES) else "estimated" for part, code in codes.items()
+        }
+    try:
+        return cls(**arguments)
+    except TypeError as error:
+        raise DamagedFileError(f"a {cls.__name__} lacks a field that it needs") from error
+
+
+def stored_fields(instance: Any) -> dict[str, Any]:
+    """Return what a dataclass's table is to hold. Nested dataclasses are left as they are.
+
+    Raises:
+        TypeError: The dataclass has a field that the schema lacks.
+    """
+    # A caller's subclass is stored as the class of ours that it extends.
+    cls = next((c for c in type(instance).__mro__ if c.__name__ in RECORDS), type(instance))
+    record = RECORDS[cls.__name__]
+    values = {name: getattr(instance, name) for name in _init_fields(cls)}
+    if isinstance(instance, Tensor):
+        del values["quant"]  # It is stored in the model's `quant_info`.
+    elif isinstance(instance, MemUsage):
+        values["total"] = declared_total(instance)
+        values |= {f"{part}_basis": BASES.index(word) for part, word in values.pop("basis").items()}
+    elif isinstance(instance, Model):
+        values["build_options"] = build_options.as_json(instance.build_options)
+    if missing := values.keys() - record.fields.keys():
+        raise TypeError(f"table {record.name} of schema/model.fbs lacks {sorted(missing)}")
+    for name, default in _omitted_defaults(cls).items():
+        if name in values and values[name] == default:
+            del values[name]
+    return values
+
+
+@cache
+def _init_fields(cls: Any) -> frozenset[str]:
+    return frozenset(field.name for field in dataclasses.fields(cls) if field.init)
+
+
+@cache
+def _omitted_defaults(cls: type) -> dict[str, Any]:
+    """Return the defaults that need not be stored, since the constructor supplies them again.
+
+    Leaving them out keeps a file at the oldest version that can hold it. Format 1.0 did store its
+    empty vectors of tables, and so do we, to write the same bytes.
+    """
+    parameters = inspect.signature(cls).parameters
+    return {
+        name: parameters[name].default
+        for name, field in RECORDS[cls.__name__].fields.items()
+        if name in parameters and field.default is None
+        if field.minor_version > 0 or not field.holds_records
+    }
+
+
+class Encoder:
+    """Builds one FlatBuffer, and notes the oldest minor version that has every field in it."""
+
+    def __init__(self, expected_size: int) -> None:
+        import flatbuffers  # It imports numpy, which reading does without.
+
+        self.builder = flatbuffers.Builder(expected_size)
+        self.minor_version = 0
+
+    def table(self, record: Record, values: Any) -> int:
+        """Build a table from a dataclass or from a dict, and return its offset. None is omitted."""
+        if not isinstance(values, dict):
+            values = stored_fields(values)
+        contents = {}
+        for name, field in record.fields.items():
+            value = values.get(name)
+            if value is not None and (field.default is None or value != field.default):
+                contents[name] = self._content(field, value)
+                self.minor_version = max(self.minor_version, field.minor_version)
+        return self._finish_table(record, contents)
+
+    def _content(self, field: Field, value: Any) -> Any:
+        """Build what a field points to, and return its offset. A scalar is returned as it is."""
+        builder = self.builder
+        match field.type, field.is_vector:
+            case "Value", False:
+                return self._value(value)
+            case "Value", True:
+                is_large = next(islice(_walk(value), _BULK_FROM_VALUES, None), False)
+                return _BulkValues().write(builder, value) if is_large else self._items(value)
+            case "string", False:
+                return builder.CreateString(value)
+            case "string", True:
+                return self._vector([builder.CreateString(text or "") for text in value])
+            case name, False:
+                return self.table(RECORDS[name], value) if name in RECORDS else value
+            case "ubyte", True:
+                return builder.CreateByteVector(bytes(value))
+            case name, True if name in _STRUCT_CODES:
+                import numpy as np
+
+                return builder.CreateNumpyVector(np.asarray(value, _STRUCT_CODES[name]))
+        if field.keyed_by:
+            value = (stored_fields(item) | {field.keyed_by: key} for key, item in value.items())
+        return self._vector([self.table(RECORDS[field.type], item) for item in value])
+
+    def _value(self, value: Any, key: str | None = None) -> int:
+        value_type, field, content = _classify(value)
+        contents = {"kind": value_type}
+        if field == "items":
+            content = self._items(content)
+        if key is not None:
+            contents = {"key": self.builder.CreateString(key), **contents}
+        contents[field] = self.builder.CreateString(content) if field == "text" else content
+        return self._finish_table(VALUE, contents)
+
+    def _items(self, values: Any) -> int:
+        return self._vector([self._value(value, key) for key, value in _members(values)])
+
+    def _vector(self, offsets: Sequence[int]) -> int:
+        self.builder.StartVector(4, len(offsets), 4)
+        for offset in reversed(offsets):
+            self.builder.PrependUOffsetTRelative(offset)
+        return int(self.builder.EndVector())
+
+    def _finish_table(self, record: Record, contents: Mapping[str, Any]) -> int:
+        _generated(record.name, "start")(self.builder)
+        for name, content in contents.items():
+            _generated(record.name, f"add_{name}")(self.builder, content)
+        return int(_generated(record.name, "end")(self.builder))
+
+
+@cache
+def _generated(table: str, action: str) -> Any:
+    """Return one of flatc's functions: `TensorAddMemType` for `Tensor` and `add_mem_type`."""
+    from modelfmt.container import model_generated
+
+    return getattr(model_generated, table + "".join(map(str.capitalize, action.split("_"))))
+
+
+# A free-form value is anything that JSON can hold. It is stored as a tree of `Value` tables, whose
+# field `kind` has one of these types.
 _NULL, _BOOLEAN, _INTEGER, _REAL, _TEXT, _LIST, _MAP, _BIG_INTEGER = range(8)
-_IN_BULK_FROM = 4096  # values in one map
-_OFFSET, _INTEGER_TABLE, _REAL_TABLE = map(struct.Struct, ("<I", "<iB3xq", "<iB3xd"))
+
+
+def _read_map(items: Iterable[RawTable], depth: int) -> dict[str, Any]:
+    return {item.get("key", ""): _read_value(item, depth) for item in map(VALUE.read, items)}
 
 
 def _read_value(fields: dict[str, Any], depth: int) -> Any:
-    kind = fields.get("kind", _NULL)
-    if kind in (_LIST, _MAP):
+    value_type = fields.get("kind", _NULL)
+    if value_type in (_LIST, _MAP):
         if depth > MAX_NESTING:
             raise DamagedFileError(f"a value nests more than {MAX_NESTING} deep")
         items = fields.get("items", ())
-        if kind == _MAP:
+        if value_type == _MAP:
             return _read_map(items, depth + 1)
         return [_read_value(VALUE.read(item), depth + 1) for item in items]
-    if kind == _BIG_INTEGER:
+    if value_type == _BIG_INTEGER:
         try:
             return int(fields.get("text", ""), 16)
         except ValueError as error:
             raise DamagedFileError("a big integer is not hexadecimal") from error
-    if kind > _BIG_INTEGER:
-        raise UnsupportedFileError(f"it holds a value of unknown kind {kind}; upgrade modelfmt")
-    integer = fields.get("integer", 0)
-    return (None, bool(integer), integer, fields.get("real", 0.0), fields.get("text", ""))[kind]
-
-
-def _read_map(items: Iterable[RawTable], depth: int = 0) -> dict[str, Any]:
-    return {item.get("key", ""): _read_value(item, depth) for item in map(VALUE.read, items)}
+    if value_type > _BIG_INTEGER:
+        problem = f"it holds a value of unknown kind {value_type}"
+        raise UnsupportedFileError(f"{problem}; upgrade modelfmt")
+    integer, real, text = fields.get("integer", 0), fields.get("real", 0.0), fields.get("text", "")
+    return {_BOOLEAN: bool(integer), _INTEGER: integer, _REAL: real, _TEXT: text}.get(value_type)
 
 
 def _classify(value: Any) -> tuple[int, str, Any]:
-    """A value's kind, the field of `Value` that holds it, and what that field holds."""
+    """Return a value's type, the field of `Value` that holds it, and that field's content."""
     match value:
         case bool():
             return _BOOLEAN, "integer", int(value)
@@ -163,40 +355,36 @@ def _classify(value: Any) -> tuple[int, str, Any]:
         case list() | tuple():
             return _LIST, "items", value
         case None:
-            return _NULL, "integer", None
+            return _NULL, "integer", 0
     return _MAP, "items", value
 
 
 def _members(values: Any) -> Iterable[tuple[str | None, Any]]:
-    return zip(repeat(None), values) if isinstance(values, (list, tuple)) else values.items()
+    """Return the keys and values of a map. The members of a list have None for a key."""
+    return zip(repeat(None), values) if isinstance(values, list | tuple) else values.items()
 
 
-def _write_value(builder: Builder, value: Any, key: str | None = None) -> int:
-    kind, field, content = _classify(value)
-    if field == "items":
-        content = _offsets(builder, [_write_value(builder, v, k) for k, v in _members(content)])
-    return VALUE.write(builder, {"key": key, "kind": kind, field: content})
-
-
-def _write_map(builder: Builder, values: Mapping[str, Any]) -> int:
-    if next(islice(_descendants(values), _IN_BULK_FROM, None), False):
-        return _BulkValues().write(builder, values)
-    return _offsets(builder, [_write_value(builder, item, key) for key, item in values.items()])
-
-
-def _descendants(values: Any) -> Iterator[bool]:
-    """True for each value at any depth."""
+def _walk(values: Any) -> Iterator[bool]:
+    """Yield True for each value at any depth, so that they can be counted up to a limit."""
     for _, value in _members(values):
         yield True
         if _classify(value)[1] == "items":
-            yield from _descendants(value)
+            yield from _walk(value)
+
+
+_BULK_FROM_VALUES = 4096
+_OFFSET, _INTEGER_TABLE, _REAL_TABLE = map(struct.Struct, ("<I", "<iB3xq", "<iB3xd"))
 
 
 class _BulkValues:
-    """Lays out a large tree of `Value` tables in one block, many times as fast as flatc's builder.
+    """Lays out a large tree of `Value` tables in one block, without flatc's builder.
 
-    Each table has the offset of its vtable at 0, its kind at 4, and its content at 8. One with a
-    key has that at 16. Offsets point forward, so each is filled in when its target is appended.
+    Build options can hold 500,000 values, and the builder takes many times as long over them. Small
+    maps still go through it: this layout has fixed vtables and more padding, so it would change the
+    bytes, and with them the digest, of every container that is packed again.
+
+    Each table has the offset of its vtable at byte 0, its type at 4, its content at 8, and its key,
+    if it has one, at 16. Offsets point forward, so each is filled in when its target is appended.
     """
 
     def __init__(self) -> None:
@@ -204,12 +392,12 @@ class _BulkValues:
         self._vtables: dict[tuple[str, bool], int] = {}
         for field, has_key in product(("integer", "real", "text", "items"), (False, True)):
             self._vtables[field, has_key] = len(self._data)
-            places = {"key": 16 * has_key, "kind": 4, field: 8}
-            slots = [places.get(name, 0) for name in VALUE.field_names]
+            positions = {"key": 16 if has_key else 0, "kind": 4, field: 8}
+            slots = [positions.get(name, 0) for name in VALUE.fields]
             size = 4 + 2 * len(slots)
-            self._data += struct.pack(f"<{size // 2}H", size, 16 + 4 * has_key, *slots)
+            self._data += struct.pack(f"<{size // 2}H", size, 20 if has_key else 16, *slots)
 
-    def write(self, builder: Builder, values: Mapping[str, Any]) -> int:
+    def write(self, builder: Any, values: Mapping[str, Any]) -> int:
         start = self._vector(values)
         self._data += bytes(-len(self._data) % 8)
         builder.Prep(8, len(self._data))
@@ -219,19 +407,20 @@ class _BulkValues:
     def _vector(self, values: Any) -> int:
         data = self._data
         start = slot = len(data)
-        data += len(values).to_bytes(4, "little") + bytes(4 * len(values))
+        data += _OFFSET.pack(len(values)) + bytes(4 * len(values))
         for key, value in _members(values):
-            kind, field, content = _classify(value)
-            data += bytes(len(data) % 8)
+            value_type, field, content = _classify(value)
+            data += bytes(-len(data) % 8)
             table, slot = len(data), slot + 4
             _OFFSET.pack_into(data, slot, table - slot)
-            number = content or 0 if field == "integer" else content if field == "real" else 0
+            is_number = field in ("integer", "real")
             layout = _REAL_TABLE if field == "real" else _INTEGER_TABLE
-            data += layout.pack(table - self._vtables[field, key is not None], kind, number)
+            vtable = self._vtables[field, key is not None]
+            data += layout.pack(table - vtable, value_type, content if is_number else 0)
             if key is not None:
                 data += _OFFSET.pack(4)
                 self._string(key)
-            if field in ("text", "items"):
+            if not is_number:
                 target = self._string(content) if field == "text" else self._vector(content)
                 _OFFSET.pack_into(data, table + 8, target - table - 8)
         return start
@@ -240,73 +429,3 @@ class _BulkValues:
         start, encoded = len(self._data), text.encode()
         self._data += _OFFSET.pack(len(encoded)) + encoded + bytes(4 - len(encoded) % 4)
         return start
-
-
-TEXT = Field(RawTable.text, lambda builder, text: builder.CreateString(text))
-TEXTS = Field(RawTable.texts, _write_texts)
-BYTES = Field(RawTable.view, lambda builder, data: builder.CreateByteVector(bytes(data)))
-MAP = Field(lambda table, slot: _read_map(table.tables(slot)), _write_map)
-ANY = Field(lambda table, slot: _read_value(VALUE.read(table.required(slot)), 0), _write_value)
-BOOL, UBYTE, INT, LONG, ULONG, DOUBLE = map(scalar, "?BiqQd")
-LONGS, ULONGS, DOUBLES = map(numbers, "qQd")
-
-# fmt: off
-VALUE: Record = Record(
-    "Value", key=TEXT, kind=UBYTE, integer=LONG, real=DOUBLE, text=TEXT,
-    items=Field(RawTable.tables, lambda _, offset: offset),
-)
-TENSOR = Record(
-    "Tensor", name=TEXT, dtype=TEXT, shape=LONGS, stride=LONGS, block_layout=LONGS, format=TEXT,
-    mem_type=TEXT, dim_names=TEXTS, upper_bound=LONGS, allocated_size=ULONG, runtime_format=TEXT,
-    alias=TEXT, sharing_tag=TEXT,
-)
-QUANT = Record(
-    "Quant", tensor=TEXT, dtype=TEXT, scale=DOUBLES, zero_point=LONGS, axis=INT, block_size=ULONG,
-    scale_from=TEXT, zero_point_from=TEXT, scheme=TEXT, parameters=MAP,
-)
-MEM_USAGE = Record(
-    "MemUsage", kernel=ULONG, weights=ULONG, inout=ULONG, workspace=ULONGS, total=ULONG,
-    kernel_basis=UBYTE, weights_basis=UBYTE, inout_basis=UBYTE, workspace_basis=UBYTE,
-    total_basis=UBYTE,
-)
-PREPROCESS = Record(
-    "Preprocess", input=TEXT, color=TEXT, mean=DOUBLES, scale=DOUBLES, compiled_in=BOOL,
-    resize=TEXT, size=LONGS, crop=DOUBLES, pad_value=DOUBLES, layout=TEXT, yuv_format=TEXT,
-    yuv_matrix=TEXT, yuv_range=TEXT,
-)
-CALIBRATION = Record(
-    "Calibration", method=TEXT, sample_count=ULONG, held_out_count=ULONG, cosine=MAP, options=MAP,
-)
-LAYER = Record(
-    "Layer", name=TEXT, op=TEXT, time_us=DOUBLE, id=LONG, uid=LONG, target=TEXT, details=MAP,
-)
-PROFILE = Record(
-    "Profile", name=TEXT, total_us=DOUBLE, context=MAP, statistics=MAP, layers=children(LAYER),
-)
-WEIGHT_INDEX = Record(
-    "WeightIndex", names=BYTES, name_ends=column("I"), sorted_rows=column("I"),
-    kinds=children(TENSOR), kind=column("I"), segment=column("I"), size=column("Q"),
-    offset=column("Q"), file=column("I"), file_offset=column("Q"),
-)
-MODEL = Record(
-    "Model", name=TEXT, info=MAP, build_options=MAP, inputs=children(TENSOR),
-    outputs=children(TENSOR), quant_info=children(QUANT), vendor_quant_info=ANY,
-    mem_usage=child(MEM_USAGE), preprocess=children(PREPROCESS), calibration=child(CALIBRATION),
-    profiles=children(PROFILE), device=ULONG, entry=TEXT, files=numbers("I"),
-    weights=child(WEIGHT_INDEX), described_by_program=BOOL,
-)
-FILE = Record(
-    "File", name=TEXT, role=TEXT, format=TEXT, size=ULONG, digest=BYTES, segments=numbers("I"),
-)
-SEGMENT_INDEX = Record(
-    "SegmentIndex", offset=column("Q"), size=column("Q"), digests=BYTES, codec=column("B"),
-    stored_size=column("Q"), chunk_size=column("I"), element_width=column("B"),
-    stored_digests=BYTES,
-)
-SUPERSEDED = Record("Superseded", offset=ULONG, size=ULONG, digest=BYTES)
-OVERVIEW = Record("Overview", sections=TEXTS, model=child(MODEL))
-CONTAINER = Record(
-    "Container", models=children(MODEL), files=children(FILE), segments=child(SEGMENT_INDEX),
-    superseded=children(SUPERSEDED), overview=child(OVERVIEW),
-)
-# fmt: on

@@ -9,6 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
+from blake3 import blake3
+
+from modelfmt.wire.locations import Buffer
+
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
@@ -69,3 +73,93 @@ def after_fork(forget: Callable[[], object]) -> None:
 
 
 after_fork(_pool.cache_clear)
+
+
+DIGEST_BYTES = 32
+_PARALLEL_FROM = 256 << 10
+
+
+class _ParallelHasher:
+    """A hasher with threads of its own, kept because starting them costs more than a digest.
+
+    BLAKE3's shared pool would be simpler, but it hangs in a forked child.
+    """
+
+    def __init__(self) -> None:
+        self.in_use = threading.Lock()
+        self._hasher: blake3 | None = None
+
+    def digest(self, data: Buffer) -> bytes:
+        self._hasher = self._hasher or blake3(max_threads=core_count())
+        self._hasher.reset()
+        return self._hasher.update(data).digest()
+
+
+# Only the last is used. A parent's is never freed, since that would wait for its threads.
+_hashers = [_ParallelHasher()]
+after_fork(lambda: _hashers.append(_ParallelHasher()))
+
+
+def digest(data: Buffer) -> bytes:
+    hasher = _hashers[-1]
+    if len(data) < _PARALLEL_FROM or on_worker() or not hasher.in_use.acquire(blocking=False):
+        return blake3(data).digest()
+    try:
+        return hasher.digest(data)
+    finally:
+        hasher.in_use.release()
+
+
+def digest_of_blocks(blocks: Iterable[Buffer]) -> bytes:
+    hasher = blake3()
+    for block in blocks:
+        hasher.update(block)
+    return hasher.digest()
+
+
+def hashed(blocks: Iterable[Buffer], hasher: blake3) -> Iterator[Buffer]:
+    """The same blocks, each given to `hasher` as it passes."""
+    for block in blocks:
+        hasher.update(block)
+        yield block
+
+
+_ROWS_LOOKED_AT = 256
+_SPARE_JOBS = 6  # beyond one a core, so that a large weight does not leave the others idle
+
+
+class ReadAhead:
+    def __init__(
+        self,
+        count: int,
+        read: Callable[[int], memoryview | None],
+        is_worth_it: Callable[[int], bool],
+    ) -> None:
+        self._count = count
+        self._read = read
+        self._is_worth_it = is_worth_it
+        self._pending: dict[int, Callable[[], memoryview | None]] = {}
+        self._last = self._next = -2
+        # Only the thread that began is served: others bring their own cores, and a forked child
+        # has no worker to finish what is pending.
+        self._owner = (os.getpid(), threading.get_ident())
+
+    def read(self, row: int) -> memoryview | None:
+        if self._owner != (os.getpid(), threading.get_ident()):
+            return self._read(row)
+        started = self._pending.pop(row, None)
+        if row == self._last + 1:
+            self._start_more(row)
+        else:
+            self._pending.clear()
+            self._next = row + 1
+        self._last = row
+        return started() if started else self._read(row)
+
+    def _start_more(self, row: int) -> None:
+        self._next = max(self._next, row + 1)
+        end = min(self._count, row + _ROWS_LOOKED_AT)
+        while self._next < end and len(self._pending) < core_count() + _SPARE_JOBS:
+            if self._is_worth_it(self._next):
+                self._pending[self._next] = submit(self._read, self._next)
+            self._next += 1

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
-from modelfmt.container.metadata import METADATA, FileRecord
-from modelfmt.container.read_ahead import ReadAhead
+from modelfmt.container.indexes import METADATA, NO_INDEX, WeightIndex
+from modelfmt.container.metadata import FileRecord
 from modelfmt.container.reader import Container
-from modelfmt.container.weight_index import NONE, WeightIndex
+from modelfmt.container.workers import ReadAhead
 from modelfmt.errors import DamagedFileError, ModelError, in_file, in_part
 from modelfmt.loading.store import (
     CONTAINER,
@@ -50,7 +50,7 @@ class ContainerStore(Store):
             return self._metadata.model(name)
 
     def weights(self, model: str) -> WeightTable:
-        return _ContainerWeights(self._container, self._metadata.weights(model))
+        return _ContainerWeights(self._container, self._metadata.weights[model])
 
     def files(self, model: str | None = None) -> Mapping[str, StoredFile]:
         with in_file(self.name), in_part(METADATA):
@@ -109,16 +109,16 @@ class ContainerStore(Store):
             for index in file.segments
         }
         inner_weights = []
-        for index in map(metadata.weights, self.names):
+        for index in metadata.weights.values():
             for name, row in index.rows().items():
-                place = index.place(row)
-                if place.segment >= len(segments):  # it is not stored plainly
+                location = index.locate(row)
+                if location.segment >= len(segments):  # it is not stored plainly
                     continue
-                if place.size == segments[place.segment].size:
-                    purposes[place.segment] = ("weights", name)
-                elif not segments[place.segment].encoding:
-                    start = segments[place.segment].offset + place.offset
-                    inner_weights.append(Region(start, start + place.size, "weights", name))
+                if location.size == segments[location.segment].size:
+                    purposes[location.segment] = ("weights", name)
+                elif not segments[location.segment].encoding:
+                    start = segments[location.segment].offset + location.offset
+                    inner_weights.append(Region(start, start + location.size, "weights", name))
         parts = [
             Region(0, header.length, "header"),
             Region(header.metadata_offset, header.file_length, "metadata"),
@@ -175,7 +175,7 @@ class _ContainerWeights(WeightTable):
         self._read_ahead = ReadAhead(
             len(index),
             partial(_read_weight, container, index),
-            lambda row: container.is_worth_reading_ahead(index.place(row)),
+            lambda row: container.is_worth_reading_ahead(index.locate(row)),
         )
 
     def __len__(self) -> int:
@@ -188,21 +188,21 @@ class _ContainerWeights(WeightTable):
     def __getitem__(self, name: str) -> Weight:
         try:
             row = self._index.row(name)
-            place, file = self._index.place(row), None
-            if place.file != NONE:
+            location, file = self._index.locate(row), None
+            if location.file != NO_INDEX:
                 files = self._container.metadata.files
-                file = files[checked_index(place.file, len(files))].name
-            offset = None if place.segment == NONE else place.file_offset
-            return Weight(self._index.tensor(row), place.size, offset, file)
+                file = files[checked_index(location.file, len(files))].name
+            offset = None if location.segment == NO_INDEX else location.file_offset
+            return Weight(self._index.description(row), location.size, offset, file)
         except ModelError:
             with in_file(self._file), in_part(METADATA):
                 raise
 
     def digest(self, name: str) -> bytes | None:
-        place = self._index.place(self._index.row(name))
-        if place.segment < len(self._container.metadata.segments):
-            segment = self._container.metadata.segments[place.segment]
-            if segment.size == place.size:  # its digest is known without reading it
+        location = self._index.locate(self._index.row(name))
+        if location.segment < len(self._container.metadata.segments):
+            segment = self._container.metadata.segments[location.segment]
+            if segment.size == location.size:  # its digest is known without reading it
                 return segment.digest
         return super().digest(name)
 
@@ -217,5 +217,5 @@ def _read_file(container: Container, record: FileRecord) -> memoryview:
 
 
 def _read_weight(container: Container, index: WeightIndex, row: int) -> memoryview | None:
-    place = index.place(row)
-    return None if place.segment == NONE else container.read_weight(place)
+    location = index.locate(row)
+    return None if location.segment == NO_INDEX else container.read_weight(location)

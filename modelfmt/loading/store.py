@@ -137,7 +137,7 @@ class WeightTable(Mapping[str, Weight]):
 
     def digest(self, name: str) -> bytes | None:
         """Return the BLAKE3 of a weight's bytes, or None if it is not stored plainly."""
-        from modelfmt.container.digests import digest
+        from modelfmt.container.workers import digest
 
         weight = self[name]
         if weight.offset is None:
@@ -229,7 +229,7 @@ class Store(ABC):
 
     def file_digest(self, name: str) -> str:
         """Return a file's BLAKE3 in hexadecimal. Outside a container it is computed, once."""
-        from modelfmt.container.digests import digest_of_blocks
+        from modelfmt.container.workers import digest_of_blocks
 
         if name not in self._file_digests:
             stated = self.file(name).digest

@@ -13,8 +13,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from modelfmt.container.digests import digest
-from modelfmt.container.weight_index import NONE, Place, WeightList
+from modelfmt.container.indexes import NO_INDEX, WeightIndexBuilder, WeightLocation
+from modelfmt.container.workers import digest
 from modelfmt.container.writer import ContainerWriter, Piece, name_clash
 from modelfmt.errors import UsageError, warn
 from modelfmt.loading.detection import describe_file
@@ -74,7 +74,7 @@ def copy_payload(
             name, blocks = part.packed_name(file.name), part.store.file_blocks(file.name)
             container.add_file(replace(file, name=name), meter.through(blocks), cuts.get(name, ()))
         for origin, model in part.models:
-            weights = WeightList()
+            weights = WeightIndexBuilder()
             if origin is not None:
                 weights = _copy_weights(part, part.weight_tables[origin], container, meter)
             files = map(part.packed_name, part.files_of(origin))
@@ -150,18 +150,18 @@ def _blocks_at(path: Path) -> Iterator[Buffer]:
 
 def _copy_weights(
     part: OpenPart, table: WeightTable, container: ContainerWriter, meter: Meter
-) -> WeightList:
+) -> WeightIndexBuilder:
     """List a model's weights. Those inside a file are stored already, and the rest are copied."""
-    weights = WeightList()
+    weights = WeightIndexBuilder()
     for name, weight in table.items():
         if weight.file is not None:
-            place = container.place(part.packed_name(weight.file), weight.offset, weight.size)
+            location = container.locate(part.packed_name(weight.file), weight.offset, weight.size)
         elif weight.offset is None:
-            place = Place(NONE, weight.size)
+            location = WeightLocation(NO_INDEX, weight.size)
         else:
-            place = Place(
+            location = WeightLocation(
                 container.segments.add(table.read(name), weight.tensor.dtype), weight.size
             )
             meter.advance(weight.size)
-        weights.add(name, weights.kind(weight.tensor), place)
+        weights.add(name, weights.describe(weight.tensor), location)
     return weights

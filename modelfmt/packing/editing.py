@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from modelfmt.container.editor import Revision, revise
 from modelfmt.container.reader import Container
+from modelfmt.container.writer import Revision, revise
 from modelfmt.errors import (
     ModelError,
     UnknownFormatError,

@@ -13,9 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from modelfmt.buffers.layout import as_stored
-from modelfmt.container.segment_writer import SegmentWriter
-from modelfmt.container.weight_index import NONE, WeightList
-from modelfmt.container.writer import ContainerWriter
+from modelfmt.container.indexes import NO_INDEX, WeightIndexBuilder
+from modelfmt.container.writer import ContainerWriter, SegmentWriter
 from modelfmt.errors import (
     SpecError,
     UsageError,
@@ -101,7 +100,7 @@ class Writer:
                 self._add_file(name, files[name], "program" if name == program else role_of(name))
             index, quants = _add_weights(self._container.segments, weights)
             model = _with_quants(model, quants)
-            warn_of_mistakes(model, weights=index.kinds)
+            warn_of_mistakes(model, weights=index.descriptions)
             self._container.add_model(model, names, index)
 
     def attach(self, name: str, file: Location, *, role: str | None = None) -> None:
@@ -184,26 +183,26 @@ def _with_quants(model: Model, quants: Mapping[str, Quant]) -> Model:
 
 def _add_weights(
     segments: SegmentWriter, weights: NewWeights
-) -> tuple[WeightList, dict[str, Quant]]:
+) -> tuple[WeightIndexBuilder, dict[str, Quant]]:
     """Store them, and give their index and the quantization that their Tensors carry."""
-    index, quants = WeightList(), {}
-    # By dtype and shape, for arrays whose own bytes are what is stored: the kind, the dtype's name.
+    index, quants = WeightIndexBuilder(), {}
+    # By dtype and shape, for arrays whose own bytes are what is stored: description, dtype.
     plain: dict[object, tuple[int, str | None]] = {}
     data: Buffer
     value: Any
     for name, value in weights.items() if isinstance(weights, Mapping) else weights:
         seen = plain.get((value.dtype, value.shape)) if type(value) is np.ndarray else None
         if seen:
-            kind, dtype = seen
+            description, dtype = seen
             data = value.tobytes() if value.nbytes < _COPY_BELOW else as_stored(value)[1]
         else:
             tensor, data = _describe(name, value)
-            kind, dtype = index.kind(tensor), tensor.dtype
+            description, dtype = index.describe(tensor), tensor.dtype
             if tensor.quant:
                 quants[name] = tensor.quant
             if _is_stored_as_it_is(value, dtype):
-                plain[value.dtype, value.shape] = (kind, dtype)
-        index.add(name, kind, (segments.add(data, dtype), len(data), 0, NONE, 0))
+                plain[value.dtype, value.shape] = (description, dtype)
+        index.add(name, description, (segments.add(data, dtype), len(data), 0, NO_INDEX, 0))
     return index, quants
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelfmt.errors import SpecError, closest_match, json_step, warn
+from modelfmt.wire.locations import read_schema
 
 if TYPE_CHECKING:
     from jsonschema import Draft202012Validator, ValidationError
@@ -24,18 +24,11 @@ _TYPE_WORDS = {
 _SURELY_A_SLIP = 0.8
 
 
-def schema_path(name: str) -> Path:
-    """A file of `schema/`, which lies in the package once installed, and beside it before."""
-    package = Path(__file__).resolve().parent.parent
-    folder = package / "schema"
-    return (folder if folder.is_dir() else package.parent / "schema") / name
-
-
 @cache
 def validator(name: str) -> Draft202012Validator:
     from jsonschema import Draft202012Validator
 
-    text = schema_path(f"{name}.schema.json").read_bytes()
+    text = read_schema(f"{name}.schema.json")
     return Draft202012Validator(json.loads(text, object_hook=_length_first))
 
 

@@ -85,3 +85,11 @@ def display_name(location: Location) -> str:
     from modelfmt.wire import urls
 
     return urls.shown(name) if is_url(name) else urls.without_credentials(name)
+
+
+def read_schema(name: str) -> str:
+    """Return a file of `schema/`, which is inside an installed package and beside a checkout's."""
+    package = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+    parent = package if os.path.isdir(os.path.join(package, "schema")) else os.path.dirname(package)
+    with open(os.path.join(parent, "schema", name), encoding="utf-8") as file:
+        return file.read()

@@ -313,7 +313,7 @@ def test_what_is_referred_to_endlessly_is_refused(what):
 
 def test_weights_on_one_range_are_hashed_once(monkeypatch):
     hashed = []
-    monkeypatch.setattr("modelfmt.container.digests.digest", lambda data: hashed.append(1) or b"d")
+    monkeypatch.setattr("modelfmt.container.workers.digest", lambda data: hashed.append(1) or b"d")
     tensors = [tensor(f"w{index}", [4], buffer=1) for index in range(50)]
     table = open_store(model([subgraph(tensors, [], [])], [b"abcd"])).weights("main")
     assert (list(map(table.digest, table)), hashed) == ([b"d"] * 50, [1])
