@@ -1,1 +1,9 @@
-"""`readmodel`: the inspector, with the flags of Houmo's `readhmm`."""
+"""`readmodel`: the inspector of model files. It takes the same flags as Houmo's `readhmm`.
+
+`__main__` starts the process, and `main` is the command, which is all that printing JSON needs.
+The other modules are the two views for people, and are imported only when one is asked for:
+
+- `pretty` is `--pretty`. It draws on the terminal with `screen`.
+- `page` is `--html`. It is built with `markup`, and embeds the files in `assets/`.
+- `viewmodel` and `padding` compute the figures and phrases that both views show.
+"""

@@ -1,11 +1,22 @@
-"""The `readmodel` command."""
+"""The `readmodel` command.
+
+`readmodel --all MODEL` takes four steps, and `_run` and `_print_report` show them:
+
+1. `_parse_options` turns the flags into `Options`. Here its `sections` are `["all"]`.
+2. `open_store` detects the file's format and opens it as a `Store`, whatever the format is.
+3. `build_report` collects the sections from the store, as a dict.
+4. `print_json` prints that.
+
+The rest of the module handles several MODELs at once, and `--save_json` and `--html`, which must
+never overwrite a model. The views are imported on demand, so that printing JSON starts quickly.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -13,7 +24,7 @@ from modelfmt.errors import UnknownNameError, UsageError, describe_error
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.reporting import ALL, build_report
 from modelfmt.loading.store import Store
-from modelfmt.report.sections import Json
+from modelfmt.report.sections import SECTIONS
 from modelfmt.terminal import (
     BAD_FILE,
     FILE_ERRORS,
@@ -39,115 +50,106 @@ from modelfmt.wire.locations import (
 )
 from modelfmt.wire.source import FileSource
 
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    return run_command(
-        PROGRAM, lambda: _run(parse(sys.argv[1:] if arguments is None else arguments))
-    )
-
-
-def _run(request: Request) -> int:
-    targets = _json_targets(request)
-    outputs = list(dict.fromkeys(targets.values()))
-    if request.html is not None:
-        if destination(request.html) in map(destination, outputs):
-            raise UsageError(f"--html and --save_json would both write {request.html}")
-        outputs.append(request.html)
-    require_replaceable(outputs, request.models)
-    # A report or page that is saved to standard output takes the place of what would be printed.
-    prints = STDOUT not in map(destination, outputs)
-    if request.pretty and not prints:
-        raise UsageError("--pretty needs standard output; save to a file instead")
-    if len(request.models) > 1:
-        return _inspect_several(request, targets, prints)
-    with open_store(request.models[0]) as store:
-        for path in targets.values():
-            save(path, format_json(_full_report(store, request)) + "\n")
-        if request.html is not None:
-            from readmodel.html.page import render_page
-
-            save(request.html, render_page(store, request.model))
-        if prints:
-            _show(store, request)
-    return OK
-
-
-def _inspect_several(request: Request, targets: dict[str, str], prints: bool) -> int:
-    """JSON Lines, in which a file that fails does not stop the others."""
-    code, saved = OK, []
-    for model in request.models:
-        name = {"file": display_name(model)}
-        try:
-            with open_store(model) as store:
-                if request.save_json:
-                    saved.append(name | _full_report(store, request))
-                elif targets:
-                    save(targets[model], format_json(_full_report(store, request)) + "\n")
-                if prints:
-                    _show(store, request, name)
-        except BrokenPipeError:
-            raise
-        except (*FILE_ERRORS, UnknownNameError) as error:
-            code, failure = BAD_FILE, name | {"error": describe_error(error)}
-            saved.append(failure)
-            complain(PROGRAM, failure["error"])
-            if prints and not request.pretty:
-                print_json(failure, one_line=True)
-    if request.save_json:
-        save(request.save_json, "".join(json.dumps(report) + "\n" for report in saved))
-    return code
-
-
-def _json_targets(request: Request) -> dict[str, str]:
-    """Where each MODEL's report is to be saved."""
-    if request.save_json is None:
-        return {}
-    targets = {m: request.save_json or default_json_path(m) for m in request.models}
-    if not request.save_json and len(set(targets.values())) < len(targets):
-        raise UsageError("two MODELs have one file name; give --save_json a PATH for them all")
-    return targets
-
-
-def _full_report(store: Store, request: Request) -> Json:
-    return build_report(store, [ALL], request.model)
-
-
-def _show(store: Store, request: Request, name: Json | None = None) -> None:
-    if request.pretty:
-        from readmodel.pretty.view import print_pretty
-
-        print_pretty(store, request.sections, request.model)
-    else:
-        report = build_report(store, request.sections, request.model)
-        print_json((name or {}) | report, one_line=name is not None)
-
-
 PROGRAM = "readmodel"
-DEFAULT_MODEL = "model.bin"
+DEFAULT_PATH = "model.bin"
 
-_SECTIONS = {
-    "info": "name, target, version, build options (always shown)",
-    "all": "everything but the list of weights",
-    "input": "input tensors",
-    "output": "output tensors",
-    "quant_info": "scales and zero points of every quantized tensor",
-    "mem_usage": "device memory, in bytes",
+# The flags that choose what a report holds, each with its help text.
+_SECTION_FLAGS = {
+    ALL: "everything but the list of weights",
+    **{key: section.help for key, section in SECTIONS.items() if section.help},
     "models": "each model in the file, with the sections asked for",
     "weights": "the list of weights",
     "files": "programs, data files and attachments",
-    "profiles": "stored timings",
 }
 _SAVE_FLAGS = ("--save_json", "--save-json")
+_SAMPLE_BYTES = 4096  # read from an existing output file, to tell whether it is text
 
 
-class Request(NamedTuple):
-    models: Sequence[str]
+class Options(NamedTuple):
+    """What the command line asks for.
+
+    Attributes:
+        paths: The MODEL arguments, of which there is at least one.
+        sections: The names of the section flags that were given, such as `input` or `all`.
+        model: The name of the model to describe, or None for each file's default model.
+        pretty: Whether to print tables instead of JSON.
+        save_json: The PATH of `--save_json`. It is "" without a PATH, and None without the flag.
+        html: The PATH of `--html`, or None.
+    """
+
+    paths: Sequence[str]
     sections: Sequence[str]
     model: str | None
-    save_json: str | None
-    """A path; empty for one that is named after the model."""
     pretty: bool
+    save_json: str | None
     html: str | None
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit code. An error becomes one line on standard error."""
+    words = sys.argv[1:] if arguments is None else arguments
+    return run_command(PROGRAM, lambda: _run(_parse_options(words)))
+
+
+def _run(options: Options) -> int:
+    # A report or a page that is saved to standard output replaces what would be printed there.
+    should_print = STDOUT not in map(_destination, _checked_outputs(options))
+    if options.pretty and not should_print:
+        raise UsageError("--pretty needs standard output; save to a file instead")
+    if len(options.paths) > 1:
+        return _inspect_several(options, should_print)
+
+    [path] = options.paths
+    with open_store(path) as store:
+        if options.save_json is not None:
+            _save_report(store, path, options)
+        if options.html is not None:
+            from readmodel.page import render_page
+
+            _save(options.html, render_page(store, options.model))
+        if should_print:
+            _print_report(store, options)
+    return OK
+
+
+def _print_report(store: Store, options: Options, file_label: str | None = None) -> None:
+    """Print the sections that were asked for. With a label, the JSON is one labelled line."""
+    if options.pretty:
+        from readmodel.pretty import print_pretty
+
+        print_pretty(store, options.sections, options.model)
+        return
+    report = build_report(store, options.sections, options.model)
+    if file_label is None:
+        print_json(report)
+    else:
+        print_json({"file": file_label} | report, one_line=True)
+
+
+def _inspect_several(options: Options, should_print: bool) -> int:
+    """Report on each MODEL as a line of JSON. A file that fails does not stop the others."""
+    exit_code, records = OK, []
+    for path in options.paths:
+        label = display_name(path)
+        try:
+            with open_store(path) as store:
+                if options.save_json:  # one PATH for all the reports, which is written below
+                    records.append({"file": label} | build_report(store, [ALL], options.model))
+                elif options.save_json == "":
+                    _save_report(store, path, options)
+                if should_print:
+                    _print_report(store, options, label)
+        except BrokenPipeError:  # this is about our output, not about the file
+            raise
+        except (*FILE_ERRORS, UnknownNameError) as error:
+            exit_code, failure = BAD_FILE, {"file": label, "error": describe_error(error)}
+            records.append(failure)
+            complain(PROGRAM, failure["error"])
+            if should_print and not options.pretty:
+                print_json(failure, one_line=True)
+    if options.save_json:
+        _save(options.save_json, "".join(json.dumps(record) + "\n" for record in records))
+    return exit_code
 
 
 def build_parser() -> Parser:
@@ -161,14 +163,12 @@ def build_parser() -> Parser:
         nargs="*",
         metavar="MODEL",
         help="a container, a vendor's file, a JSON report, a URL, or - for standard input "
-        f"(default: ./{DEFAULT_MODEL})",
+        f"(default: ./{DEFAULT_PATH})",
     )
     parser.add_argument("-v", "--version", action="version", version=f"{PROGRAM} {VERSION}")
-    for section, words in _SECTIONS.items():
-        flags = dict.fromkeys([f"--{section}", f"--{section.replace('_', '-')}"])
-        parser.add_argument(
-            *flags, dest="sections", action="append_const", const=section, help=words
-        )
+    for key, help_ in _SECTION_FLAGS.items():
+        flags = [f"--{key}", f"--{key.replace('_', '-')}"] if "_" in key else [f"--{key}"]
+        parser.add_argument(*flags, dest="sections", action="append_const", const=key, help=help_)
     parser.add_argument("--model", metavar="NAME", help="describe this model, not the default")
     parser.add_argument(
         *_SAVE_FLAGS,
@@ -182,56 +182,81 @@ def build_parser() -> Parser:
     return parser
 
 
-def parse(arguments: Sequence[str]) -> Request:
-    args = build_parser().parse(arguments)
-    models, save_json = args.paths or [], args.save_json
-    # The word after the flag may be the model. `--save_json=PATH` is never that.
-    is_separate_word = any(flag in arguments for flag in _SAVE_FLAGS)
-    if save_json and is_separate_word and not models and not _is_an_output(save_json):
-        models, save_json = [save_json], ""
-    if not models and not os.path.lexists(DEFAULT_MODEL):
-        raise UsageError(
-            f"no MODEL is given, and there is no ./{DEFAULT_MODEL}; see '{PROGRAM} --help'"
-        )
-    if args.html is not None and len(models) > 1:
+def _parse_options(words: Sequence[str]) -> Options:
+    args = build_parser().parse(words)
+    paths, save_json = args.paths, args.save_json
+    # In `--save_json m.bin`, argparse takes the MODEL for the flag's optional PATH. The form
+    # `--save_json=PATH` has no such ambiguity.
+    is_ambiguous = not paths and any(flag in words for flag in _SAVE_FLAGS)
+    if save_json and is_ambiguous and not _looks_like_output(save_json):
+        paths, save_json = [save_json], ""
+    if not paths:
+        if not os.path.lexists(DEFAULT_PATH):
+            raise UsageError(
+                f"no MODEL is given, and there is no ./{DEFAULT_PATH}; see '{PROGRAM} --help'"
+            )
+        paths = [DEFAULT_PATH]
+    if args.html is not None and len(paths) > 1:
         raise UsageError("--html describes one MODEL at a time")
-    sections = args.sections or []
-    return Request(
-        models or [DEFAULT_MODEL], sections, args.model, save_json, args.pretty, args.html
-    )
+    return Options(paths, args.sections or [], args.model, args.pretty, save_json, args.html)
 
 
-def _is_an_output(word: str) -> bool:
+def _looks_like_output(word: str) -> bool:
     return word.lower().endswith(".json") or descriptor_of(word, dash=STDOUT) not in (None, STDIN)
 
 
-_SAMPLE_BYTES = 4096
+def _checked_outputs(options: Options) -> list[str]:
+    """Return the paths that will be written. Raise if any would overwrite another, or a model."""
+    outputs = []
+    if options.save_json:
+        outputs.append(options.save_json)
+    elif options.save_json == "":
+        outputs += map(_default_report_path, dict.fromkeys(options.paths))
+        if len(set(outputs)) < len(outputs):
+            raise UsageError("two MODELs have one file name; give --save_json a PATH for them all")
+    if options.html is not None:
+        if _destination(options.html) in map(_destination, outputs):
+            raise UsageError(f"--html and --save_json would both write {options.html}")
+        outputs.append(options.html)
 
-
-def default_json_path(model: str) -> str:
-    return ("stdin" if model == "-" else os.path.basename(display_name(model))) + ".json"
-
-
-def destination(path: str) -> int | str:
-    """What a path leads to, however it is spelt: a stream's descriptor, or a file's real path."""
-    stream = stream_at(path)
-    return os.path.realpath(path) if stream is None else stream
-
-
-def require_replaceable(paths: Collection[str], being_read: Iterable[str]) -> None:
     advice = "and is not overwritten; choose another path"
-    if path := first_among(paths, being_read):
+    if path := first_among(outputs, options.paths):
         raise UsageError(f"{path} is being read, {advice}")
-    for path in paths:
+    for path in outputs:
         stream = stream_at(path)
         if stream == STDIN:
             raise UsageError(f"{path} is standard input, {advice}")
         if stream is None and os.path.isfile(path) and _may_be_a_model(path):
             raise UsageError(f"{path} looks like a model, {advice}")
+    return outputs
 
 
-def save(path: str, content: str) -> None:
-    """Write to a stream where it stands, or replace a file as a whole."""
+def _default_report_path(model_path: str) -> str:
+    return ("stdin" if model_path == "-" else os.path.basename(display_name(model_path))) + ".json"
+
+
+def _destination(path: str) -> int | str:
+    """Return what a path leads to, however it is spelled: a stream's descriptor, or a real path."""
+    stream = stream_at(path)
+    return os.path.realpath(path) if stream is None else stream
+
+
+def _may_be_a_model(path: str) -> bool:
+    """Whether a file is in a known format, or is binary and so may be in an unknown one."""
+    with closing(FileSource(path)) as source:
+        sample = text.peek(source.head(_SAMPLE_BYTES))[:-1]  # the last character may be cut in two
+        is_binary = "\N{REPLACEMENT CHARACTER}" in sample or any(c < "\t" for c in sample)
+        return is_binary or (source.size > 0 and registry.detect(Bundle(source)) is not None)
+
+
+def _save_report(store: Store, model_path: str, options: Options) -> None:
+    """Save all that `--all` shows, whichever sections were asked for."""
+    report = build_report(store, [ALL], options.model)
+    _save(options.save_json or _default_report_path(model_path), format_json(report) + "\n")
+
+
+def _save(path: str, content: str) -> None:
+    """Replace a file atomically. If the path is an open stream, write at its current position."""
     data, stream = content.encode(errors="backslashreplace"), stream_at(path)
     if stream == STDOUT and not hasattr(sys.stdout, "buffer"):  # a caller of `main` replaced it
         sys.stdout.write(data.decode())
@@ -239,11 +264,3 @@ def save(path: str, content: str) -> None:
     output = atomic_write(path, sync=False) if stream is None else open_stream(stream, path, "wb")
     with output as file:
         file.write(data)
-
-
-def _may_be_a_model(path: str) -> bool:
-    """Any file that is not text may be a program, though we cannot read it."""
-    with closing(FileSource(path)) as source:
-        sample = text.peek(source.head(_SAMPLE_BYTES))[:-1]  # the last may be cut
-        is_binary = "\N{REPLACEMENT CHARACTER}" in sample or any(c < "\t" for c in sample)
-        return is_binary or (source.size > 0 and registry.detect(Bundle(source)) is not None)

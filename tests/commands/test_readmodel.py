@@ -182,6 +182,7 @@ def test_printing_json_imports_nothing_heavy(name):
     line = [sys.executable, "-c", script, "--all", "--weights", FIXTURES / name]
     imported = set(subprocess.check_output(line, text=True).splitlines()[-1].split())
     assert not imported & {"numpy", "rich", "jsonschema", "flatbuffers", "onnx", "socket"}
+    assert {name for name in imported if name.startswith("readmodel.")} == {"readmodel.main"}
 
 
 def test_the_page_and_the_report_cannot_be_one_file():

@@ -7,7 +7,7 @@ import pytest
 from modelfmt import Tensor, buffers
 from modelfmt.model.tensor import with_packed_stride
 from modelfmt.wording import format_size
-from readmodel.facts.padding import buffer_size, padding_of
+from readmodel.padding import buffer_size, padding_of
 
 
 def tensor(dtype="INT8", **fields):
@@ -44,7 +44,7 @@ def tensor(dtype="INT8", **fields):
 )
 def test_padding_is_put_down_to_its_axes(described, size, words):
     padding = padding_of(described)
-    assert (padding.size, [gap.words for gap in padding.gaps]) == (size, words)
+    assert (padding.size, [gap.description for gap in padding.gaps]) == (size, words)
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,9 @@ def test_a_blocked_tensor_without_a_stride_has_the_size_of_its_buffer():
 
 def test_the_size_of_a_native_layout_is_not_shown_as_padding():
     output = with_packed_stride(tensor(shape=[1, 5, 4, 4], format="FMT_NCHW", allocated_size=512))
-    assert (buffer_size(output), padding_of(output).words) == ("80 B (512 B native)", "none")
+    assert (buffer_size(output), padding_of(output).description) == ("80 B (512 B native)", "none")
 
 
 def test_a_dynamic_batch_is_shown_for_one_item():
     batch = tensor(shape=[-1, 6], stride=[8, 1])
-    assert (buffer_size(batch), padding_of(batch).words) == ("8 B each", "2 B (25%)")
+    assert (buffer_size(batch), padding_of(batch).description) == ("8 B each", "2 B (25%)")

@@ -4,7 +4,7 @@ import pytest
 
 from modelfmt.loading.detection import open_store
 from modelfmt.wire.locations import display_name
-from readmodel.html.page import render_page
+from readmodel.page import render_page
 from tests.support import FIXTURES, modelfmt_cli, readmodel, run_process
 from tests.views import samples
 

@@ -6,7 +6,7 @@ import pytest
 
 import modelfmt
 from modelfmt.loading.detection import open_store
-from readmodel.html.regions import merged
+from readmodel.page import merge_regions
 from tests.support import FIXTURES, modelfmt_cli
 
 
@@ -56,7 +56,7 @@ def test_an_edited_container_shows_each_of_its_parts(tmp_path):
 def test_merging_bounds_the_runs_and_loses_no_byte(many_weights):
     size = many_weights.stat().st_size
     with open_store(str(many_weights)) as store:
-        runs = merged(store.regions(), size / 100)
+        runs = merge_regions(store.regions(), size / 100)
     assert len(runs) <= 201
-    totals = sum((run.sizes for run in runs), Counter())
+    totals = sum((run.bytes_by_purpose for run in runs), Counter())
     assert (totals.total(), totals["weights"]) == (size, 99_999 * 4 + 2048)

@@ -1,1 +1,0 @@
-"""What both views say about a file, before either gives it a look."""

@@ -1,1 +1,0 @@
-"""`--html`: one page that needs nothing else."""

@@ -1,0 +1,125 @@
+"""The elements that the page is built from.
+
+Escaping is the default: any `str` that is passed as content or as an attribute becomes text. Only
+an `Html`, which these functions return, is inserted as it is. So a name from a model cannot become
+markup. The CSS classes that are named here are styled in `assets/page.css`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import NamedTuple, TypeAlias
+
+from modelfmt.terminal import printable
+from readmodel.viewmodel import UNKNOWN, truncate
+
+_VOID_ELEMENTS = ("input", "meta")
+
+
+class Html(str):
+    """Finished markup, which is not escaped again."""
+
+    __slots__ = ()
+
+
+Content: TypeAlias = "str | Iterable[Content] | None"
+"""Text, markup, or any nesting of them. None stands for nothing."""
+
+
+def tag(selector: str, *content: Content, **attributes: object) -> Html:
+    """Return an element, such as `tag("p.note", text, aria_label=label)`.
+
+    The selector is the element's name followed by its classes, as in CSS. An underscore in the name
+    of an attribute becomes a hyphen, and an attribute that is None is left out.
+    """
+    name, *classes = selector.split(".")
+    attributes = {"class": " ".join(classes) or None, **attributes}
+    pairs = "".join(
+        f' {key.replace("_", "-")}="{escape(visible_text(str(value)))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    rest = "" if name in _VOID_ELEMENTS else f"{join(*content)}</{name}>"
+    return Html(f"<{name}{pairs}>{rest}")
+
+
+def join(*content: Content) -> Html:
+    """Return all of the content as one piece of markup, with its text escaped."""
+    parts = []
+    for item in content:
+        if isinstance(item, str):
+            parts.append(item if isinstance(item, Html) else escape(visible_text(item)))
+        elif item is not None:
+            parts.append(join(*item))
+    return Html("".join(parts))
+
+
+def visible_text(text: str) -> str:
+    """Return text of bounded length, with control codes and changes of direction spelled out."""
+    return printable(truncate(text))
+
+
+def value(text: str, selector: str = "span") -> Html:
+    """Return an element for a value from the file, which is dimmed if it is unknown."""
+    return tag(f"{selector}.unknown" if text == UNKNOWN else selector, text)
+
+
+def note(sentence: str) -> Html:
+    """Return a paragraph of our own words, in which whatever is between backticks is code."""
+    pieces = enumerate(sentence.split("`"))
+    return tag("p.note", (tag("code", piece) if index % 2 else piece for index, piece in pieces))
+
+
+def chips(phrases: Iterable[str]) -> Html:
+    return tag("ul.chips", (tag("li", phrase) for phrase in phrases))
+
+
+def legend_entry(css_class: str, label: str) -> Html:
+    return tag("span.key", tag("svg", rect(css_class), aria_hidden="true"), label)
+
+
+def rect(
+    css_class: str,
+    left: float = 0,
+    width: float = 1,
+    top: float = 0,
+    height: float = 1,
+    tooltip: str = "",
+) -> Html:
+    """Return an SVG rectangle, whose position and size are fractions of its picture."""
+    # They are attributes because the page's Content Security Policy forbids inline styles.
+    box = {"x": left, "y": top, "width": width, "height": height}
+    percentages = {name: f"{fraction:.3%}" for name, fraction in box.items()}
+    return tag(f"rect.{css_class}", tag("title", tooltip) if tooltip else None, **percentages)
+
+
+class BarSegment(NamedTuple):
+    css_class: str
+    size: float
+    tooltip: str = ""
+
+
+def bar(segments: Sequence[BarSegment], full_size: float) -> Html:
+    """Return a stacked bar. It is hidden from screen readers, as its figures stand beside it."""
+    rects, start = [], 0.0
+    for segment in segments:
+        if segment.size > 0:
+            left, width = start / full_size, segment.size / full_size
+            rects.append(rect(segment.css_class, left, width, tooltip=segment.tooltip))
+            start += segment.size
+    return tag("svg.bar", rects, aria_hidden="true")
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[Content]], *, right: Sequence[int] = ()
+) -> Html:
+    """Return a table whose first column holds names. `right` lists the right-aligned columns."""
+    classes = [".name", *(".figure" if i in right else "" for i in range(1, len(headers)))]
+
+    def line(element: str, cells: Sequence[Content]) -> Html:
+        columns = zip(classes, cells, strict=True)
+        return tag("tr", (tag(element + css_class, cell) for css_class, cell in columns))
+
+    body = tag("tbody", (line("td", row) for row in rows))
+    return tag("div.scroll", tag("table", tag("thead", line("th", headers)), body))

@@ -1,1 +1,0 @@
-"""`--pretty`: tables for a terminal."""

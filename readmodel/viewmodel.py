@@ -1,0 +1,454 @@
+"""What `--pretty` and `--html` say about a file, before either of them gives it a layout.
+
+Both views take their figures and phrases from here, so they cannot disagree. A value that the file
+does not state always reads "unknown", and is never shown as a blank or a zero.
+
+The module covers, in this order: groups of identical models, single values, outlines of nested
+values, the rows of the long lists, memory, and timings. Padding has a module of its own.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple
+
+from modelfmt.loading.store import CONTAINER, REPORT, Store
+from modelfmt.model.build_options import as_json
+from modelfmt.model.measurements import Profile
+from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
+from modelfmt.model.model import Model
+from modelfmt.model.quant import Quant
+from modelfmt.model.tensor import Tensor
+from modelfmt.report.sections import SECTIONS
+from modelfmt.runtime.profiles.times import format_fact, format_us, layers_us, run_us
+from modelfmt.wording import format_size, join_names, pluralize
+
+UNKNOWN = "unknown"
+QUANT_HEADERS = ("dtype", "granularity", "scale", "zero point")
+NOT_ITEMIZED = "other"  # the part of a declared total that no other part accounts for
+SHARING_CAVEAT = "Sums count nothing as shared; `modelfmt fit` counts what models share once."
+
+_IDENTITY_KEYS = ("name", "entry")
+_MAX_CHARACTERS = 2000
+_MAX_OUTLINE_DEPTH = 6  # each level takes up columns, so deeper values become one line of JSON
+_MAX_OUTLINE_NODES = 300
+
+
+class ModelGroup(NamedTuple):
+    """Models that are described once, because only their names, entries and devices differ.
+
+    A file's overview, which describes the file as a whole, is a group without members.
+
+    Attributes:
+        model: The model that is shown for the whole group.
+        members: The models that it stands for.
+        sections: The keys of the report's sections that apply to the group.
+    """
+
+    model: Model
+    members: Sequence[Model]
+    sections: Collection[str]
+
+    @property
+    def title(self) -> str:
+        if not self.members:
+            return "Whole file"
+        return join_names([member.name for member in self.members])
+
+    @property
+    def devices(self) -> list[int]:
+        return sorted({member.device for member in self.members if member.device is not None})
+
+    @property
+    def remarks(self) -> list[str]:
+        """The phrases that follow the title. The number of members is first, if it is above one."""
+        if not self.members:
+            return ["its own description, not a model"]
+        remarks = [f"{len(self.members):,} described alike"] if len(self.members) > 1 else []
+        if devices := self.devices:
+            noun = "devices" if len(devices) > 1 else "device"
+            remarks.append(f"{noun} {join_names(devices)}")
+        return remarks
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The entries of `info` that hold for every member, except for parsed build options."""
+        info: dict[str, Any] = SECTIONS["info"].render(self.model)
+        if self.model.build_options:  # the views show them as a tree instead
+            del info["build_option"]
+        for key in _IDENTITY_KEYS:
+            if any(member.info.get(key) != info.get(key) for member in self.members):
+                info.pop(key, None)
+        return info
+
+
+def group_models(store: Store, names: Sequence[str]) -> list[ModelGroup]:
+    """Return the named models in groups of identical ones. No weight's bytes are read."""
+    groups = defaultdict(list)
+    for name in names:
+        key = _grouping_key(store, name) if len(names) > 1 else None
+        groups[key].append(store.model(name))
+    sections = {*SECTIONS, "weights"}
+    return [ModelGroup(members[0], members, sections) for members in groups.values()]
+
+
+def _grouping_key(store: Store, name: str) -> object:
+    model = store.model(name)
+    info = {key: value for key, value in model.info.items() if key not in _IDENTITY_KEYS}
+    description = vars(model) | dict.fromkeys((*_IDENTITY_KEYS, "device")) | {"info": info}
+    # The description is compared as text, because a value's hash ignores the maps inside it.
+    return repr(description), tuple(weight_rows(store, name))
+
+
+def overview_groups(store: Store) -> list[ModelGroup]:
+    """Return one group for the file's overview, or an empty list if it has none."""
+    overview = store.overview
+    return [ModelGroup(overview.model, (), overview.sections)] if overview else []
+
+
+def members_of(groups: Iterable[ModelGroup]) -> list[Model]:
+    return [member for group in groups for member in group.members]
+
+
+def or_unknown(value: object) -> str:
+    return UNKNOWN if value is None else str(value)
+
+
+def format_percent(part: float, whole: float) -> str:
+    """Return a percentage, or "" if there is none. Rounding never produces 0% or 100%."""
+    if not 0 <= part <= whole < math.inf or whole == 0:
+        return ""
+    text = f"{part / whole:.0%}"
+    return {"0%": "<1%", "100%": ">99%"}.get(text, text) if 0 < part < whole else text
+
+
+def format_dims(values: Sequence[int] | None, names: Sequence[str | None] | None = None) -> str:
+    """Return a shape or a stride as text. A dynamic dimension is its name, or a question mark."""
+    if values is None:
+        return UNKNOWN
+    pairs = zip(values, names or [None] * len(values), strict=True)
+    return f"[{', '.join(str(value) if value >= 0 else name or '?' for value, name in pairs)}]"
+
+
+def truncate(text: str) -> str:
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    return f"{text[:_MAX_CHARACTERS]}... ({len(text):,} characters; the JSON has them all)"
+
+
+def not_shown(number: int, noun: str, flag: str) -> str:
+    """Return the sentence that ends a shortened list, and names the flag that prints all of it."""
+    return f"{pluralize(number, f'more {noun}')} not shown; the JSON of `readmodel {flag}` has all."
+
+
+def file_summary(store: Store) -> list[str]:
+    """Return the phrases that introduce a file: its format, its size and its number of models."""
+    label = {CONTAINER: "modelfmt container", REPORT: "JSON report"}.get(store.format, store.format)
+    return [label, format_size(store.source.size), pluralize(len(store.names), "model")]
+
+
+def io_summary(model: Model) -> str:
+    if not model.inputs and not model.outputs:
+        return "none listed"
+    return f"{len(model.inputs):,} in, {len(model.outputs):,} out"
+
+
+def tensor_remarks(tensor: Tensor) -> list[str]:
+    """Return what there is to say about a tensor besides its name, dtype, shape and size."""
+    remarks = [f"stride {format_dims(tensor.stride)}"]
+    if tensor.block_layout and max(tensor.block_layout) > 1:
+        remarks.append(f"blocks {format_dims(tensor.block_layout)}")
+    if tensor.upper_bound:
+        remarks.append(f"up to {format_dims(tensor.upper_bound)}")
+    if tensor.format and tensor.format != "FMT_ND":
+        remarks.append(tensor.format)
+    if tensor.runtime_format:
+        remarks.append(f"runs as {tensor.runtime_format}")
+    if tensor.mem_type:
+        remarks.append(tensor.mem_type)
+    if tensor.alias not in (None, tensor.name):
+        remarks.append(f"alias {tensor.alias}")
+    if tensor.sharing_tag:
+        remarks.append(f"shared as {tensor.sharing_tag}")
+    if quant := tensor.quant:
+        row = quant_row(quant)
+        if quant.axis is not None or quant.scheme is not None:
+            remarks.append(row.granularity)
+        remarks += [f"scale {row.scale}", f"zero point {row.zero_point}"]
+    return remarks
+
+
+class OutlineNode(NamedTuple):
+    """One line of an outline. A leaf has text, and a branch has children."""
+
+    key: str
+    text: str
+    children: Sequence[OutlineNode] = ()
+
+
+def outline(value: Any, *, none_as: str = UNKNOWN) -> list[OutlineNode]:
+    """Return any JSON value as a tree of bounded size, in which None reads as `none_as`.
+
+    If the tree had to be cut, a last node without a key says so.
+    """
+    node_counter = count()
+
+    def nodes_of(branch: Any, depth: int) -> Iterator[OutlineNode]:
+        items = branch.items() if isinstance(branch, Mapping) else enumerate(branch)
+        for index, (key, item) in enumerate(items):
+            if next(node_counter) >= _MAX_OUTLINE_NODES:
+                yield OutlineNode("", not_shown(len(branch) - index, "value", "--all"))
+                return
+            if _is_branch(item) and depth < _MAX_OUTLINE_DEPTH:
+                yield OutlineNode(str(key), "", list(nodes_of(item, depth + 1)))
+            else:
+                yield OutlineNode(str(key), none_as if item is None else _leaf_text(item))
+
+    value = as_json(value)
+    if _is_branch(value):
+        return list(nodes_of(value, 1))
+    return [OutlineNode("", _leaf_text(value))] if value else []
+
+
+def _is_branch(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(isinstance(item, Mapping) for item in value)
+    return isinstance(value, Mapping) and bool(value)
+
+
+def _leaf_text(value: Any) -> str:
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+
+
+class WeightRow(NamedTuple):
+    name: str
+    dtype: str
+    shape: str
+    size: int
+
+
+def weight_rows(store: Store, model: str) -> list[WeightRow]:
+    shape_text = cache(format_dims)  # a model has many weights, but few distinct shapes
+    return [
+        WeightRow(name, or_unknown(w.tensor.dtype), shape_text(w.tensor.shape), w.size)
+        for name, w in store.weights(model).items()
+    ]
+
+
+def bytes_by_dtype(weights: Iterable[WeightRow]) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for weight in weights:
+        sizes[weight.dtype] += weight.size
+    return sizes
+
+
+class QuantRow(NamedTuple):
+    """A tensor's quantization as text, with one field for each of `QUANT_HEADERS`."""
+
+    dtype: str
+    granularity: str
+    scale: str
+    zero_point: str
+
+
+def quant_row(quant: Quant) -> QuantRow:
+    scale = _format_range(quant.scale, quant.scale_from, ".6g")
+    zero_point = _format_range(quant.zero_point, quant.zero_point_from, "d")
+    return QuantRow(or_unknown(quant.dtype), _granularity(quant), scale, zero_point)
+
+
+def _granularity(quant: Quant) -> str:
+    if quant.scheme is not None:
+        return ", ".join([quant.scheme, *(f"{k}={v}" for k, v in quant.parameters.items())])
+    if quant.block_size is not None:
+        return f"blocks of {quant.block_size} on axis {quant.axis}"
+    if quant.axis is not None:
+        return f"{len(quant.scale):,} on axis {quant.axis}" if quant.scale else f"axis {quant.axis}"
+    return "per tensor" if quant.scale else UNKNOWN
+
+
+def _format_range(values: Sequence[float] | None, stored_in: str | None, spec: str) -> str:
+    """Return the range of the values, or else the name of the tensor that stores them."""
+    if not values:
+        return UNKNOWN if stored_in is None else f"in {stored_in}"
+    low, high = min(values), max(values)
+    return f"{low:{spec}}" if low == high else f"{low:{spec}} to {high:{spec}}"
+
+
+def file_users(store: Store) -> dict[str, str]:
+    """Return, for each file's name, a phrase that lists the models that use the file."""
+    users = defaultdict(list)
+    for model in store.names:
+        for file in store.files(model):
+            users[file].append(model)
+    return {file: join_names(models) for file, models in users.items()}
+
+
+class MemoryAmount(NamedTuple):
+    """A number of bytes, and how well it is known.
+
+    Attributes:
+        size: The bytes that are known.
+        is_complete: Whether those are all. If not, `size` is a lower bound.
+        is_estimate: Whether any of them were estimated.
+    """
+
+    size: int
+    is_complete: bool = True
+    is_estimate: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        return self.is_complete or self.size > 0
+
+    @property
+    def figure(self) -> str:
+        """The size as text. `str()` also says whether it is an estimate."""
+        if not self.is_known:
+            return UNKNOWN
+        return format_size(self.size) if self.is_complete else f"at least {format_size(self.size)}"
+
+    def per_model(self, model_count: int) -> str:
+        """Return the amount as text for a group of models, each of which needs this much."""
+        return f"{self} each" if model_count > 1 and self.is_known else str(self)
+
+    def __str__(self) -> str:
+        return f"{self.figure} (estimated)" if self.is_estimate else self.figure
+
+
+class MemoryBreakdown(NamedTuple):
+    """The memory of one or more models. Its parts are `PARTS`, and maybe `NOT_ITEMIZED`."""
+
+    total: MemoryAmount
+    parts: dict[str, MemoryAmount]
+
+    @property
+    def sum_of_parts(self) -> int:
+        """The length of its bar. That is not `total`, since a declared total may be too small."""
+        return sum(part.size for part in self.parts.values())
+
+
+class DeviceMemory(NamedTuple):
+    """The memory of all the models on one device, with text for the device and their number."""
+
+    label: str
+    model_count: str
+    memory: MemoryBreakdown
+
+
+def memory_breakdown(*models: Model) -> MemoryBreakdown:
+    """Return the memory that the models need together, if they share nothing."""
+    usages = [model.mem_usage for model in models]
+    parts = {part: _add(_part_amount(usage, part) for usage in usages) for part in PARTS}
+    if rest := sum(map(beyond_parts, usages)):
+        parts[NOT_ITEMIZED] = MemoryAmount(rest)
+    return MemoryBreakdown(_add(map(_total_amount, usages)), parts)
+
+
+def memory_by_device(models: Sequence[Model]) -> list[DeviceMemory]:
+    """Return each device's memory. The list is empty for one model, or if none states a device."""
+    if len(models) == 1 or all(model.device is None for model in models):
+        return []
+    by_label = defaultdict(list)
+    for model in sorted(models, key=lambda model: (model.device is None, model.device)):
+        label = "no device stated" if model.device is None else f"device {model.device}"
+        by_label[label].append(model)
+    return [
+        DeviceMemory(label, pluralize(len(on_device), "model"), memory_breakdown(*on_device))
+        for label, on_device in by_label.items()
+    ]
+
+
+def memory_basis(usage: MemUsage, part: str) -> str:
+    """Return a phrase that says how the size of one part is known, or "" if it is not."""
+    if part == NOT_ITEMIZED:
+        return "the rest of the stated total"
+    if usage.basis[part] == "unknown":
+        return ""
+    areas = len(usage.workspace or ()) if part == "workspace" else 0
+    return usage.basis[part] + (f", in {areas:,} areas" if areas > 1 else "")
+
+
+def _part_amount(usage: MemUsage, part: str) -> MemoryAmount:
+    size = part_bytes(usage, part)
+    return MemoryAmount(size or 0, size is not None, usage.basis[part] == "estimated")
+
+
+def _total_amount(usage: MemUsage) -> MemoryAmount:
+    if (declared := declared_total(usage)) is not None:
+        return MemoryAmount(declared)
+    return _add(_part_amount(usage, part) for part in PARTS)
+
+
+def _add(amounts: Iterable[MemoryAmount]) -> MemoryAmount:
+    sizes, are_complete, are_estimates = zip(*amounts, strict=True)
+    return MemoryAmount(sum(sizes), all(are_complete), any(are_estimates))
+
+
+class Timing(NamedTuple):
+    """The time of one layer, or of all the layers of one operator."""
+
+    name: str
+    detail: str
+    time_us: float | None
+
+    @property
+    def duration(self) -> str:
+        return format_duration(self.time_us)
+
+    def percent_of(self, total_us: float | None) -> str:
+        return "" if self.time_us is None else format_percent(self.time_us, total_us or 0)
+
+    def bar_length(self, longest_us: float) -> float:
+        """Return a length from 0 to 1. It is clamped, because a file may state any number."""
+        if self.time_us and self.time_us > 0 and longest_us > 0:
+            return min(self.time_us / longest_us, 1)
+        return 0
+
+
+def layer_timings(profile: Profile) -> list[Timing]:
+    """Return the time of each layer, in the order in which they ran."""
+    timings = []
+    for index, layer in enumerate(profile.layers):
+        name = layer.name or f"#{index if layer.id is None else layer.id}"
+        detail = or_unknown(layer.op) + (f" on {layer.target}" if layer.target else "")
+        timings.append(Timing(name, detail, layer.time_us))
+    return timings
+
+
+def operator_timings(profile: Profile) -> list[Timing]:
+    """Return the time of each operator's layers together, slowest first."""
+    by_operator = defaultdict(list)
+    for layer in profile.layers:
+        by_operator[or_unknown(layer.op)].append(layer)
+    return slowest_first(
+        Timing(operator, pluralize(len(layers), "layer"), layers_us(layers))
+        for operator, layers in by_operator.items()
+    )
+
+
+def slowest_first(timings: Iterable[Timing]) -> list[Timing]:
+    return sorted(timings, key=lambda timing: -(timing.time_us or 0))
+
+
+def format_duration(time_us: float | None) -> str:
+    if time_us is None:
+        return UNKNOWN
+    return f"{time_us / 1000:,.2f} ms" if time_us >= 1000 else f"{format_us(time_us)} us"
+
+
+def total_time(profile: Profile) -> str:
+    """Return the time of one run as text, which says so if it is only the sum of the layers."""
+    is_sum = profile.total_us is None and run_us(profile) is not None
+    return format_duration(run_us(profile)) + (" (sum of layers)" if is_sum else "")
+
+
+def profile_remarks(profile: Profile) -> list[str]:
+    """Return a phrase for each of a profile's conditions and statistics."""
+    entries = {**profile.context, **profile.statistics}
+    return [f"{key} {format_fact(value)}" for key, value in entries.items()]
