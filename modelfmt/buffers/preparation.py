@@ -1,4 +1,9 @@
-"""From a photo to a model's inputs, by the preprocessing that the model states."""
+"""Turn a photo into a model's inputs, by the preprocessing that the model states.
+
+`photos` gives 8-bit pixels of the right size. This module decides what the input takes in their
+place: the pixels themselves, normalized and quantized values, or two planes of YUV. A `step` is the
+`Preprocess` of one input.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +15,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from modelfmt.buffers.elements import Array, integer_range, tensor_error
-from modelfmt.buffers.layout import REPACK
+from modelfmt.buffers.layout import REPACK_ADVICE
 from modelfmt.buffers.photos import (
+    USUAL_COLORS,
     Frame,
     Photo,
-    assumed,
-    check_known,
-    color_of,
+    batch_pixels,
+    check_choice,
     frame_of,
     load_photos,
-    pixels,
     possible_frames,
 )
 from modelfmt.buffers.quantization import dequantize, is_quantized, quantize
@@ -34,107 +38,116 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _EXAMPLE = {"resize": "stretch", "mean": [127.5], "scale": [0.007843]}
-_YUV_EXAMPLE = {"yuv_format": "YUV420SP", "yuv_matrix": "BT601", "yuv_range": "full"}
-
-
-class PhotoInput(NamedTuple):
-    tensors: Sequence[Tensor]
-    """One input, or the two that are its Y and UV planes."""
-    step: Preprocess
-
-    def arrays(self, photos: Sequence[Image]) -> dict[str, Array]:
-        first, *chroma = self.tensors
-        if chroma:
-            return _yuv_inputs(first, chroma[0], self.step, photos)
-        return {first.name: _input(first, self.step, photos)}
+_YUV_DEFAULTS = {"yuv_format": "YUV420SP", "yuv_matrix": "BT601", "yuv_range": "full"}
+# How many rows and columns of pixels share one U and V.
+_YUV_SUBSAMPLING = {"YUV420SP": (2, 2), "YUV422SP": (1, 2), "YUV444SP": (1, 1)}
+# The shares of red and of blue in Y.
+_YUV_MATRICES = {"BT601": (0.299, 0.114), "BT709": (0.2126, 0.0722)}
+# The Y of black, the span of Y, and the span of U and V.
+_YUV_RANGES = {"full": (0, 255, 255), "limited": (16, 219, 224)}
 
 
 def prepare(model: Model, image: Photo | Sequence[Photo]) -> dict[str, Array]:
-    """Each image input by name, in its dtype and logical shape: ready for `to_device`.
+    """Crop, resize, normalize and quantize a photo for each image input, by `model.preprocess`.
 
-    `image` is a path, a PIL image or an RGB array [height, width, channels]; or a list of those
-    for a batch, which one photo fills by repetition. Inputs that take no image are left out.
+    This needs the `image` extra. What the preprocessing leaves open, such as the order of the
+    channels, is assumed with a `ModelWarning`.
+
+    Args:
+        model: The model whose inputs are filled.
+        image: A path, a PIL image, or a uint8 or uint16 array in RGB order, of shape
+            `[height, width]` or `[height, width, channels]`. For a batch, pass a list of those.
+            A single photo fills a fixed batch by repetition.
+
+    Returns:
+        An array for each image input by its name, in its dtype and logical shape, ready for
+        `to_device`. Inputs that take no image are left out.
+
+    Raises:
+        SpecError: The preprocessing is unknown, or it or the photos do not suit an input.
+        DamagedFileError: A photo cannot be decoded.
+        UnsupportedFileError: Pillow is missing, or a photo is too large or of an unknown format.
+        OSError: A photo cannot be opened.
+        TypeError: `image` is of another type.
     """
     if not (targets := photo_inputs(model)):
         raise SpecError("", _unknown_preprocessing(model))
     photos = load_photos(image)
     arrays: dict[str, Array] = {}
-    for tensors, step in targets:
-        batched = [_with_whole_batch(model, tensor) for tensor in tensors]
-        arrays |= PhotoInput(batched, step).arrays(photos)
+    for target in targets:
+        tensors = [_with_whole_batch(model, tensor) for tensor in target.tensors]
+        arrays |= PhotoInput(tensors, target.step).arrays(photos)
     for tensor in model.inputs:
-        if tensor.name not in arrays and _looks_like_photo(tensor):
+        frames = possible_frames(tensor, None) if len(tensor.shape or ()) == 4 else []
+        if tensor.name not in arrays and any(frame.length("C") == 3 for frame in frames):
             warn(f"input {tensor.name!r} is left out, since its preprocessing is unknown")
     return {tensor.name: arrays[tensor.name] for tensor in model.inputs if tensor.name in arrays}
 
 
-def real_input(tensor: Tensor, step: Preprocess, image: Photo | Sequence[Photo]) -> Array:
-    """The photo as float32 in the tensor's shape, before any quantization.
+class PhotoInput(NamedTuple):
+    """The place where a photo enters a model.
 
-    Mean and scale are applied unless they are compiled in.
+    Attributes:
+        tensors: One input, or the two inputs that are the photo's Y and UV planes.
+        step: Their preprocessing.
     """
-    frame, images = _images(tensor, step, load_photos(image))
-    real = images.astype(np.float32) if step.compiled_in else _normalized(images, step)
-    return frame.arranged(real)
+
+    tensors: Sequence[Tensor]
+    step: Preprocess
+
+    def arrays(self, photos: Sequence[Image]) -> dict[str, Array]:
+        """Return the array that each of the tensors takes for these photos, by its name."""
+        if len(self.tensors) == 2:
+            return _yuv_arrays(self.tensors[0], self.tensors[1], self.step, photos)
+        return {self.tensors[0].name: _input_array(self.tensors[0], self.step, photos)}
 
 
 def photo_inputs(model: Model) -> list[PhotoInput]:
-    """Those whose preprocessing is known."""
-    found = (PhotoInput(_tensors_of(model, n, step), step) for n, step in model.preprocess.items())
-    return [target for target in found if target.tensors]
+    """Return the image inputs whose preprocessing is known."""
+    names = {name for tensor in model.inputs for name in (tensor.name, tensor.alias)}
+    found = []
+    for name, step in model.preprocess.items():
+        planes = [f"{name}.y", f"{name}.uv"]
+        # Some compilers record a mean and a scale for every input, so those do not show an image.
+        is_for_image = step.color or step.resize or step.layout
+        if names.issuperset(planes):
+            found.append(PhotoInput([model.inputs[plane] for plane in planes], step))
+        elif name in names and (is_for_image or possible_frames(model.inputs[name], None)):
+            found.append(PhotoInput([model.inputs[name]], step))
+    return found
+
+
+def real_input(tensor: Tensor, step: Preprocess, image: Photo | Sequence[Photo]) -> Array:
+    """Return a photo as float32 in the tensor's shape, before any quantization.
+
+    The mean and the scale are applied unless they are compiled into the program.
+    """
+    frame, pixels = _frame_and_pixels(tensor, step, load_photos(image))
+    real = pixels.astype(np.float32) if step.compiled_in else _normalize(pixels, step)
+    return frame.arrange(real)
 
 
 def likely_color(tensor: Tensor) -> str | None:
-    """None for a shape that is no image's."""
-    return next((c for c in ("RGB", "GRAY", "RGBA") if possible_frames(tensor, c)), None)
+    """Return the color that a tensor's shape suggests, or None if no image has that shape."""
+    colors = (color for color in ("RGB", "GRAY", "RGBA") if possible_frames(tensor, color))
+    return next(colors, None)
 
 
 def example_spec(tensor: Tensor) -> str:
-    """JSON that shows how to state an input's preprocessing."""
+    """Return JSON that shows a user how to state an input's preprocessing."""
     name, _, plane = tensor.name.rpartition(".")
     if name and plane in ("y", "uv"):
-        return json.dumps({"preprocess": {name: _YUV_EXAMPLE}})
+        return json.dumps({"preprocess": {name: _YUV_DEFAULTS}})
     step = {"color": likely_color(tensor) or "RGB", **_EXAMPLE}
     return json.dumps({"preprocess": {tensor.name: step}})
-
-
-def _tensors_of(model: Model, name: str, step: Preprocess) -> list[Tensor]:
-    """The input that a step feeds, or its two planes, or none if it is no image."""
-    known = {key for tensor in model.inputs for key in (tensor.name, tensor.alias)}
-    planes = [f"{name}.y", f"{name}.uv"]
-    if known.issuperset(planes):
-        return [model.inputs[plane] for plane in planes]
-    if name not in known:
-        return []
-    tensor = model.inputs[name]
-    # Some compilers record a mean and a scale for every input, whatever it holds.
-    is_image = step.color or step.resize or step.layout or possible_frames(tensor, None)
-    return [tensor] if is_image else []
-
-
-def _with_whole_batch(model: Model, tensor: Tensor) -> Tensor:
-    """Release 1.0 described one sample of an RKNN input, and left the batch to `batch_num`."""
-    batch, shape = model.info.get("batch_num"), tensor.shape or ()
-    if not registry.traits(model.info.get("format")).lost_batch_in_release_1_0 or len(shape) != 4:
-        return tensor
-    if not isinstance(batch, int) or batch <= 1 or shape[0] != 1:
-        return tensor
-    warn(f"input {tensor.name!r} takes {batch} photos, but its shape is that of one; {REPACK}")
-    return replace(tensor, shape=(batch, *shape[1:]), stride=None, upper_bound=None)
-
-
-def _looks_like_photo(tensor: Tensor) -> bool:
-    return len(tensor.shape or ()) == 4 and any(
-        frame.length("C") == 3 for frame in possible_frames(tensor, None)
-    )
 
 
 def _unknown_preprocessing(model: Model) -> str:
     if not model.inputs:
         return f"model {model.name!r} states no inputs"
     images = [tensor for tensor in model.inputs if possible_frames(tensor, None)]
-    lumas = [tensor for tensor in model.inputs if tensor.name.endswith(".y")]
-    spec = example_spec((lumas or images or model.inputs)[0])
+    y_planes = [tensor for tensor in model.inputs if tensor.name.endswith(".y")]
+    spec = example_spec((y_planes or images or model.inputs)[0])
     return (
         f"the preprocessing of model {model.name!r} is unknown. Put the values that it was trained "
         f"with in a spec, such as {spec}, and run: modelfmt edit FILE --spec SPEC.json (for a "
@@ -142,48 +155,69 @@ def _unknown_preprocessing(model: Model) -> str:
     )
 
 
-def _images(tensor: Tensor, step: Preprocess, photos: Sequence[Image]) -> tuple[Frame, Array]:
-    if step.yuv_format not in (None, "YUV400"):  # which is grey
-        planes = f"'{tensor.name}.y' and '{tensor.name}.uv'"
-        raise tensor_error(tensor, f"expected {step.yuv_format} to go in as two inputs, {planes}")
-    frame = frame_of(tensor, step.color, step.layout)
-    return frame, pixels(frame, step, color_of(frame, step), photos)
+def _with_whole_batch(model: Model, tensor: Tensor) -> Tensor:
+    """Correct an input that release 1.0 described as one sample of a batch of `batch_num`."""
+    batch, shape = model.info.get("batch_num"), tensor.shape or ()
+    is_affected = registry.traits(model.info.get("format")).lost_batch_in_release_1_0
+    is_one_image = len(shape) == 4 and shape[0] == 1
+    if not (is_affected and is_one_image and isinstance(batch, int) and batch > 1):
+        return tensor
+    problem = f"input {tensor.name!r} takes {batch} photos, but its shape is that of one"
+    warn(f"{problem}; {REPACK_ADVICE}")
+    return replace(tensor, shape=(batch, *shape[1:]), stride=None, upper_bound=None)
 
 
-def _input(tensor: Tensor, step: Preprocess, photos: Sequence[Image]) -> Array:
-    frame, images = _images(tensor, step, photos)
+def _input_array(tensor: Tensor, step: Preprocess, photos: Sequence[Image]) -> Array:
+    frame, pixels = _frame_and_pixels(tensor, step, photos)
     if not _host_normalizes(tensor, step):
-        return _as_pixels(tensor, frame.arranged(images))
-    real = frame.arranged(_normalized(images, step))
-    is_plain_integer = dtypes.is_integer(tensor.dtype) and not is_quantized(tensor)
-    if is_plain_integer and all(n.is_integer() for n in (*(step.mean or ()), *(step.scale or ()))):
-        real = real.astype(np.int64)  # such as pixel - 128, which needs no scale
+        return _pixels_as_dtype(tensor, frame.arrange(pixels))
+    real = frame.arrange(_normalize(pixels, step))
+    is_whole = all(number.is_integer() for number in (*(step.mean or ()), *(step.scale or ())))
+    if is_whole and dtypes.is_integer(tensor.dtype) and not is_quantized(tensor):
+        real = real.astype(np.int64)  # such as pixel - 128, which needs no quantization
     return quantize(tensor, real)
 
 
+def _frame_and_pixels(
+    tensor: Tensor, step: Preprocess, photos: Sequence[Image]
+) -> tuple[Frame, Array]:
+    if step.yuv_format not in (None, "YUV400"):  # YUV400 is only the Y plane, which is grey
+        planes = f"'{tensor.name}.y' and '{tensor.name}.uv'"
+        raise tensor_error(tensor, f"expected {step.yuv_format} to go in as two inputs, {planes}")
+    frame = frame_of(tensor, step.color, step.layout)
+    color = step.color or USUAL_COLORS.get(frame.length("C"), "RGB")
+    if not step.color and color != "GRAY":
+        _assume(tensor, "color", color)
+    return frame, batch_pixels(frame, step, color, photos)
+
+
+def _assume(tensor: Tensor, field: str, value: str) -> str:
+    warn(f"the preprocessing of {tensor.name!r} does not state its {field}; taking {value}")
+    return value
+
+
 def _host_normalizes(tensor: Tensor, step: Preprocess) -> bool:
+    """Whether we must apply the mean and the scale, rather than leave them to the device.
+
+    If they are compiled in, RKNN's runtime applies them as it converts a UINT8 or float buffer. But
+    it does not convert a buffer in the input's own signed type, which must be normalized already.
+    The quantization tells the two apart: an input for pixels holds 0 to 255 in steps of 1 or more.
+    """
     if not (step.mean or step.scale):
         return False
     if not step.compiled_in:
         return True
-    # RKNN's runtime applies mean and scale while it converts from UINT8 or float. A buffer that is
-    # in the input's own signed type skips that step, and its quantization shows it: it describes
-    # normalized values, where that of an input for pixels has steps of one or more.
-    quant = tensor.quant
-    if tensor.dtype == "UINT8" or quant is None or not is_quantized(tensor):
+    if tensor.dtype == "UINT8" or tensor.quant is None or not is_quantized(tensor):
         return False
-    return not (_holds_pixels(tensor) and (quant.scale or [0])[0] > 0.999)
+    return not (_holds_pixels(tensor) and (tensor.quant.scale or [0])[0] > 0.999)
 
 
-def _normalized(images: Array, step: Preprocess) -> Array:
-    # Repeated along a row, since numpy is slow where its inner loop is a few channels.
-    channels, columns = images.shape[3], images.shape[2]
-    mean, scale = (
-        np.resize(np.array(values, np.float32), (columns, channels))
-        for values in (step.mean or [0], step.scale or [1])
-    )
-    real: Array = images - mean
-    real *= scale
+def _normalize(pixels: Array, step: Preprocess) -> Array:
+    """Return `(pixels - mean) * scale` as float32."""
+    # Both are repeated along a whole row, since numpy is slow if its inner loop is a few channels.
+    row_shape = pixels.shape[2:]
+    real: Array = pixels - np.resize(np.array(step.mean or [0], np.float32), row_shape)
+    real *= np.resize(np.array(step.scale or [1], np.float32), row_shape)
     return real
 
 
@@ -196,84 +230,63 @@ def _holds_pixels(tensor: Tensor) -> bool:
     return bool(low <= 0.5 and high >= 254.5)
 
 
-def _as_pixels(tensor: Tensor, values: Array) -> Array:
-    """Pixels of 0 to 255 in the tensor's dtype."""
+def _pixels_as_dtype(tensor: Tensor, pixels: Array) -> Array:
+    """Return pixels of 0 to 255 in the tensor's dtype, without normalizing them."""
     if tensor.dtype == "UINT8":
-        return values
+        return pixels
     if _holds_pixels(tensor):
-        return quantize(tensor, values)
+        return quantize(tensor, pixels)
     if tensor.dtype == "INT8":
-        warn(
-            f"input {tensor.name!r} is INT8, and its mean, scale or quantization is unknown; "
-            "taking pixel - 128"
-        )
-        return (values ^ 0x80).view(np.int8)
+        problem = f"input {tensor.name!r} is INT8, and its mean, scale or quantization is unknown"
+        warn(f"{problem}; taking pixel - 128")
+        return (pixels ^ 0x80).view(np.int8)
     if is_quantized(tensor):
         remedy = 'state "mean" and "scale" in its preprocessing'
         raise tensor_error(tensor, f"its quantization cannot hold pixels of 0 to 255; {remedy}")
-    return quantize(tensor, values)
+    return quantize(tensor, pixels)
 
 
-def _yuv_inputs(
+def _yuv_arrays(
     luma: Tensor, chroma: Tensor, step: Preprocess, photos: Sequence[Image]
 ) -> dict[str, Array]:
-    check_known(luma, "color", step.color, tuple(CHANNELS))
-    check_known(luma, "yuv_format", step.yuv_format, tuple(SUBSAMPLING))
-    check_known(luma, "yuv_matrix", step.yuv_matrix, tuple(MATRICES))
-    check_known(luma, "yuv_range", step.yuv_range, tuple(RANGES))
+    """Return the arrays for an input of Y and an input of interleaved U and V, by their names."""
+    check_choice(luma, "color", step.color, CHANNELS)
+    check_choice(luma, "yuv_format", step.yuv_format, _YUV_SUBSAMPLING)
+    check_choice(luma, "yuv_matrix", step.yuv_matrix, _YUV_MATRICES)
+    check_choice(luma, "yuv_range", step.yuv_range, _YUV_RANGES)
     if step.compiled_in is False and (step.mean or step.scale):
-        raise tensor_error(
-            luma, "a mean and a scale that are not compiled in cannot be applied to YUV"
-        )
-    yuv_format = step.yuv_format or assumed(luma, "yuv_format", "YUV420SP")
-    rows, columns = SUBSAMPLING[yuv_format]
-    frame = frame_of(luma, "GRAY", None)
-    # The program turns YUV into its own channel order, which only `pad_value` follows here.
-    is_bgr = step.color == "BGR"
-    images = pixels(frame, step, "BGR" if is_bgr else "RGB", photos, multiple=columns)
-    if images.shape[1] % rows or images.shape[2] % columns:
-        raise tensor_error(luma, f"{yuv_format} needs even sizes, found {list(images.shape[1:3])}")
-    y, uv = yuv_planes(
-        images[..., ::-1] if is_bgr else images,
-        yuv_format,
-        step.yuv_matrix or assumed(luma, "yuv_matrix", "BT601"),
-        step.yuv_range or assumed(luma, "yuv_range", "full"),
+        problem = "a mean and a scale that are not compiled in cannot be applied to YUV"
+        raise tensor_error(luma, problem)
+    yuv_format, matrix, yuv_range = (
+        getattr(step, field) or _assume(luma, field, default)
+        for field, default in _YUV_DEFAULTS.items()
     )
-    return {
-        luma.name: _as_pixels(luma, frame.arranged(y)),
-        chroma.name: _as_pixels(chroma, _interleaved_plane(chroma, uv)),
-    }
+    rows, columns = _YUV_SUBSAMPLING[yuv_format]
+    frame = frame_of(luma, "GRAY", None)
+    # The program turns YUV into its own order of channels. Here only `pad_value` is in that order.
+    is_bgr = step.color == "BGR"
+    pixels = batch_pixels(frame, step, "BGR" if is_bgr else "RGB", photos, multiple=columns)
+    if pixels.shape[1] % rows or pixels.shape[2] % columns:
+        raise tensor_error(luma, f"{yuv_format} needs even sizes, found {list(pixels.shape[1:3])}")
+    y, uv = _rgb_to_yuv(pixels[..., ::-1] if is_bgr else pixels, yuv_format, matrix, yuv_range)
+    y = _pixels_as_dtype(luma, frame.arrange(y))
+    if chroma.shape is None or chroma.shape[-1:] == (2,):  # U and V are the last dimension
+        uv = Frame(chroma, "HWC" if len(chroma.shape or ()) == 3 else "NHWC").arrange(uv)
+    else:  # they alternate along a row
+        uv = frame_of(chroma, "GRAY", None).arrange(uv.reshape(*uv.shape[:2], -1, 1))
+    return {luma.name: y, chroma.name: _pixels_as_dtype(chroma, uv)}
 
 
-def _interleaved_plane(tensor: Tensor, uv: Array) -> Array:
-    """U and V are a last dimension of two, or else alternate along a row."""
-    if tensor.shape is None or tensor.shape[-1:] == (2,):
-        return Frame(tensor, "HWC" if len(tensor.shape or ()) == 3 else "NHWC").arranged(uv)
-    return frame_of(tensor, "GRAY", None).arranged(uv.reshape(*uv.shape[:2], -1, 1))
-
-
-# The rows and columns of pixels that share one U and V.
-SUBSAMPLING = {"YUV420SP": (2, 2), "YUV422SP": (1, 2), "YUV444SP": (1, 1)}
-# The shares of red and of blue in Y.
-MATRICES = {"BT601": (0.299, 0.114), "BT709": (0.2126, 0.0722)}
-# Black's Y, and the spans of Y and of U and V.
-RANGES = {"full": (0, 255, 255), "limited": (16, 219, 224)}
-
-
-def yuv_planes(rgb: Array, yuv_format: str, matrix: str, yuv_range: str) -> tuple[Array, Array]:
-    """From NHWC pixels, uint8 NHWC planes of one channel and of two, U first."""
-    red, blue = MATRICES[matrix]
-    black, luma_span, chroma_span = RANGES[yuv_range]
-    rows, columns = SUBSAMPLING[yuv_format]
+def _rgb_to_yuv(rgb: Array, yuv_format: str, matrix: str, yuv_range: str) -> list[Array]:
+    """Convert NHWC pixels to two uint8 NHWC planes: one of Y, and a smaller one of U and V."""
+    red, blue = _YUV_MATRICES[matrix]
+    black, luma_span, chroma_span = _YUV_RANGES[yuv_range]
+    rows, columns = _YUV_SUBSAMPLING[yuv_format]
+    # These are the weights of R, G and B. U is a scaled B - Y, and V is a scaled R - Y.
     luma = np.array([red, 1 - red - blue, blue])
     chroma = np.stack([([0, 0, 1] - luma) / (1 - blue), ([1, 0, 0] - luma) / (1 - red)], axis=1) / 2
     real = rgb.astype(np.float32)
     sums = sum(real[:, i::rows, j::columns] for i in range(rows) for j in range(columns))
     y = real @ (luma * luma_span / 255).astype(np.float32) + black
     uv = sums @ (chroma * chroma_span / 255 / (rows * columns)).astype(np.float32) + 128
-    return _rounded(y)[..., None], _rounded(uv)
-
-
-def _rounded(plane: Array) -> Array:
-    rounded: Array = np.rint(plane).clip(0, 255)
-    return rounded.astype(np.uint8)
+    return [np.rint(plane).clip(0, 255).astype(np.uint8) for plane in (y[..., None], uv)]
