@@ -1,85 +1,17 @@
-"""`modelfmt.check`: may these files be released?"""
+"""`modelfmt.check`: verify files, and hold their models against a release policy."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from modelfmt.errors import ModelError, UsageError, describe_error, in_file, unknown_name
-from modelfmt.gates.fit import Counting, counting, fit_stores
-from modelfmt.gates.opening import locations, models_of
-from modelfmt.gates.policy import PolicyLike, breaches, load_policy, near_misses
+from modelfmt.errors import ModelError, describe_error, in_file
+from modelfmt.gates.opening import locations
+from modelfmt.gates.policy import Failure, Policy, PolicyLike
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.store import CheckedDigest, Progress, Store, Verification
+from modelfmt.loading.store import CheckedDigest, Progress, Verification
 from modelfmt.wire.locations import Location, display_name
-from modelfmt.wording import parse_size
-
-
-class Failure(NamedTuple):
-    model: str | None
-    """None for a rule on the file as a whole."""
-    rule: str
-    """Its key in a policy."""
-    message: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class FileCheck:
-    file: str
-    checked: str
-    """How far its integrity was: `every byte`, the `structure`, or `nothing`."""
-    digests: Sequence[CheckedDigest] = ()
-    """Those that a vendor's file states, which were checked as well as its structure."""
-    summary: str | None = None
-    """What was checked of its integrity, in words."""
-    problems: Sequence[str] = ()
-    """Damage, or why it could not be read."""
-    failures: Sequence[Failure] = ()
-    warnings: Sequence[str] = ()
-
-    @property
-    def ok(self) -> bool:
-        return not (self.problems or self.failures)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "file": self.file,
-            "ok": self.ok,
-            "checked": self.checked,
-            "digests": [digest._asdict() for digest in self.digests],
-            "summary": self.summary,
-            "problems": list(self.problems),
-            "failures": [failure._asdict() for failure in self.failures],
-            "warnings": list(self.warnings),
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Check:
-    files: Sequence[FileCheck]
-
-    @property
-    def ok(self) -> bool:
-        return all(self.files)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, "files": [file.to_json() for file in self.files]}
-
-
-class _Demands(NamedTuple):
-    """A policy and the flags that add to it."""
-
-    of_all: Sequence[Mapping[str, Any]]
-    by_model: Mapping[str, Mapping[str, Any]]
-    limit: int | None
-    how: Counting
 
 
 def check(
@@ -90,67 +22,113 @@ def check(
     max_memory: int | str | None = None,
     progress: Progress | None = None,
 ) -> Check:
-    """Check each file's integrity, and hold each of its models against a policy.
+    """Verify each file, and hold each of its models against a policy.
 
-    `target` and `max_memory` must hold as well as the policy. A file that is damaged or cannot be
-    read is listed in the result; a policy that is not valid raises.
+    A rule on something that a file does not state fails. `target` and `max_memory` must hold as
+    well as the policy.
+
+    Args:
+        files: A path, a URL or a file's bytes, or several of those. Each is judged by itself.
+        policy: The path of a JSON file, or a mapping, with the keys of `policy.schema.json`.
+        target: The chip that the models must be built for, or several of which any will do.
+        max_memory: The most that one file's models may need on a device, as `fit` counts it. It is
+            a number of bytes, or a size such as `"512MB"` or `"2GiB"`.
+        progress: Called with the bytes of a file that are checked so far, and its bytes in all.
+
+    Returns:
+        The findings for every file. A file that is damaged or cannot be read is listed there, and
+        does not raise.
+
+    Raises:
+        ModelError: The policy is not valid. A `SpecError` gives the JSON path of the wrong value.
+        OSError: The policy's file cannot be read.
+        ValueError: `files` or `target` is empty, or `max_memory` is not a size.
     """
-    document = {} if policy is None else load_policy(policy)
-    of_all = [document]
-    if target is not None:
-        targets = [target] if isinstance(target, str) else list(target)
-        if not (targets and all(map(str.strip, targets))):  # as from a variable that is not set
-            raise UsageError("the target is empty")
-        of_all.append({"targets": targets})
-    limits = [
-        parse_size(size) for size in (document.get("max_memory"), max_memory) if size is not None
-    ]
-    how = document.get("fit") or counting()
-    demands = _Demands(of_all, document.get("models", {}), min(limits, default=None), how)
-    return Check(files=tuple(_check_file(file, demands, progress) for file in locations(files)))
+    rules = Policy(policy, target, max_memory)
+    return Check(files=tuple(_check_file(file, rules, progress) for file in locations(files)))
 
 
-def _check_file(location: Location, demands: _Demands, progress: Progress | None) -> FileCheck:
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """The result of `check`. It is true if every file passed.
+
+    Attributes:
+        files: The findings for each file, in the order in which the files were given.
+    """
+
+    files: Sequence[FileCheck]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every file passed."""
+        return all(self.files)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `modelfmt check --json` prints."""
+        return {"ok": self.ok, "files": [file.to_json() for file in self.files]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileCheck:
+    """What `check` found in one file. It is true if the file passed.
+
+    Attributes:
+        file: The path or URL, without credentials.
+        checked: How much was verified: `every byte`, the `structure`, or `nothing`.
+        digests: The digests that a vendor's file states, which were checked too.
+        summary: What was verified, in words, or None if that could not be completed.
+        problems: One message for each piece of damage, or the reason why the file is unreadable.
+        failures: The rules that it breaks.
+        warnings: What deserves a look, such as a forbidden option that seems to be misspelt.
+    """
+
+    file: str
+    checked: str
+    digests: Sequence[CheckedDigest] = ()
+    summary: str | None = None
+    problems: Sequence[str] = ()
+    failures: Sequence[Failure] = ()
+    warnings: Sequence[str] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are neither problems nor failures."""
+        return not (self.problems or self.failures)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_json(self) -> dict[str, Any]:
+        """Return this file's entry in what `modelfmt check --json` prints."""
+        lists = {"problems": list(self.problems), "warnings": list(self.warnings)}
+        records = {
+            "digests": [digest._asdict() for digest in self.digests],
+            "failures": [failure._asdict() for failure in self.failures],
+        }
+        return {"file": self.file, "ok": self.ok, **vars(self), **lists, **records}
+
+
+def _check_file(location: Location, policy: Policy, progress: Progress | None) -> FileCheck:
     name = display_name(location)
     verification = Verification(file=name, format=None, checked="nothing")
-    problems: list[str] = []
-    failures: list[Failure] = []
-    warnings: list[str] = []
+    findings: list[Failure | str] = []
+    errors = []
     try:
         with open_store(location) as store, in_file(name):
             verification = store.verify(progress)
-            problems += verification.problems
-            warnings += verification.warnings
-            for finding in _apply(demands, store):
-                if isinstance(finding, Failure):
-                    failures.append(finding)
-                else:
-                    warnings.append(finding)
+            findings.extend(policy.apply(store))  # what is found before an error is kept
     except (ModelError, OSError) as error:
-        problems = problems or [
-            describe_error(error, known_file=name)
-        ]  # known damage is met again by the rules
+        errors.append(describe_error(error, known_file=name))
+    unique = dict.fromkeys([*verification.warnings, *findings])
     return FileCheck(
         file=name,
         checked=verification.checked,
         digests=verification.digests,
         summary=verification.summary,
-        problems=tuple(problems),
-        failures=tuple(dict.fromkeys(failures)),
-        warnings=tuple(dict.fromkeys(warnings)),
+        problems=tuple(verification.problems or errors),  # a rule may trip over the same damage
+        failures=tuple(finding for finding in unique if isinstance(finding, Failure)),
+        warnings=tuple(finding for finding in unique if isinstance(finding, str)),
     )
-
-
-def _apply(demands: _Demands, store: Store) -> Iterator[Failure | str]:
-    """Every failure, and the warnings as text."""
-    for name in demands.by_model:
-        if name not in store.names:
-            yield Failure(name, "models", str(unknown_name("model", name, store.names)))
-    for model in models_of(store):
-        for rules in (*demands.of_all, demands.by_model.get(model.name, {})):
-            for rule, message in breaches(rules, model, store.weights(model.name)):
-                yield Failure(model.name, rule, message)
-            yield from near_misses(rules, model)
-    if demands.limit is not None:
-        for problem in fit_stores([store], demands.limit, demands.how).problems:
-            yield Failure(None, "max_memory", problem)

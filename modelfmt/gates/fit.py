@@ -1,4 +1,10 @@
-"""`modelfmt.fit`: do these models fit on their devices together?"""
+"""`modelfmt.fit`: count the memory that models need on each device, and compare it with a limit.
+
+A model's memory has four parts: kernel, weights, inout and workspace. Each device gets two figures.
+The unshared one is the sum over its models. The shared one counts equal weights and shared tensors
+once, and only the largest workspace. Whatever the count assumes is listed in the result, and a
+figure that is unknown is never a pass.
+"""
 
 from __future__ import annotations
 
@@ -12,76 +18,12 @@ from typing import Any, NamedTuple
 from modelfmt.errors import UsageError, closest_match
 from modelfmt.gates.opening import locations, models_of, open_verified
 from modelfmt.loading.store import Progress, Store
-from modelfmt.model.memory import (
-    PARTS,
-    MemUsage,
-    beyond_parts,
-    declared_total,
-    part_bytes,
-    total_bytes,
-)
+from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor, allocated_bytes, dense_bytes
 from modelfmt.model.values import python_literal
 from modelfmt.wire.locations import Location
 from modelfmt.wording import format_size, join_names, parse_size
-
-
-class Deployed(NamedTuple):
-    file: str
-    name: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeviceFit:
-    device: int | None
-    """None for the models whose placement is unknown."""
-    models: Sequence[Deployed]
-    unshared: Footprint
-    shared: Footprint
-    headroom: int | None
-    """The bytes left, negative where they lack; None where that is unknown, or without a limit."""
-    fits: bool | None
-    """None where that is unknown, or without a limit."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "models": [model._asdict() for model in self.models],
-            "unshared": self.unshared.to_json(),
-            "shared": self.shared.to_json(),
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fit:
-    memory: int | None
-    """The limit for each device, in bytes."""
-    counted: str
-    """The figure that is held against it: `unshared` or `shared`."""
-    parts: Sequence[str]
-    devices: Sequence[DeviceFit]
-    assumptions: Sequence[str]
-    problems: Sequence[str]
-    """Each device that is over the limit, and each fact that the verdict lacks."""
-
-    @property
-    def fits(self) -> bool | None:
-        verdicts = {device.fits for device in self.devices}
-        return False if False in verdicts else None if None in verdicts else True
-
-    @property
-    def ok(self) -> bool:
-        """Whether they are known to fit. Without a limit there is nothing to fail."""
-        return self.memory is None or self.fits is True
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_json(self) -> dict[str, Any]:
-        lists = {key: list(getattr(self, key)) for key in ("parts", "assumptions", "problems")}
-        devices = [device.to_json() for device in self.devices]
-        return {"ok": self.ok, "fits": self.fits, **vars(self), **lists, "devices": devices}
 
 
 def fit(
@@ -94,147 +36,162 @@ def fit(
     parts: str | Iterable[str] | None = None,
     progress: Progress | None = None,
 ) -> Fit:
-    """The memory that all the models of `files` need on each device, as `modelfmt fit` counts it.
+    """Count the memory that all the models of some files need, if they are deployed together.
 
-    A file that is damaged or cannot be read raises, as for `open`.
+    Args:
+        files: A path, a URL or a file's bytes, or several of those.
+        memory: What each device has: a number of bytes, or a size such as `"512MB"` or `"2GiB"`.
+            Without it there is no verdict.
+        shared: Whether to judge the shared figure rather than the unshared one.
+        same_weights: Whether a device's models are known to have the same weights. The shared
+            figure then counts only the largest model's.
+        shared_io: Glob patterns for the names of inputs and outputs. In the shared figure, tensors
+            of one name that matches are one buffer on a device.
+        parts: The parts that count, as a list or between commas: some of `kernel`, `weights`,
+            `inout` and `workspace`. By default all do.
+        progress: Called with the bytes of a file that are verified so far, and its bytes in all.
+
+    Returns:
+        The figures and the verdict for each device, and what was assumed.
+
+    Raises:
+        ModelError: A file is damaged, or this release cannot read it.
+        OSError: A file cannot be opened or fetched.
+        ValueError: `files` is empty, `memory` is not a size, or a part is unknown.
     """
     limit = None if memory is None else parse_size(memory)
-    how = counting(shared=shared, same_weights=same_weights, shared_io=shared_io, parts=parts)
+    options = FitOptions(shared, same_weights, shared_io, parts)
     with ExitStack() as cleanup:
         stores = [cleanup.enter_context(open_verified(file, progress)) for file in locations(files)]
-        return fit_stores(stores, limit, how)
+        return fit_stores(stores, limit, options)
 
 
-def fit_stores(stores: Sequence[Store], limit: int | None, how: Counting) -> Fit:
-    residents = list(_residents(stores))
-    by_device: dict[int | None, list[Resident]] = {}
-    for resident in residents:
-        by_device.setdefault(_device(resident.model), []).append(resident)
-    devices = tuple(
-        _judge(device, by_device[device], limit, how, all_placed=None not in by_device)
-        for device in sorted(by_device, key=lambda device: (device is None, device))
-    )
-    assumed = list(assumptions(list(by_device.values()), how))
-    if unstated := [r.label for r in by_device.get(0, ()) if r.model.device is None]:
-        assumed.insert(0, f"device 0 is assumed for {join_names(unstated)}")
-    return Fit(
-        memory=limit,
-        counted="shared" if how.shared else "unshared",
-        parts=how.parts,
-        devices=devices,
-        assumptions=tuple(assumed),
-        problems=(*_excesses(devices, limit, how), *_unknowns(residents, how)),
-    )
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """The result of `fit`. It is true if the models are known to fit, or if no limit was given.
+
+    Attributes:
+        memory: The limit for each device in bytes, or None.
+        counted: The figure that is compared with the limit: `unshared` or `shared`.
+        parts: The parts of memory that count.
+        devices: The figures and the verdict for each device, in the order of their numbers.
+        assumptions: What the count assumed, in words.
+        problems: A message for each device that is over the limit, and for each missing fact.
+    """
+
+    memory: int | None
+    counted: str
+    parts: Sequence[str]
+    devices: Sequence[DeviceFit]
+    assumptions: Sequence[str]
+    problems: Sequence[str]
+
+    @property
+    def fits(self) -> bool | None:
+        """False if any device is over the limit, True if all are within it, and otherwise None."""
+        if any(device.fits is False for device in self.devices):
+            return False
+        return True if all(device.fits for device in self.devices) else None
+
+    @property
+    def ok(self) -> bool:
+        """Whether the models are known to fit. Without a limit there is nothing to fail."""
+        return self.memory is None or self.fits is True
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `modelfmt fit --json` prints."""
+        lists = {key: list(getattr(self, key)) for key in ("parts", "assumptions", "problems")}
+        devices = [device.to_json() for device in self.devices]
+        return {"ok": self.ok, "fits": self.fits, **vars(self), **lists, "devices": devices}
 
 
-def _residents(stores: Sequence[Store]) -> Iterator[Resident]:
-    for store in stores:
-        for model in models_of(store):
-            label = repr(model.name)
-            if len(stores) > 1:
-                label = store.name + (f" {label}" if len(store.names) > 1 else "")
-            yield Resident(store, model, label)
+@dataclass(frozen=True, kw_only=True)
+class DeviceFit:
+    """What the models on one device need, and whether that is within the limit.
+
+    Attributes:
+        device: The device's number, or None for the models whose device is unknown.
+        models: The models on it.
+        unshared: The memory that they need if they share nothing.
+        shared: The memory that they need if they share all that they can.
+        headroom: The bytes left, which are negative over the limit. It is None if they are unknown
+            or if there is no limit.
+        fits: The verdict. It is None if it is unknown or if there is no limit.
+    """
+
+    device: int | None
+    models: Sequence[Deployed]
+    unshared: Footprint
+    shared: Footprint
+    headroom: int | None
+    fits: bool | None
+
+    def to_json(self) -> dict[str, Any]:
+        """Return this device's entry in what `modelfmt fit --json` prints."""
+        figures = {"unshared": self.unshared.to_json(), "shared": self.shared.to_json()}
+        return {**vars(self), "models": [model._asdict() for model in self.models], **figures}
 
 
-def _device(model: Model) -> int | None:
-    if model.device is not None:
-        return model.device
-    counts = ((model.build_options or {}).get("ndevice"), model.info.get("device_num"))
-    return None if any(map(_is_several, counts)) else 0
+class Deployed(NamedTuple):
+    """A model on a device.
 
+    Attributes:
+        file: The path or URL of its file, without credentials.
+        name: Its name in that file.
+    """
 
-def _is_several(count: object) -> bool:
-    if isinstance(count, str):  # as `--set` leaves it
-        count = python_literal(count)
-    return isinstance(count, int | float) and count > 1
-
-
-def _judge(
-    device: int | None,
-    residents: Sequence[Resident],
-    limit: int | None,
-    how: Counting,
-    *,
-    all_placed: bool,
-) -> DeviceFit:
-    unshared, shared = footprints(residents, how)
-    needed = shared if how.shared else unshared
-    headroom = fits = None
-    if limit is not None and device is not None:
-        # A model without a place may yet land here, so only a no is certain then.
-        if needed.total is not None and all_placed:
-            headroom, fits = limit - needed.total, needed.total <= limit
-        elif needed.at_least > limit:
-            fits = False
-    return DeviceFit(
-        device=device,
-        models=tuple(Deployed(store.name, model.name) for store, model, _ in residents),
-        unshared=unshared,
-        shared=shared,
-        headroom=headroom,
-        fits=fits,
-    )
-
-
-def _excesses(devices: Iterable[DeviceFit], limit: int | None, how: Counting) -> Iterator[str]:
-    for device in devices:
-        if limit is not None and device.fits is False:
-            needed = (device.shared if how.shared else device.unshared).at_least
-            bound = "at least " if device.headroom is None else ""
-            yield (
-                f"device {device.device} needs {bound}{format_size(needed)}, "
-                f"{format_size(needed - limit)} over the limit of {format_size(limit)}"
-            )
-
-
-def _unknowns(residents: Iterable[Resident], how: Counting) -> Iterator[str]:
-    for _, model, label in residents:
-        if parts := unknown_parts(model.mem_usage, how):
-            yield f"the memory of {label} is unknown ({', '.join(parts)}); state it in a spec"
-        if _device(model) is None:
-            yield f"{label} is built for several devices, but its own is unknown; set `device`"
+    file: str
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """Bytes on one device. What is unknown for any of its models is None."""
+    """The bytes that are needed on one device. A figure is None if it is unknown for any model.
+
+    Attributes:
+        total: The sum of the parts that count. If all count, it includes whatever a model's
+            declared total has beyond its parts.
+        at_least: The same sum, without what is unknown.
+        kernel: The compiled code.
+        weights: The weights.
+        inout: The buffers of the inputs and outputs.
+        workspace: The intermediate tensors and other scratch memory.
+    """
 
     total: int | None
-    """Of the parts that count."""
     at_least: int
-    """The same, leaving out what is unknown."""
     kernel: int | None
     weights: int | None
     inout: int | None
     workspace: int | None
 
     def to_json(self) -> dict[str, Any]:
+        """Return the figures by their names."""
         return dict(vars(self))
 
 
-class Counting(NamedTuple):
-    """The options of `fit`."""
+class FitOptions:
+    """The arguments of `fit` that say how to count, once they are checked."""
 
-    shared: bool
-    same_weights: bool
-    shared_io: tuple[str, ...]
-    parts: tuple[str, ...]
-
-
-def counting(
-    *,
-    shared: bool = False,
-    same_weights: bool = False,
-    shared_io: str | Iterable[str] = (),
-    parts: str | Iterable[str] | None = None,
-) -> Counting:
-    globs = (shared_io,) if isinstance(shared_io, str) else tuple(shared_io)
-    return Counting(shared, same_weights, globs, PARTS if parts is None else _parts(parts))
+    def __init__(
+        self,
+        shared: bool = False,
+        same_weights: bool = False,
+        shared_io: str | Iterable[str] = (),
+        parts: str | Iterable[str] | None = None,
+    ) -> None:
+        self.shared, self.same_weights = shared, same_weights
+        self.shared_io = (shared_io,) if isinstance(shared_io, str) else tuple(shared_io)
+        self.parts = PARTS if parts is None else _parse_parts(parts)
 
 
-def _parts(parts: str | Iterable[str]) -> tuple[str, ...]:
-    names = [p.strip().lower() for p in (parts.split(",") if isinstance(parts, str) else parts)]
-    for name in names or [""]:
+def _parse_parts(parts: str | Iterable[str]) -> tuple[str, ...]:
+    words = parts.split(",") if isinstance(parts, str) else parts
+    names = [word.strip().lower() for word in words]
+    for name in names or [""]:  # an empty list is refused as an empty name is
         if name not in PARTS:
             meant = closest_match(name, PARTS)
             hint = f"did you mean {meant!r}?" if meant else f"expected some of {', '.join(PARTS)}"
@@ -242,164 +199,248 @@ def _parts(parts: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(part for part in PARTS if part in names)
 
 
-def footprints(residents: Sequence[Resident], how: Counting) -> tuple[Footprint, Footprint]:
-    """Unshared, and shared."""
-    memories = [resident.model.mem_usage for resident in residents]
-    is_known = not any(unknown_parts(memory, how) for memory in memories)
-    complete = {p for p in PARTS if total_bytes(part_bytes(m, p) for m in memories) is not None}
-    rest = sum(map(beyond_parts, memories)) if how.parts == PARTS else 0
-
-    def footprint(known: dict[str, int]) -> Footprint:
-        at_least = rest + sum(known[part] for part in how.parts)
-        parts = {part: known[part] if part in complete else None for part in PARTS}
-        return Footprint(total=at_least if is_known else None, at_least=at_least, **parts)
-
-    unshared = {part: sum(part_bytes(m, part) or 0 for m in memories) for part in PARTS}
-    shared = {
-        "kernel": unshared["kernel"],
-        "weights": largest(residents, "weights") if how.same_weights else weights_once(residents),
-        "inout": inout_once(residents, how.shared_io),
-        "workspace": largest(residents, "workspace"),
-    }
-    return footprint(unshared), footprint(shared)
-
-
-def unknown_parts(memory: MemUsage, how: Counting) -> list[str]:
-    """Those that count. A declared total stands for all four, but says nothing of some."""
-    if how.parts == PARTS and memory.total is not None:
-        return []
-    return [part for part in how.parts if part_bytes(memory, part) is None]
-
-
-def assumptions(devices: Sequence[Sequence[Resident]], how: Counting) -> Iterator[str]:
-    residents = [resident for device in devices for resident in device]
-    if how.parts != PARTS:
-        yield f"only these parts count: {', '.join(how.parts)}"
-    for part in how.parts:
-        if guessed := [r.label for r in residents if r.model.mem_usage.basis[part] == "estimated"]:
-            yield f"the {part} figure is estimated for {join_names(guessed)}"
-    yield from _about_totals(residents, how)
-    if any(len(device) > 1 for device in devices):
-        if "weights" in how.parts and how.same_weights:
-            yield "shared: a device's models have the same weights, so the largest count"
-        elif "weights" in how.parts:
-            yield "shared: weights count once where their digests are equal"
-        if "workspace" in how.parts:
-            yield "shared: a device's models run in turn, so the largest workspace counts"
-    if "inout" in how.parts:
-        yield from _about_tensors(residents, how.shared_io)
-    if len(devices) > 1:
-        yield "nothing is shared between devices"
-
-
-def _about_totals(residents: Sequence[Resident], how: Counting) -> Iterator[str]:
-    for _, model, label in residents:
-        total, known = declared_total(model.mem_usage), model.mem_usage.at_least
-        if total is not None:
-            counts = "the total counts" if total >= known and how.parts == PARTS else "those count"
-            yield f"{label} states a total of {total} bytes, and parts of {known}: {counts}"
-
-
-def _about_tensors(residents: Sequence[Resident], globs: Sequence[str]) -> Iterator[str]:
-    tensors = [t for resident in residents for t in shared_tensors(resident.model, globs)]
-    if tags := sorted({repr(tensor.sharing_tag) for tensor in tensors if tensor.sharing_tag}):
-        yield f"shared: tensors of one tag are one buffer on a device ({join_names(tags)})"
-    for glob in globs:
-        if any(matched_name(tensor, [glob]) for tensor in tensors):
-            yield f"shared: tensors of one name that matches {glob!r} are one buffer on a device"
-        else:
-            yield f"no input or output matches {glob!r}"
-    if sizeless := sorted({repr(t.name) for t in tensors if buffer_bytes(t) is None}):
-        yield f"tensors of unknown size are not shared ({join_names(sizeless)})"
-
-
-class Resident(NamedTuple):
-    """A model that is to be loaded."""
+class _Entry(NamedTuple):
+    """A model that is counted, with its open file, and the label that messages give it."""
 
     store: Store
     model: Model
     label: str
-    """Its name in messages."""
 
 
-class _Claim(NamedTuple):
-    """A model's figure for one part, and the buffers within it that others may hold too."""
+def fit_stores(stores: Sequence[Store], limit: int | None, options: FitOptions) -> Fit:
+    """Do the work of `fit` on files that are open already."""
+    entries = [
+        _Entry(store, model, _label(store, model, is_only_file=len(stores) == 1))
+        for store in stores
+        for model in models_of(store)
+    ]
+    by_device: dict[int | None, list[_Entry]] = {}
+    for entry in entries:
+        by_device.setdefault(_device_of(entry.model), []).append(entry)
+    devices = tuple(
+        _fit_device(device, by_device, limit, options)
+        for device in sorted(by_device, key=lambda device: (device is None, device))
+    )
+    return Fit(
+        memory=limit,
+        counted="shared" if options.shared else "unshared",
+        parts=options.parts,
+        devices=devices,
+        assumptions=tuple(_assumptions(by_device, options)),
+        problems=tuple(_problems(devices, entries, limit, options)),
+    )
 
-    figure: int
+
+def _label(store: Store, model: Model, *, is_only_file: bool) -> str:
+    if is_only_file:
+        return repr(model.name)
+    return f"{store.name} {model.name!r}" if len(store.names) > 1 else store.name
+
+
+def _device_of(model: Model) -> int | None:
+    """Return a model's device. If it states none, that is 0, or unknown in a build for several."""
+    if model.device is not None:
+        return model.device
+    for stated in ((model.build_options or {}).get("ndevice"), model.info.get("device_num")):
+        count = python_literal(stated) if isinstance(stated, str) else stated  # `--set` gives text
+        if isinstance(count, int | float) and count > 1:
+            return None
+    return 0
+
+
+def _fit_device(
+    device: int | None,
+    by_device: dict[int | None, list[_Entry]],
+    limit: int | None,
+    options: FitOptions,
+) -> DeviceFit:
+    entries = by_device[device]
+    memories = [entry.model.mem_usage for entry in entries]
+    sizes = {part: [part_bytes(memory, part) or 0 for memory in memories] for part in PARTS}
+    sums = {part: sum(sizes[part]) for part in PARTS}
+    with_sharing = {
+        "weights": max(sizes["weights"]) if options.same_weights else _shared_weights(entries),
+        "inout": _shared_inout(entries, options.shared_io),
+        "workspace": max(sizes["workspace"]),
+    }
+    unshared = _footprint(memories, sums, options)
+    shared = _footprint(memories, sums | with_sharing, options)
+    needed = shared if options.shared else unshared
+    headroom = fits = None
+    if limit is not None and device is not None:
+        # A model whose device is unknown may turn out to be on this one. Then only a no is certain.
+        if needed.total is not None and None not in by_device:
+            headroom, fits = limit - needed.total, needed.total <= limit
+        elif needed.at_least > limit:
+            fits = False
+    models = tuple(Deployed(entry.store.name, entry.model.name) for entry in entries)
+    return DeviceFit(
+        device=device, models=models, unshared=unshared, shared=shared, headroom=headroom, fits=fits
+    )
+
+
+def _footprint(memories: list[MemUsage], known: dict[str, int], options: FitOptions) -> Footprint:
+    """Return a device's footprint, given the bytes that are `known` to be needed for each part."""
+    at_least = sum(known[part] for part in options.parts)
+    if options.parts == PARTS:
+        at_least += sum(map(beyond_parts, memories))
+    is_complete = not any(_unknown_parts(memory, options) for memory in memories)
+    unknown = {part for memory in memories for part in PARTS if part_bytes(memory, part) is None}
+    parts = {part: None if part in unknown else known[part] for part in PARTS}
+    return Footprint(total=at_least if is_complete else None, at_least=at_least, **parts)
+
+
+def _unknown_parts(memory: MemUsage, options: FitOptions) -> list[str]:
+    """Return the parts that count but are unknown. A declared total stands only for all four."""
+    if options.parts == PARTS and memory.total is not None:
+        return []
+    return [part for part in options.parts if part_bytes(memory, part) is None]
+
+
+class _Usage(NamedTuple):
+    """One model's bytes for one part of memory.
+
+    Attributes:
+        size: The model's own figure.
+        buffers: The key and the size of each buffer within it that other models may hold too.
+    """
+
+    size: int
     buffers: Sequence[tuple[Hashable, int]]
 
 
-def largest(residents: Iterable[Resident], part: str) -> int:
-    return max((part_bytes(r.model.mem_usage, part) or 0 for r in residents), default=0)
-
-
-def weights_once(residents: Sequence[Resident]) -> int:
-    """The known weights, with those of equal digest in several models counted once."""
-    holders = [r for r in residents if r.model.mem_usage.weights]
-    sizes = [_weight_sizes(resident) for resident in holders]
-    models_by_size = Counter(size for by_name in sizes for size in set(by_name.values()))
-    claims = []
-    for (store, model, _), by_name in zip(holders, sizes, strict=True):
-        table, buffers = store.weights(model.name), []
+def _shared_weights(entries: Sequence[_Entry]) -> int:
+    """Return the known bytes of weights. Those of one digest in several models count once."""
+    entries = [entry for entry in entries if entry.model.mem_usage.weights]
+    weight_sizes = [_weight_sizes(entry) for entry in entries]
+    models_with_size = Counter(size for sizes in weight_sizes for size in set(sizes.values()))
+    usages = []
+    for entry, sizes in zip(entries, weight_sizes, strict=True):
+        table, buffers = entry.store.weights(entry.model.name), []
         copies: Counter[bytes] = Counter()
-        for name, size in by_name.items():
-            # A weight whose size no other model has need not be read.
-            if models_by_size[size] > 1 and (digest := table.digest(name)):
+        for name, size in sizes.items():
+            # A weight need not be read if no other model has one of its size.
+            if models_with_size[size] > 1 and (digest := table.digest(name)):
                 copies[digest] += 1  # a model that holds two copies needs both
                 buffers.append(((digest, copies[digest]), size))
-        claims.append(_Claim(model.mem_usage.weights or 0, buffers))
-    return _once(claims)
+        usages.append(_Usage(entry.model.mem_usage.weights or 0, buffers))
+    return _count_buffers_once(usages)
 
 
-def inout_once(residents: Sequence[Resident], globs: Sequence[str]) -> int:
-    """The known IO, with one buffer for each sharing tag, and for each name that a glob matches."""
-    shared = [shared_tensors(resident.model, globs) for resident in residents]
+def _weight_sizes(entry: _Entry) -> dict[str, int]:
+    """Return each weight's size by its name. Two names for one range of a file are one weight."""
+    by_range: dict[Hashable, tuple[str, int]] = {}
+    for name, weight in entry.store.weights(entry.model.name).items():
+        key = (weight.file, weight.offset, weight.size) if weight.file else name
+        by_range.setdefault(key, (name, weight.size))
+    return dict(by_range.values())
+
+
+def _shared_inout(entries: Sequence[_Entry], globs: Sequence[str]) -> int:
+    """Return the known bytes of IO, with one buffer for each sharing tag and each matched name."""
+    shared = [_shared_tensors(entry.model, globs) for entry in entries]
     tags = {t.name: t.sharing_tag for tensors in shared for t in tensors if t.sharing_tag}
 
     def buffer(tensor: Tensor) -> tuple[Hashable, int]:
         tag = tensor.sharing_tag or tags.get(tensor.name)
-        key = ("tag", tag) if tag else ("name", matched_name(tensor, globs))
-        return key, buffer_bytes(tensor) or 0
+        key = ("tag", tag) if tag else ("name", _matched_name(tensor, globs))
+        return key, _buffer_bytes(tensor) or 0
 
-    return _once(
-        _Claim(resident.model.mem_usage.inout or 0, [buffer(tensor) for tensor in tensors])
-        for resident, tensors in zip(residents, shared, strict=True)
+    return _count_buffers_once(
+        _Usage(entry.model.mem_usage.inout or 0, [buffer(tensor) for tensor in tensors])
+        for entry, tensors in zip(entries, shared, strict=True)
     )
 
 
-def shared_tensors(model: Model, globs: Sequence[str]) -> list[Tensor]:
-    tensors = {tensor.name: tensor for tensor in model.outputs + model.inputs}
-    return [t for t in tensors.values() if t.sharing_tag or matched_name(t, globs)]
+def _shared_tensors(model: Model, globs: Sequence[str]) -> list[Tensor]:
+    """Return the inputs and outputs that have a sharing tag, or a name that a glob matches."""
+    by_name = {tensor.name: tensor for tensor in model.outputs + model.inputs}
+    return [t for t in by_name.values() if t.sharing_tag or _matched_name(t, globs)]
 
 
-def matched_name(tensor: Tensor, globs: Sequence[str]) -> str | None:
-    """The alias or name that a glob matches. Signatures give one buffer the same alias."""
-    names = (name for name in (tensor.alias, tensor.name) if name)
-    return next((n for n in names if any(n == g or fnmatchcase(n, g) for g in globs)), None)
+def _matched_name(tensor: Tensor, globs: Sequence[str]) -> str | None:
+    """Return the alias or the name that a glob matches. Signatures give a buffer the same alias."""
+    for name in (tensor.alias, tensor.name):
+        if name and any(name == glob or fnmatchcase(name, glob) for glob in globs):
+            return name
+    return None
 
 
-def buffer_bytes(tensor: Tensor) -> int | None:
+def _buffer_bytes(tensor: Tensor) -> int | None:
     return allocated_bytes(tensor) or dense_bytes(tensor.dtype, tensor.shape)
 
 
-def _weight_sizes(resident: Resident) -> dict[str, int]:
-    """By name. Two names for the same bytes of a file are one weight."""
-    by_place: dict[Hashable, tuple[str, int]] = {}
-    for name, weight in resident.store.weights(resident.model.name).items():
-        place = (weight.file, weight.offset, weight.size) if weight.file else name
-        by_place.setdefault(place, (name, weight.size))
-    return dict(by_place.values())
-
-
-def _once(claims: Iterable[_Claim]) -> int:
-    """Each model adds what is not yet held: never less than nothing, nor more than its figure."""
-    held: dict[Hashable, int] = {}
+def _count_buffers_once(usages: Iterable[_Usage]) -> int:
+    """Add up what each model needs beyond the earlier ones: from nothing to its own figure."""
+    counted: dict[Hashable, int] = {}
     total = 0
-    # The largest first, so that a small figure never stands in for a large one.
-    for figure, buffers in sorted(claims, key=lambda claim: -claim.figure):
-        added = max(figure - sum(size for _, size in buffers), 0)
-        for key, size in buffers:
-            added += max(size - held.get(key, 0), 0)
-            held[key] = max(size, held.get(key, 0))
-        total += min(added, figure)
+    # The largest comes first, so that a small figure never stands in for a large one.
+    for usage in sorted(usages, key=lambda usage: -usage.size):
+        added = max(usage.size - sum(size for _, size in usage.buffers), 0)
+        for key, size in usage.buffers:
+            added += max(size - counted.get(key, 0), 0)
+            counted[key] = max(size, counted.get(key, 0))
+        total += min(added, usage.size)
     return total
+
+
+def _problems(
+    devices: Iterable[DeviceFit], entries: Iterable[_Entry], limit: int | None, options: FitOptions
+) -> Iterator[str]:
+    """Yield a message for each device that is over the limit, and then for each missing fact."""
+    for device in devices:
+        if limit is not None and device.fits is False:
+            needed = (device.shared if options.shared else device.unshared).at_least
+            bound = "at least " if device.headroom is None else ""
+            excess = f"{format_size(needed - limit)} over the limit of {format_size(limit)}"
+            yield f"device {device.device} needs {bound}{format_size(needed)}, {excess}"
+    for _, model, label in entries:
+        if parts := _unknown_parts(model.mem_usage, options):
+            yield f"the memory of {label} is unknown ({', '.join(parts)}); state it in a spec"
+        if _device_of(model) is None:
+            yield f"{label} is built for several devices, but its own is unknown; set `device`"
+
+
+def _assumptions(by_device: dict[int | None, list[_Entry]], options: FitOptions) -> Iterator[str]:
+    """Yield, in words, everything that the figures rest on and that a reader might not expect."""
+    entries = [entry for on_device in by_device.values() for entry in on_device]
+    if unstated := [entry.label for entry in by_device.get(0, ()) if entry.model.device is None]:
+        yield f"device 0 is assumed for {join_names(unstated)}"
+    yield from _figure_assumptions(entries, options.parts)
+    if any(len(on_device) > 1 for on_device in by_device.values()):
+        if "weights" in options.parts and options.same_weights:
+            yield "shared: a device's models have the same weights, so the largest count"
+        elif "weights" in options.parts:
+            yield "shared: weights count once where their digests are equal"
+        if "workspace" in options.parts:
+            yield "shared: a device's models run in turn, so the largest workspace counts"
+    if "inout" in options.parts:
+        yield from _tensor_assumptions(entries, options.shared_io)
+    if len(by_device) > 1:
+        yield "nothing is shared between devices"
+
+
+def _figure_assumptions(entries: Sequence[_Entry], parts: Sequence[str]) -> Iterator[str]:
+    if parts != PARTS:
+        yield f"only these parts count: {', '.join(parts)}"
+    for part in parts:
+        if labels := [e.label for e in entries if e.model.mem_usage.basis[part] == "estimated"]:
+            yield f"the {part} figure is estimated for {join_names(labels)}"
+    for _, model, label in entries:
+        total, known = declared_total(model.mem_usage), model.mem_usage.at_least
+        if total is not None:
+            choice = "the total counts" if total >= known and parts == PARTS else "those count"
+            yield f"{label} states a total of {total} bytes, and parts of {known}: {choice}"
+
+
+def _tensor_assumptions(entries: Sequence[_Entry], globs: Sequence[str]) -> Iterator[str]:
+    tensors = [tensor for entry in entries for tensor in _shared_tensors(entry.model, globs)]
+    if tags := sorted({repr(tensor.sharing_tag) for tensor in tensors if tensor.sharing_tag}):
+        yield f"shared: tensors of one tag are one buffer on a device ({join_names(tags)})"
+    for glob in globs:
+        if any(_matched_name(tensor, [glob]) for tensor in tensors):
+            yield f"shared: tensors of one name that matches {glob!r} are one buffer on a device"
+        else:
+            yield f"no input or output matches {glob!r}"
+    if names := sorted({repr(tensor.name) for tensor in tensors if _buffer_bytes(tensor) is None}):
+        yield f"tensors of unknown size are not shared ({join_names(names)})"

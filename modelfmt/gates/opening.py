@@ -1,4 +1,4 @@
-"""What every gate does with its files before it judges them."""
+"""`modelfmt.verify`, and what the other gates do with their files before they judge them."""
 
 from __future__ import annotations
 
@@ -13,46 +13,27 @@ from modelfmt.loading.store import Progress, Store, Verification
 from modelfmt.model.model import Model
 from modelfmt.wire.locations import Location, display_name, is_url
 
-_OF_THE_WHOLE_BUILD = ("target", "version", "build_option", "device_num")
-
-
-def locations(files: Location | Iterable[Location]) -> list[Location]:
-    if isinstance(files, str | os.PathLike | bytes | bytearray | memoryview):
-        return [files]
-    if not (several := list(files)):
-        raise UsageError("expected at least one file")
-    return several
-
-
-@contextmanager
-def open_verified(location: Location, progress: Progress | None) -> Iterator[Store]:
-    """A damaged file raises. Of a remote one, only what is fetched anyway is checked."""
-    with open_store(location) as store:
-        if store.source.path or not is_url(location):
-            with in_file(store.name):
-                for problem in store.verify(progress).problems:
-                    raise DamagedFileError(problem)
-        yield store
-
-
-def models_of(store: Store) -> list[Model]:
-    """Every model. What a file says of its build as a whole holds for those that do not say."""
-    models = [store.model(name) for name in store.names]
-    whole = store.overview.model.info if store.overview else {}
-    inherited = {key: whole[key] for key in _OF_THE_WHOLE_BUILD if key in whole}
-    return [replace(m, info={**inherited, **m.info}) for m in models] if inherited else models
-
-
-def chips(target: object) -> set[str]:
-    """A target names one chip, or several between commas, in any letter case."""
-    names = target if isinstance(target, list) else str(target).split(",")
-    return {str(name).strip().casefold() for name in names}
+# These keys of `info` describe a whole build, so a model inherits them from its file.
+_INHERITED_KEYS = ("target", "version", "build_option", "device_num")
 
 
 def verify(file: Location, *, progress: Progress | None = None) -> Verification:
-    """Check every byte of a container, or a vendor's file's structure and stated digests.
+    """Check that a file is what was written.
 
-    Damage is listed in the result. A file that cannot be judged at all raises, as for `open`.
+    Every byte of a container is checked. A vendor's file is checked for its structure, the sizes of
+    its data files, and any digests that it states.
+
+    Args:
+        file: A path, a URL or the file's bytes.
+        progress: Called with the bytes checked so far, and the bytes in all.
+
+    Returns:
+        What was checked, and what was found. Damage is listed there, and is not raised.
+
+    Raises:
+        UnsupportedFileError: The file cannot be judged, since this release does not read it.
+        SpecError: The file is a JSON report that is not valid.
+        OSError: The file cannot be opened or fetched.
     """
     try:
         store = open_store(file)
@@ -62,3 +43,38 @@ def verify(file: Location, *, progress: Progress | None = None) -> Verification:
         return Verification(file=name, format=None, problems=(problem,))
     with store:
         return store.verify(progress)
+
+
+@contextmanager
+def open_verified(location: Location, progress: Progress | None) -> Iterator[Store]:
+    """Open a file, and raise if it is damaged. A remote file is not fetched just to verify it."""
+    with open_store(location) as store:
+        if store.source.path or not is_url(location):
+            with in_file(store.name):
+                if problems := store.verify(progress).problems:
+                    raise DamagedFileError(problems[0])
+        yield store
+
+
+def locations(files: Location | Iterable[Location]) -> list[Location]:
+    """Return one file, or several, as a list."""
+    if isinstance(files, str | os.PathLike | bytes | bytearray | memoryview):
+        return [files]
+    if not (several := list(files)):
+        raise UsageError("expected at least one file")
+    return several
+
+
+def models_of(store: Store) -> list[Model]:
+    """Return every model. What a file says of its build holds for the models that do not say it."""
+    models = [store.model(name) for name in store.names]
+    file_info = store.overview.model.info if store.overview else {}
+    if inherited := {key: file_info[key] for key in _INHERITED_KEYS if key in file_info}:
+        return [replace(model, info={**inherited, **model.info}) for model in models]
+    return models
+
+
+def chips(target: object) -> set[str]:
+    """Return the chips that a target names, in lower case. Several are listed between commas."""
+    names = target if isinstance(target, list) else str(target).split(",")
+    return {str(name).strip().casefold() for name in names}

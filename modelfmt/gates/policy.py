@@ -1,4 +1,10 @@
-"""A release policy: `schema/policy.schema.json`, and the checks that a schema cannot make."""
+"""A release policy, and the rules that it can hold a model to.
+
+`schema/policy.schema.json` defines a policy's keys. A rule is a function that takes the value of
+its key, a model and the model's open file, and yields a message for each thing that is wrong. If
+the file does not state what the rule is about, that is wrong too. To add a rule, write its
+function, give it a row in `RULES` at the end of this module, and define its key in the schema.
+"""
 
 from __future__ import annotations
 
@@ -7,26 +13,19 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
-from modelfmt.errors import (
-    SpecError,
-    UsageError,
-    at_json_path,
-    closest_match,
-    in_file,
-    json_step,
-    unknown_name,
-)
-from modelfmt.gates.fit import counting
-from modelfmt.gates.opening import chips
-from modelfmt.loading.store import WeightTable
-from modelfmt.model import dtypes
+from modelfmt import errors
+from modelfmt.errors import SpecError, UsageError, at_json_path, unknown_name
+from modelfmt.gates.fit import FitOptions, fit_stores
+from modelfmt.gates.opening import chips, models_of
+from modelfmt.loading.store import Store
 from modelfmt.model.build_options import as_json
+from modelfmt.model.dtypes import is_wide_float
 from modelfmt.model.model import Model
-from modelfmt.model.tensor import Tensors
 from modelfmt.model.values import freeze, thaw
 from modelfmt.report.schemas import conform
 from modelfmt.vendors import registry
@@ -35,94 +34,145 @@ from modelfmt.wording import parse_size, shorten
 
 PolicyLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
+# Whatever follows dotted numbers names a build. A single number must stand alone, since a commit's
+# hash or a date may start with one.
+_VERSION = re.compile(
+    r"\s*v?\.?(\d{1,18}(?:\.\d{1,18})++(?!\d)|\d{1,18}(?=\s|$))", re.ASCII | re.IGNORECASE
+)
+_VERSION_BOUNDS = {
+    "min": (operator.ge, "at least"),
+    "max": (operator.le, "at most"),
+    "below": (operator.lt, "below"),
+}
+_BOOLEAN_WORDS = {"true": True, "on": True, "yes": True, "1": True}
+_BOOLEAN_WORDS |= {"false": False, "off": False, "no": False, "0": False}
+_CASELESS_TENSOR_KEYS = ("dtype", "format", "runtime_format", "mem_type")
+_INDEX_AND_MASK_DTYPES = {"INT32", "INT64", "BOOL", "STRING"}  # a float model has these too
+_MISSPELLING_SIMILARITY = 0.9
+_MAX_SHOWN_CHARS = 60
 
-def load_policy(policy: PolicyLike) -> dict[str, Any]:
-    """From a path or a mapping. `max_memory` comes back in bytes, and `fit` as a `Counting`."""
-    with in_file(None if isinstance(policy, Mapping) else os.fspath(policy)):
+
+class Failure(NamedTuple):
+    """A rule of a policy that a file breaks.
+
+    Attributes:
+        model: The name of the model, or None for a rule on the file as a whole.
+        rule: The rule's key in a policy, such as `targets`.
+        message: What was found, and what was expected.
+    """
+
+    model: str | None
+    rule: str
+    message: str
+
+
+class Policy:
+    """A valid policy, together with the `target` and `max_memory` that `check` adds to it."""
+
+    def __init__(
+        self,
+        policy: PolicyLike | None,
+        target: str | Iterable[str] | None,
+        max_memory: int | str | None,
+    ) -> None:
+        document = {} if policy is None else _load(policy)
+        self._rules_for_all = [document]
+        self._rules_by_model = document.get("models", {})
+        if target is not None:
+            targets = [target] if isinstance(target, str) else list(target)
+            if not (targets and all(map(str.strip, targets))):  # as from a variable that is not set
+                raise UsageError("the target is empty")
+            self._rules_for_all.append({"targets": targets})
+        limits = (size for size in (document.get("max_memory"), max_memory) if size is not None)
+        self._max_memory = min(map(parse_size, limits), default=None)
+        self._fit_options = document.get("fit") or FitOptions()
+
+    def apply(self, store: Store) -> Iterator[Failure | str]:
+        """Yield every failure of an open file, and every warning as text."""
+        for name in self._rules_by_model:
+            if name not in store.names:
+                yield Failure(name, "models", str(unknown_name("model", name, store.names)))
+        for model in models_of(store):
+            for rules in (*self._rules_for_all, self._rules_by_model.get(model.name, {})):
+                for key, rule in RULES.items():
+                    messages = rule(rules[key], model, store) if key in rules else ()
+                    yield from (Failure(model.name, key, message) for message in messages)
+                yield from _misspelt_options(rules.get("forbidden_options", ()), model)
+        if self._max_memory is not None:
+            for problem in fit_stores([store], self._max_memory, self._fit_options).problems:
+                yield Failure(None, "max_memory", problem)
+
+
+def _load(policy: PolicyLike) -> dict[str, Any]:
+    """Read and validate a policy. Its `max_memory` is returned in bytes, its `fit` as options."""
+    with errors.in_file(None if isinstance(policy, Mapping) else os.fspath(policy)):
         given = policy if isinstance(policy, Mapping) else read_json(policy)
-        document: dict[str, Any] = thaw(freeze(given))
+        document: dict[str, Any] = thaw(freeze(given))  # a copy that holds only JSON's types
         conform(document, "policy")
         if (size := document.get("max_memory")) is not None:
-            with _at("max_memory"):
+            with _option_at("max_memory"):
                 document["max_memory"] = parse_size(size if isinstance(size, str) else int(size))
-        with _at("fit.parts"):
-            document["fit"] = counting(**document.get("fit", {}))
-        _check_versions(document)
+        with _option_at("fit.parts"):
+            document["fit"] = FitOptions(**document.get("fit", {}))
+        _validate_versions(document)
         for name, rules in document.get("models", {}).items():
-            with at_json_path("models"), at_json_path(json_step(name)):
-                _check_versions(rules)
+            with at_json_path("models"), at_json_path(errors.json_step(name)):
+                _validate_versions(rules)
     return document
 
 
 @contextmanager
-def _at(path: str) -> Iterator[None]:
-    """What would be a wrong flag is here a fault of the policy."""
+def _option_at(path: str) -> Iterator[None]:
+    """Report what would be a wrong flag on the command line as a fault at this path of a policy."""
     try:
         yield
     except UsageError as error:
         raise SpecError(path, str(error)) from error
 
 
-def _check_versions(rules: Mapping[str, Any]) -> None:
+def _validate_versions(rules: Mapping[str, Any]) -> None:
     for bound, text in rules.get("compiler_version", {}).items():
-        if parse_version(text) is None or "*" in text or text.lower().endswith(".x"):
+        if _parse_version(text) is None or "*" in text or text.lower().endswith(".x"):
             problem = f"expected a version such as '1.4.0', found {text!r}"
             raise SpecError(f"compiler_version.{bound}", problem)
 
 
-_BOUNDS = {
-    "min": (operator.ge, "at least"),
-    "max": (operator.le, "at most"),
-    "below": (operator.lt, "below"),
-}
-_SWITCHES = {"true": True, "on": True, "yes": True, "1": True}
-_SWITCHES |= {"false": False, "off": False, "no": False, "0": False}
-_IN_ANY_CASE = ("dtype", "format", "runtime_format", "mem_type")
-_SURELY_A_SLIP = 0.9
-_SHOWN_CHARS = 60
-
-
-def breaches(
-    rules: Mapping[str, Any], model: Model, weights: WeightTable
-) -> Iterator[tuple[str, str]]:
-    """Each rule that the model breaks, by its key, with the reason."""
-    judges: dict[str, Callable[[Any], Iterator[str]]] = {
-        "targets": lambda allowed: _target(allowed, model.info.get("target")),
-        "compiler_version": lambda bounds: _version(bounds, model.info.get("version")),
-        "input": lambda required: _tensors("input", required, model.inputs),
-        "output": lambda required: _tensors("output", required, model.outputs),
-        "required_options": lambda required: _required_options(required, model),
-        "forbidden_options": lambda forbidden: _forbidden_options(forbidden, model),
-        "quantized": lambda wanted: _quantized(wanted, is_quantized(model, weights)),
-    }
-    for key, judge in judges.items():
-        if key in rules:
-            yield from ((key, reason) for reason in judge(rules[key]))
-
-
-def _target(allowed: str | Sequence[str], target: object) -> Iterator[str]:
+def _targets(allowed: str | Sequence[str], model: Model, store: Store) -> Iterator[str]:
+    """The model must be built for one of the allowed chips."""
     names = [allowed] if isinstance(allowed, str) else allowed
-    expected = " or ".join(names)
+    target, expected = model.info.get("target"), " or ".join(names)
     if target is None:
         yield f"the file does not state its target; expected {expected}"
     elif chips(target).isdisjoint(chips(",".join(names))):
         yield f"the target is {target}; expected {expected}"
 
 
-def _version(bounds: Mapping[str, str], stated: object) -> Iterator[str]:
-    version = parse_version(str(stated))
-    if stated is None:
+def _compiler_version(bounds: Mapping[str, str], model: Model, store: Store) -> Iterator[str]:
+    """The compiler's version must be within the bounds."""
+    if (stated := model.info.get("version")) is None:
         yield "the file does not state its compiler's version"
-    elif version is None:
-        yield f"the version {_shown(stated)} is not a number such as 1.4.0"
+    elif (version := _parse_version(str(stated))) is None:
+        yield f"the version {_show(stated)} is not a number such as 1.4.0"
     else:
         for key, bound in bounds.items():
-            holds, words = _BOUNDS[key]
-            if not holds(version, parse_version(bound) or ()):
+            compare, words = _VERSION_BOUNDS[key]
+            if not compare(version, _parse_version(bound) or ()):
                 yield f"the version is {stated}; expected {words} {bound}"
 
 
-def _tensors(side: str, required: Sequence[Mapping[str, Any]], tensors: Tensors) -> Iterator[str]:
+def _parse_version(text: str) -> tuple[int, ...] | None:
+    """Return (1, 4) for `v1.4.0` or `1.4 (c949ad8)`, or None if the text starts with no version."""
+    if not (match := _VERSION.match(text)):
+        return None
+    numbers = [int(number) for number in match[1].split(".")]
+    while numbers and numbers[-1] == 0:
+        numbers.pop()
+    return tuple(numbers)
+
+
+def _tensors(side: str, required: Sequence[Any], model: Model, store: Store) -> Iterator[str]:
+    """The model must have these inputs or outputs, as `side` says, with the given fields."""
+    tensors = model.inputs if side == "input" else model.outputs
     for entry in required:
         name = entry["name"]
         if not tensors:
@@ -132,70 +182,78 @@ def _tensors(side: str, required: Sequence[Mapping[str, Any]], tensors: Tensors)
         else:
             for key, wanted in entry.items():
                 found = getattr(tensors[name], key)
-                if key == "name" or wanted is None or _matches(key, wanted, found):
-                    continue
-                state = "is not stated" if found is None else f"is {_shown(found)}"
-                yield f"the {key} of {name!r} {state}; expected {_shown(wanted)}"
+                if key != "name" and not _field_matches(key, wanted, found):
+                    state = "is not stated" if found is None else f"is {_show(found)}"
+                    yield f"the {key} of {name!r} {state}; expected {_show(wanted)}"
 
 
-def _matches(key: str, wanted: Any, found: Any) -> bool:
-    if key in _IN_ANY_CASE and found is not None:
+def _field_matches(key: str, wanted: Any, found: Any) -> bool:
+    """Compare one field of a tensor. A null in the policy allows anything, also in a list."""
+    if wanted is None or found is None:
+        return wanted is None
+    if key in _CASELESS_TENSOR_KEYS:
         return bool(wanted.casefold() == found.casefold())
     if isinstance(found, tuple) and len(wanted) == len(found):
-        return all(w in (None, f) for w, f in zip(wanted, found, strict=True))
+        return all(item in (None, actual) for item, actual in zip(wanted, found, strict=True))
     return bool(wanted == found)
 
 
-def _required_options(required: Mapping[str, Any], model: Model) -> Iterator[str]:
+def _required_options(required: Mapping[str, Any], model: Model, store: Store) -> Iterator[str]:
+    """The model must be built with these options, at these values."""
     values = _leaves(required)
-    options = _options(model, values)
+    options = _build_options(model, values)
     for key, wanted in values.items():
         if options is None:
-            yield _without_options(model, key)
+            yield _options_unknown(model, key)
         elif key not in options:
-            yield f"the build options do not state {key}; expected {_shown(wanted)}"
-        elif not _same(wanted, options[key]):
-            yield f"{key} is {_shown(options[key])}; expected {_shown(wanted)}"
+            yield f"the build options do not state {key}; expected {_show(wanted)}"
+        # JSON does not tell 2 from 2.0, but it does tell 1 from true.
+        elif options[key] != wanted or isinstance(options[key], bool) != isinstance(wanted, bool):
+            yield f"{key} is {_show(options[key])}; expected {_show(wanted)}"
 
 
-def _forbidden_options(forbidden: Mapping[str, Any] | Sequence[str], model: Model) -> Iterator[str]:
-    """A list forbids options to be on; a map forbids values. True and 1 are one to a compiler."""
-    values = _leaves(forbidden) if isinstance(forbidden, Mapping) else {}
-    options = _options(model, values or forbidden)
-    for key in values or forbidden:
-        if options is None:
-            yield _without_options(model, key)
-        elif key in options:
-            found = _switch(options[key])
-            if found == _switch(values[key]) if values else found:
-                yield f"built with {key} = {_shown(options[key])}, which is forbidden"
-
-
-def near_misses(rules: Mapping[str, Any], model: Model) -> Iterator[str]:
-    """A forbidden option that is misspelt would never be found, and pass for ever."""
-    forbidden = rules.get("forbidden_options", ())
+def _forbidden_options(forbidden: Collection[str], model: Model, store: Store) -> Iterator[str]:
+    """The options in a list must be off or absent. Those in a mapping must not have its values."""
     keys = _leaves(forbidden) if isinstance(forbidden, Mapping) else forbidden
-    options = _options(model, keys) or {}
+    options = _build_options(model, keys)
     for key in keys:
-        if key not in options and (meant := closest_match(key, options, cutoff=_SURELY_A_SLIP)):
+        if options is None:
+            yield _options_unknown(model, key)
+        elif key in options:
+            found = _word_as_bool(options[key])
+            is_forbidden = found == _word_as_bool(keys[key]) if isinstance(keys, dict) else found
+            if is_forbidden:
+                yield f"built with {key} = {_show(options[key])}, which is forbidden"
+
+
+def _misspelt_options(forbidden: Collection[str], model: Model) -> Iterator[str]:
+    """Yield a warning for each forbidden option that seems misspelt, since it would always pass."""
+    keys = _leaves(forbidden) if isinstance(forbidden, Mapping) else forbidden
+    options = _build_options(model, keys) or {}
+    for key in (key for key in keys if key not in options):
+        if meant := errors.closest_match(key, options, cutoff=_MISSPELLING_SIMILARITY):
             yield f"the policy forbids {key!r}, which is no build option; did you mean {meant!r}?"
 
 
-def _options(model: Model, keys: Collection[str]) -> dict[str, Any] | None:
-    """The options by their dotted keys, but for those far too long to be meant by one of `keys`."""
+def _build_options(model: Model, keys: Collection[str]) -> dict[str, Any] | None:
+    """Return a model's build options by their dotted keys, or None if they are unknown.
+
+    An option is left out if its key is far longer than any of `keys`, which bounds the work.
+    """
     if not keys or model.build_options is None:
         return None
     return dict(_walk(as_json(model.build_options), max_chars=2 * max(map(len, keys))))
 
 
 def _leaves(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that hold no further options, by their dotted keys."""
     return {key: value for key, value in _walk(options) if not (value and isinstance(value, dict))}
 
 
 def _walk(
     options: Mapping[str, Any], prefix: str = "", max_chars: float = math.inf
 ) -> Iterator[tuple[str, Any]]:
-    """Every option at every depth, by its keys joined with dots."""
+    """Yield every option at every depth, with its keys joined by dots."""
     for key, value in options.items():
         if len(prefix) + len(key) <= max_chars:
             yield prefix + key, value
@@ -203,65 +261,53 @@ def _walk(
                 yield from _walk(value, f"{prefix}{key}.", max_chars)
 
 
-def _without_options(model: Model, key: str) -> str:
+def _options_unknown(model: Model, key: str) -> str:
     if "build_option" in model.info:
         return f"the build options are no Python literal, so {key} is unknown"
     return f"the file does not state its build options, so {key} is unknown"
 
 
-def _same(wanted: Any, found: Any) -> bool:
-    """JSON does not tell 2 from 2.0, but it does tell 1 from true."""
-    return bool(wanted == found) and isinstance(wanted, bool) == isinstance(found, bool)
+def _word_as_bool(value: Any) -> Any:
+    """Return a word such as `on` as a bool. To a compiler, `on`, 1 and true mean the same."""
+    return _BOOLEAN_WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def _switch(value: Any) -> Any:
-    return _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
-
-
-def _quantized(wanted: bool, found: bool | None) -> Iterator[str]:
-    if found is None:
+def _quantized(wanted: bool, model: Model, store: Store) -> Iterator[str]:
+    """The model must be quantized, or must not be."""
+    if (found := _is_quantized(model, store)) is None:
         yield "the file gives no scales and not every weight's type, so it cannot tell"
     elif found != wanted:
         yield "the model is quantized" if found else "the model is not quantized"
 
 
-def _shown(value: Any) -> str:
-    return shorten(json.dumps(value, ensure_ascii=False), _SHOWN_CHARS)
-
-
-_INDICES_AND_MASKS = ("INT32", "INT64", "BOOL", "STRING")
-
-
-def is_quantized(model: Model, weights: WeightTable) -> bool | None:
-    """True where any tensor is; False only where every weight is seen not to be; else None."""
-    quantized_dtypes = (quant.dtype for quant in model.quant_info.values())
-    if model.calibration or not all(map(dtypes.is_wide_float, quantized_dtypes)):
+def _is_quantized(model: Model, store: Store) -> bool | None:
+    """Return True if any tensor is quantized, False if no weight can be, and otherwise None."""
+    scaled_dtypes = (quant.dtype for quant in model.quant_info.values())
+    if model.calibration or not all(map(is_wide_float, scaled_dtypes)):
         return True
-    types = {weight.tensor.dtype for weight in weights.values()}
+    weight_dtypes = {weight.tensor.dtype for weight in store.weights(model.name).values()}
     format_ = registry.traits(model.info.get("format"))
-    if format_.weights_only:  # with no graph to say so, even INT32 may be packed 4-bit values
-        return False if types and all(map(dtypes.is_wide_float, types)) else None
+    if format_.weights_only:  # with no graph to say otherwise, INT32 may hold packed 4-bit values
+        return False if weight_dtypes and all(map(is_wide_float, weight_dtypes)) else None
     # A compiled program may compute in integers behind float inputs and outputs.
     size = model.mem_usage.weights
-    shows_all = format_.lists_all_weights and size is not None and (bool(types) or size == 0)
+    shows_all = format_.lists_all_weights and size is not None and (weight_dtypes or size == 0)
     if not shows_all or "delegates" in model.info or model.vendor_quant_info:
         return None
-    return False if all(dtypes.is_wide_float(t) or t in _INDICES_AND_MASKS for t in types) else None
+    return False if all(map(is_wide_float, weight_dtypes - _INDEX_AND_MASK_DTYPES)) else None
 
 
-# Whatever follows dotted numbers names a build. A lone number must stand alone, since a commit's
-# hash or a date may start with one.
-_VERSION = re.compile(
-    r"\s*v?\.?(\d{1,18}(?:\.\d{1,18})++(?!\d)|\d{1,18}(?=\s|$))", re.ASCII | re.IGNORECASE
-)
+def _show(value: Any) -> str:
+    return shorten(json.dumps(value, ensure_ascii=False), _MAX_SHOWN_CHARS)
 
 
-def parse_version(text: str) -> tuple[int, ...] | None:
-    """`v1.4.0` and `1.4 (c949ad8)` are both (1, 4). None where `text` starts with no version."""
-    match = _VERSION.match(text)
-    if not match:
-        return None
-    numbers = [int(number) for number in match[1].split(".")]
-    while numbers and numbers[-1] == 0:
-        numbers.pop()
-    return tuple(numbers)
+# Each rule for one model, by its key in a policy. Failures are listed in this order.
+RULES: dict[str, Callable[[Any, Model, Store], Iterable[str]]] = {
+    "targets": _targets,
+    "compiler_version": _compiler_version,
+    "input": partial(_tensors, "input"),
+    "output": partial(_tensors, "output"),
+    "required_options": _required_options,
+    "forbidden_options": _forbidden_options,
+    "quantized": _quantized,
+}

@@ -5,6 +5,7 @@ import pytest
 
 from modelfmt import MemUsage, Model, SpecError, Tensor
 from modelfmt.gates.check import check
+from modelfmt.gates.policy import RULES
 from modelfmt.report.schemas import validator
 from tests.gates.made import container, damaged_copy
 from tests.support import FIXTURES, modelfmt_cli, report, shared
@@ -201,6 +202,13 @@ def test_a_misspelt_forbidden_option_gets_a_warning():
 def test_the_schema_is_one():
     validator("policy").check_schema(validator("policy").schema)
     assert not validator("policy").is_valid({"quantized": "yes"})
+
+
+def test_every_key_that_the_schema_allows_for_a_model_has_a_rule():
+    """A key without a rule would be accepted, and would always pass."""
+    keys = validator("policy").schema["properties"]
+    assert keys["models"]["additionalProperties"]["properties"].keys() == RULES.keys()
+    assert keys.keys() - RULES.keys() == {"$schema", "description", "fit", "max_memory", "models"}
 
 
 def test_the_command(tmp_path):
