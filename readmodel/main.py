@@ -11,8 +11,6 @@ The rest of the module handles several MODELs at once, and `--save_json` and `--
 never overwrite a model. The views are imported on demand, so that printing JSON starts quickly.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -20,34 +18,18 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from modelfmt import terminal
 from modelfmt.errors import UnknownNameError, UsageError, describe_error
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.reporting import ALL, build_report
 from modelfmt.loading.store import Store
 from modelfmt.report.sections import SECTIONS
-from modelfmt.terminal import (
-    BAD_FILE,
-    FILE_ERRORS,
-    OK,
-    Parser,
-    complain,
-    format_json,
-    print_json,
-    run_command,
-)
 from modelfmt.vendors import registry
 from modelfmt.version import VERSION
-from modelfmt.wire import text
+from modelfmt.wire import locations, text
 from modelfmt.wire.atomic import atomic_write, stream_at
 from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.locations import (
-    STDIN,
-    STDOUT,
-    descriptor_of,
-    display_name,
-    first_among,
-    open_stream,
-)
+from modelfmt.wire.locations import STDIN, STDOUT, display_name
 from modelfmt.wire.source import FileSource
 
 PROGRAM = "readmodel"
@@ -88,7 +70,7 @@ class Options(NamedTuple):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit code. An error becomes one line on standard error."""
     words = sys.argv[1:] if arguments is None else arguments
-    return run_command(PROGRAM, lambda: _run(_parse_options(words)))
+    return terminal.run_command(PROGRAM, lambda: _run(_parse_options(words)))
 
 
 def _run(options: Options) -> int:
@@ -109,7 +91,7 @@ def _run(options: Options) -> int:
             _save(options.html, render_page(store, options.model))
         if should_print:
             _print_report(store, options)
-    return OK
+    return terminal.OK
 
 
 def _print_report(store: Store, options: Options, file_label: str | None = None) -> None:
@@ -121,14 +103,14 @@ def _print_report(store: Store, options: Options, file_label: str | None = None)
         return
     report = build_report(store, options.sections, options.model)
     if file_label is None:
-        print_json(report)
+        terminal.print_json(report)
     else:
-        print_json({"file": file_label} | report, one_line=True)
+        terminal.print_json({"file": file_label} | report, one_line=True)
 
 
 def _inspect_several(options: Options, should_print: bool) -> int:
     """Report on each MODEL as a line of JSON. A file that fails does not stop the others."""
-    exit_code, records = OK, []
+    exit_code, records = terminal.OK, []
     for path in options.paths:
         label = display_name(path)
         try:
@@ -141,19 +123,19 @@ def _inspect_several(options: Options, should_print: bool) -> int:
                     _print_report(store, options, label)
         except BrokenPipeError:  # this is about our output, not about the file
             raise
-        except (*FILE_ERRORS, UnknownNameError) as error:
-            exit_code, failure = BAD_FILE, {"file": label, "error": describe_error(error)}
+        except (*terminal.FILE_ERRORS, UnknownNameError) as error:
+            exit_code, failure = terminal.BAD_FILE, {"file": label, "error": describe_error(error)}
             records.append(failure)
-            complain(PROGRAM, failure["error"])
+            terminal.complain(PROGRAM, failure["error"])
             if should_print and not options.pretty:
-                print_json(failure, one_line=True)
+                terminal.print_json(failure, one_line=True)
     if options.save_json:
         _save(options.save_json, "".join(json.dumps(record) + "\n" for record in records))
     return exit_code
 
 
-def build_parser() -> Parser:
-    parser = Parser(
+def build_parser() -> terminal.Parser:
+    parser = terminal.Parser(
         prog=PROGRAM,
         description="Print what a compiled model's file says about it, as JSON.",
         epilog="Exit codes: 0 success, 2 usage, 3 a file could not be read or written.",
@@ -202,7 +184,8 @@ def _parse_options(words: Sequence[str]) -> Options:
 
 
 def _looks_like_output(word: str) -> bool:
-    return word.lower().endswith(".json") or descriptor_of(word, dash=STDOUT) not in (None, STDIN)
+    stream = locations.descriptor_of(word, dash=STDOUT)
+    return word.lower().endswith(".json") or stream not in (None, STDIN)
 
 
 def _checked_outputs(options: Options) -> list[str]:
@@ -220,7 +203,7 @@ def _checked_outputs(options: Options) -> list[str]:
         outputs.append(options.html)
 
     advice = "and is not overwritten; choose another path"
-    if path := first_among(outputs, options.paths):
+    if path := locations.first_among(outputs, options.paths):
         raise UsageError(f"{path} is being read, {advice}")
     for path in outputs:
         stream = stream_at(path)
@@ -252,7 +235,8 @@ def _may_be_a_model(path: str) -> bool:
 def _save_report(store: Store, model_path: str, options: Options) -> None:
     """Save all that `--all` shows, whichever sections were asked for."""
     report = build_report(store, [ALL], options.model)
-    _save(options.save_json or _default_report_path(model_path), format_json(report) + "\n")
+    path = options.save_json or _default_report_path(model_path)
+    _save(path, terminal.format_json(report) + "\n")
 
 
 def _save(path: str, content: str) -> None:
@@ -260,7 +244,9 @@ def _save(path: str, content: str) -> None:
     data, stream = content.encode(errors="backslashreplace"), stream_at(path)
     if stream == STDOUT and not hasattr(sys.stdout, "buffer"):  # a caller of `main` replaced it
         sys.stdout.write(data.decode())
-        return
-    output = atomic_write(path, sync=False) if stream is None else open_stream(stream, path, "wb")
-    with output as file:
-        file.write(data)
+    elif stream is not None:
+        with locations.open_stream(stream, path, "wb") as file:
+            file.write(data)
+    else:
+        with atomic_write(path, sync=False) as file:
+            file.write(data)

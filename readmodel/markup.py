@@ -5,16 +5,12 @@ an `Html`, which these functions return, is inserted as it is. So a name from a 
 markup. The CSS classes that are named here are styled in `assets/page.css`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from modelfmt.terminal import printable
 from readmodel.viewmodel import UNKNOWN, truncate
-
-_VOID_ELEMENTS = ("input", "meta")
 
 
 class Html(str):
@@ -40,7 +36,7 @@ def tag(selector: str, *content: Content, **attributes: object) -> Html:
         for key, value in attributes.items()
         if value is not None
     )
-    rest = "" if name in _VOID_ELEMENTS else f"{join(*content)}</{name}>"
+    rest = "" if name == "meta" else f"{join(*content)}</{name}>"  # our only void element
     return Html(f"<{name}{pairs}>{rest}")
 
 
@@ -80,35 +76,13 @@ def legend_entry(css_class: str, label: str) -> Html:
 
 
 def rect(
-    css_class: str,
-    left: float = 0,
-    width: float = 1,
-    top: float = 0,
-    height: float = 1,
-    tooltip: str = "",
+    css_class: str, x: float = 0, y: float = 0, width: float = 1, height: float = 1, title: str = ""
 ) -> Html:
-    """Return an SVG rectangle, whose position and size are fractions of its picture."""
-    # They are attributes because the page's Content Security Policy forbids inline styles.
-    box = {"x": left, "y": top, "width": width, "height": height}
+    """Return an SVG rectangle, measured in fractions of its picture. `title` is its tooltip."""
+    # These are attributes because the page's Content Security Policy forbids inline styles.
+    box = {"x": x, "y": y, "width": width, "height": height}
     percentages = {name: f"{fraction:.3%}" for name, fraction in box.items()}
-    return tag(f"rect.{css_class}", tag("title", tooltip) if tooltip else None, **percentages)
-
-
-class BarSegment(NamedTuple):
-    css_class: str
-    size: float
-    tooltip: str = ""
-
-
-def bar(segments: Sequence[BarSegment], full_size: float) -> Html:
-    """Return a stacked bar. It is hidden from screen readers, as its figures stand beside it."""
-    rects, start = [], 0.0
-    for segment in segments:
-        if segment.size > 0:
-            left, width = start / full_size, segment.size / full_size
-            rects.append(rect(segment.css_class, left, width, tooltip=segment.tooltip))
-            start += segment.size
-    return tag("svg.bar", rects, aria_hidden="true")
+    return tag(f"rect.{css_class}", tag("title", title) if title else None, **percentages)
 
 
 def table(

@@ -5,8 +5,6 @@ interleaved format. A loop has room up to the step of the loop around it. Any ro
 fill is a *gap*, and the gaps together account for all the padding.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple

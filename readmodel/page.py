@@ -8,8 +8,6 @@ Everything can be read without JavaScript except the long lists, such as the wei
 embedded as JSON, which `assets/page.js` searches, sorts and shows a page at a time.
 """
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json
@@ -17,6 +15,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import resources
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from modelfmt.errors import in_file
@@ -29,13 +28,11 @@ from modelfmt.runtime.profiles.times import layers_us
 from modelfmt.version import VERSION
 from modelfmt.wording import format_size, pluralize
 from readmodel import markup, viewmodel
-from readmodel.markup import BarSegment, Content, Html, chips, join, note, rect, tag, value
+from readmodel.markup import Content, Html, chips, join, note, rect, tag, value
 from readmodel.padding import Padding, buffer_size, padding_of
 from readmodel.viewmodel import ModelGroup, Timing, format_percent, not_shown, or_unknown, outline
 
-_SECTIONS_WITH_A_VIEW = {
-    *("info", "input", "output", "mem_usage", "quant_info", "vendor_quant_info", "profiles")
-}
+_SECTIONS_WITH_A_VIEW = {"info", "input", "output", "mem_usage", "quant_info", "profiles"}
 _MAX_GROUPS, _MAX_TENSORS, _MAX_DEVICES, _MAX_FILES = 64, 200, 64, 200
 _MAX_PROFILES, _MAX_TIME_BARS, _MAX_TIMELINE_COLUMNS = 12, 10, 240
 _EXPANDED_GROUPS, _EXPANDED_TENSORS = 4, 6  # the others are collapsed until they are clicked
@@ -94,7 +91,7 @@ def _page_sections(store: Store, groups: list[ModelGroup], model: str | None) ->
 
 def _header(store: Store, model: Model, titles: Iterable[str]) -> Html:
     is_default = len(store.names) > 1 and model.name == store.names[0]
-    memory = viewmodel.memory_breakdown(model).total
+    memory = viewmodel.model_memory(model).total
     tiles = [
         _tile("Default model" if is_default else "Model", model.name),
         _tile("Target", or_unknown(model.info.get("target"))),
@@ -196,20 +193,13 @@ def _keep_visible(fraction: float) -> float:
 
 def _memory_cards(groups: Sequence[ModelGroup], all_models: Sequence[Model]) -> Html:
     """Draw the memory of each group, and of all the models on each device, on one scale."""
-    groups = [group for group in groups if "mem_usage" in group.sections]
-    memories = [viewmodel.memory_breakdown(group.model) for group in groups]
+    models = [viewmodel.group_memory(group) for group in groups if "mem_usage" in group.sections]
     devices = viewmodel.memory_by_device(all_models)
-    largest = max(m.sum_of_parts for m in memories + [device.memory for device in devices])
-    by_model = [
-        _memory_row(group.title, ", ".join(group.remarks), memory, largest, group)
-        for group, memory in zip(groups, memories, strict=True)
-    ]
+    largest = max(row.memory.sum_of_parts for row in models + devices)
+    by_model = [_memory_bar(row, largest) for row in models]
     if not devices:
         return tag("div.card", by_model)
-    by_device = [
-        _memory_row(device.label, device.model_count, device.memory, largest)
-        for device in devices[:_MAX_DEVICES]
-    ]
+    by_device = [_memory_bar(row, largest) for row in devices[:_MAX_DEVICES]]
     rest = _note_if_cut(len(devices) - _MAX_DEVICES, "device", "--all")
     return join(
         tag("div.card", tag("h4", "By model"), by_model),
@@ -217,27 +207,21 @@ def _memory_cards(groups: Sequence[ModelGroup], all_models: Sequence[Model]) -> 
     )
 
 
-def _memory_row(
-    title: str,
-    remark: str,
-    memory: viewmodel.MemoryBreakdown,
-    full_size: int,
-    group: ModelGroup | None = None,
-) -> Html:
-    """Draw a bar with its legend for a group of models or, if `group` is None, for a device."""
-    segments, legend = [], []
-    for part, amount in memory.parts.items():
-        if group:
-            basis = viewmodel.memory_basis(group.model.mem_usage, part)
-        else:
-            basis = "estimated" if amount.is_estimate else ""
-        small = tag("small.estimate" if amount.is_estimate else "small", basis) if basis else None
-        legend.append(_legend_item(part, part, amount.figure, small))
-        segments.append(BarSegment(part, amount.size, f"{part}: {amount}"))
-    label = tag("span", tag("span.name", title), " ", tag("small", remark))
-    total = memory.total.per_model(len(group.members) if group else 1)
-    heading = tag("p.spread", label, " ", value(total, "b"))
-    return tag("div.usage", heading, markup.bar(segments, full_size), tag("ul.legend", legend))
+def _memory_bar(row: viewmodel.MemoryRow, full_size: int) -> Html:
+    """Draw a stacked bar. It is hidden from screen readers, because its legend has the figures."""
+    rects, legend, start = [], [], 0
+    for part, amount in row.memory.parts.items():
+        if amount.size:
+            x, width = start / full_size, amount.size / full_size
+            rects.append(rect(part, x=x, width=width, title=f"{part}: {amount}"))
+            start += amount.size
+        selector = "small.estimate" if amount.is_estimate else "small"
+        basis = tag(selector, amount.basis) if amount.basis else None
+        legend.append(_legend_item(part, part, amount.figure, basis))
+    label = tag("span", tag("span.name", row.title), " ", tag("small", row.remark))
+    heading = tag("p.spread", label, " ", value(row.total, "b"))
+    bar = tag("svg.bar", rects, aria_hidden="true")
+    return tag("div.usage", heading, bar, tag("ul.legend", legend))
 
 
 def _legend_item(css_class: str, label: str, figure: str, remark: Html | None) -> Html:
@@ -301,7 +285,7 @@ def _run_rects(run: Run, file_size: int) -> Iterator[Html]:
     for purpose, size in run.bytes_by_purpose.items():
         label = _PURPOSE_LABELS[purpose] + (f" ({run.name})" if run.name else "")
         tooltip = f"{label}: {format_size(size)} in bytes {run.start:,} to {run.end:,}"
-        yield rect(purpose, start / file_size, size / file_size, tooltip=tooltip)
+        yield rect(purpose, x=start / file_size, width=size / file_size, title=tooltip)
         start += size
 
 
@@ -355,7 +339,8 @@ def _time_bars(title: str, timings: Sequence[Timing], total_us: float) -> Html:
         label = tag("span", tag("span.name", timing.name), " ", tag("small", timing.detail))
         percent = tag("small", timing.percent_of(total_us))
         figure = tag("span.figure", value(timing.duration), " ", percent)
-        bar = markup.bar([BarSegment("time", timing.bar_length(longest_us))], full_size=1)
+        length = timing.bar_length(longest_us)
+        bar = tag("svg.bar", rect("time", width=length) if length else None, aria_hidden="true")
         rows.append(tag("div.slice", tag("p.spread", label, figure), bar))
     return tag("div", tag("h4", title), rows)
 
@@ -369,7 +354,7 @@ def _timeline(layers: Sequence[Timing]) -> Html:
     for index, peak in enumerate(peaks):
         height = peak.bar_length(longest_us)
         tooltip = f"{peak.name} ({peak.detail}): {peak.duration}"
-        columns.append(rect("time", index * pitch, pitch * 0.8, 1 - height, height, tooltip))
+        columns.append(rect("time", index * pitch, 1 - height, pitch * 0.8, height, tooltip))
     caption = f"{pluralize(len(layers), 'layer')} in the order in which they ran"
     if step > 1:
         caption += f"; a column is the slowest of {step:,}"
@@ -385,8 +370,9 @@ def _details(group: ModelGroup) -> Html | None:
         outlines["Info"] = outline(group.info)
         outlines["Build options"] = outline(model.build_options, none_as="None")
     for key, section in SECTIONS.items():
-        if key in group.sections and key not in _SECTIONS_WITH_A_VIEW:
+        if key in group.sections and key not in (*_SECTIONS_WITH_A_VIEW, "vendor_quant_info"):
             outlines[section.title] = outline(section.render(model))
+    # A report may have the vendor's quantization under either key.
     if "quant_info" in group.sections or "vendor_quant_info" in group.sections:
         outlines[SECTIONS["vendor_quant_info"].title] = outline(model.vendor_quant_info)
     columns = [tag("div", tag("h4", name), _tree(tree)) for name, tree in outlines.items() if tree]
@@ -424,10 +410,12 @@ def _quant_list(groups: Sequence[ModelGroup]) -> Html | None:
 
 def _weight_list(store: Store, groups: Sequence[ModelGroup]) -> Html | None:
     weights = {group.model.name: viewmodel.weight_rows(store, group.model.name) for group in groups}
-    sizes = viewmodel.bytes_by_dtype(weight for rows in weights.values() for weight in rows)
+    dtype_sizes: Counter[str] = Counter()
+    for weight in chain.from_iterable(weights.values()):
+        dtype_sizes[weight.dtype] += weight.size
     summary = chips(
-        f"{dtype} {format_size(size)} {format_percent(size, sizes.total())}"
-        for dtype, size in sizes.most_common()
+        f"{dtype} {format_size(size)} {format_percent(size, dtype_sizes.total())}"
+        for dtype, size in dtype_sizes.most_common()
     )
 
     def rows(model: Model) -> Iterator[_NamedRow]:
@@ -448,7 +436,8 @@ def _list_card(
     """Embed a long list for the page's script to show, or return None if it has no rows.
 
     Most rows differ only in their names. To keep the page small, each distinct tuple of the other
-    cells is stored once, and a row is a name and the index of its tuple.
+    cells is stored once, and a row is a name and the index of its tuple. The script calls such a
+    tuple a "kind".
     """
     groups = [group for group in groups if section in group.sections]
     has_model_column = len(groups) > 1

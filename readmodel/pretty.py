@@ -7,8 +7,6 @@ section of the report is printed as an outline of its JSON, so a new one needs n
 Long lists are cut, with a note that names the flag whose JSON has the rest.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from heapq import nlargest
 
@@ -65,7 +63,8 @@ def print_pretty(store: Store, sections: Collection[str], model: str | None = No
             screen.note(not_shown(hidden, "model", "--models") + " --model NAME shows one here.")
         if has_model_table:
             _print_models(screen, all_groups)
-            _print_devices(screen, viewmodel.memory_by_device(viewmodel.members_of(all_groups)))
+            if devices := viewmodel.memory_by_device(viewmodel.members_of(all_groups)):
+                _print_devices(screen, devices)
         if "files" in asked or (ALL in asked and store.files(model)):
             _print_files(screen, store, model)
         screen.blank_line()
@@ -133,7 +132,7 @@ def _tensor_row(screen: Screen, tensor: Tensor) -> Row:
 
 
 def _print_memory(screen: Screen, group: ModelGroup) -> None:
-    memory = viewmodel.memory_breakdown(group.model)
+    memory = viewmodel.model_memory(group.model)
     screen.heading("Memory", str(memory.total))
     if not any(amount.is_known for amount in memory.parts.values()):
         return
@@ -144,8 +143,7 @@ def _print_memory(screen: Screen, group: ModelGroup) -> None:
     for part, amount in memory.parts.items():
         has_percent = amount.is_known and memory.total.is_complete
         percent = viewmodel.format_percent(amount.size, memory.sum_of_parts) if has_percent else ""
-        basis_style = "yellow" if amount.is_estimate else "dim"
-        basis = screen.text(viewmodel.memory_basis(group.model.mem_usage, part), basis_style)
+        basis = screen.text(amount.basis, "yellow" if amount.is_estimate else "dim")
         rows.append(Row([_legend_entry(screen, part), amount.figure, percent, basis]))
     screen.table((), rows, right=(1, 2))
 
@@ -222,32 +220,30 @@ def _print_models(screen: Screen, groups: Sequence[ModelGroup]) -> None:
     """Print a row for each group of models, with memory bars that are all on one scale."""
     screen.heading("Models", f"{len(viewmodel.members_of(groups)):,}")
     has_devices = any(group.devices for group in groups)
-    memories = [viewmodel.memory_breakdown(group.model) for group in groups[:_MAX_ROWS]]
-    largest = max(memory.sum_of_parts for memory in memories)
+    entries = [viewmodel.group_memory(group) for group in groups[:_MAX_ROWS]]
+    largest = max(entry.memory.sum_of_parts for entry in entries)
     rows = []
-    for group, memory in zip(groups[:_MAX_ROWS], memories, strict=True):
+    for group, entry in zip(groups[:_MAX_ROWS], entries, strict=True):
         device = [join_names(group.devices or [UNKNOWN])] if has_devices else []
-        total = memory.total.per_model(len(group.members))
-        bar = _memory_bar(screen, memory, largest, _SHORT_BAR_WIDTH)
-        cells: list[Cell] = [group.title, *device, viewmodel.io_summary(group.model), total, bar]
-        rows.append(Row(cells, [group.remarks[:1]] if len(group.members) > 1 else []))
+        bar = _memory_bar(screen, entry.memory, largest, _SHORT_BAR_WIDTH)
+        tensors = viewmodel.io_summary(group.model)
+        notes = [group.remarks[:1]] if len(group.members) > 1 else []
+        rows.append(Row([group.title, *device, tensors, entry.total, bar], notes))
     headers = ["name", *(["device"] if has_devices else []), "tensors", "memory", ""]
     screen.table(headers, rows, right=[headers.index("memory")])
-    drawn = {part for memory in memories for part, amount in memory.parts.items() if amount.size}
+    drawn = {part for e in entries for part, amount in e.memory.parts.items() if amount.size}
     screen.phrases(_legend_entry(screen, part, "dim") for part in _PART_GLYPHS if part in drawn)
     if hidden := len(viewmodel.members_of(groups[_MAX_ROWS:])):
         screen.note(not_shown(hidden, "model", "--models"))
 
 
-def _print_devices(screen: Screen, devices: Sequence[viewmodel.DeviceMemory]) -> None:
-    if not devices:
-        return
+def _print_devices(screen: Screen, devices: Sequence[viewmodel.MemoryRow]) -> None:
     screen.heading("Devices")
     largest = max(device.memory.sum_of_parts for device in devices)
     rows = []
     for device in devices[:_MAX_ROWS]:
         bar = _memory_bar(screen, device.memory, largest, _SHORT_BAR_WIDTH)
-        rows.append(Row([device.label, device.model_count, str(device.memory.total), bar]))
+        rows.append(Row([device.title, device.remark, device.total, bar]))
     screen.table((), rows, right=(1, 2))
     _note_if_cut(screen, len(devices), _MAX_ROWS, "device", "--all")
     screen.note(viewmodel.SHARING_CAVEAT)

@@ -5,8 +5,6 @@ characters that the stream cannot encode are escaped, and rich is given only `Te
 would read markup and emoji codes in a `str`. Nothing is cut to fit: long text wraps.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

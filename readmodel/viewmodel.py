@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import count
@@ -240,13 +240,6 @@ def weight_rows(store: Store, model: str) -> list[WeightRow]:
     ]
 
 
-def bytes_by_dtype(weights: Iterable[WeightRow]) -> Counter[str]:
-    sizes: Counter[str] = Counter()
-    for weight in weights:
-        sizes[weight.dtype] += weight.size
-    return sizes
-
-
 class QuantRow(NamedTuple):
     """A tensor's quantization as text, with one field for each of `QUANT_HEADERS`."""
 
@@ -296,11 +289,13 @@ class MemoryAmount(NamedTuple):
         size: The bytes that are known.
         is_complete: Whether those are all. If not, `size` is a lower bound.
         is_estimate: Whether any of them were estimated.
+        basis: A phrase that says how the size is known, or "" if there is nothing to say.
     """
 
     size: int
     is_complete: bool = True
     is_estimate: bool = False
+    basis: str = ""
 
     @property
     def is_known(self) -> bool:
@@ -312,10 +307,6 @@ class MemoryAmount(NamedTuple):
         if not self.is_known:
             return UNKNOWN
         return format_size(self.size) if self.is_complete else f"at least {format_size(self.size)}"
-
-    def per_model(self, model_count: int) -> str:
-        """Return the amount as text for a group of models, each of which needs this much."""
-        return f"{self} each" if model_count > 1 and self.is_known else str(self)
 
     def __str__(self) -> str:
         return f"{self.figure} (estimated)" if self.is_estimate else self.figure
@@ -333,61 +324,65 @@ class MemoryBreakdown(NamedTuple):
         return sum(part.size for part in self.parts.values())
 
 
-class DeviceMemory(NamedTuple):
-    """The memory of all the models on one device, with text for the device and their number."""
+class MemoryRow(NamedTuple):
+    """The memory of a group of models or of a device, with the text that goes beside its bar."""
 
-    label: str
-    model_count: str
+    title: str
+    remark: str
+    total: str
     memory: MemoryBreakdown
 
 
-def memory_breakdown(*models: Model) -> MemoryBreakdown:
-    """Return the memory that the models need together, if they share nothing."""
-    usages = [model.mem_usage for model in models]
-    parts = {part: _add(_part_amount(usage, part) for usage in usages) for part in PARTS}
-    if rest := sum(map(beyond_parts, usages)):
-        parts[NOT_ITEMIZED] = MemoryAmount(rest)
-    return MemoryBreakdown(_add(map(_total_amount, usages)), parts)
-
-
-def memory_by_device(models: Sequence[Model]) -> list[DeviceMemory]:
-    """Return each device's memory. The list is empty for one model, or if none states a device."""
-    if len(models) == 1 or all(model.device is None for model in models):
-        return []
-    by_label = defaultdict(list)
-    for model in sorted(models, key=lambda model: (model.device is None, model.device)):
-        label = "no device stated" if model.device is None else f"device {model.device}"
-        by_label[label].append(model)
-    return [
-        DeviceMemory(label, pluralize(len(on_device), "model"), memory_breakdown(*on_device))
-        for label, on_device in by_label.items()
-    ]
-
-
-def memory_basis(usage: MemUsage, part: str) -> str:
-    """Return a phrase that says how the size of one part is known, or "" if it is not."""
-    if part == NOT_ITEMIZED:
-        return "the rest of the stated total"
-    if usage.basis[part] == "unknown":
-        return ""
-    areas = len(usage.workspace or ()) if part == "workspace" else 0
-    return usage.basis[part] + (f", in {areas:,} areas" if areas > 1 else "")
+def model_memory(model: Model) -> MemoryBreakdown:
+    usage = model.mem_usage
+    parts = {part: _part_amount(usage, part) for part in PARTS}
+    declared = declared_total(usage)
+    total = _add(parts.values()) if declared is None else MemoryAmount(declared)
+    if rest := beyond_parts(usage):
+        parts[NOT_ITEMIZED] = MemoryAmount(rest, basis="the rest of the stated total")
+    return MemoryBreakdown(total, parts)
 
 
 def _part_amount(usage: MemUsage, part: str) -> MemoryAmount:
-    size = part_bytes(usage, part)
-    return MemoryAmount(size or 0, size is not None, usage.basis[part] == "estimated")
+    size, basis = part_bytes(usage, part), usage.basis[part]
+    phrase = "" if basis == "unknown" else basis
+    if part == "workspace" and (areas := len(usage.workspace or ())) > 1:
+        phrase += f", in {areas:,} areas"
+    return MemoryAmount(size or 0, size is not None, basis == "estimated", phrase)
 
 
-def _total_amount(usage: MemUsage) -> MemoryAmount:
-    if (declared := declared_total(usage)) is not None:
-        return MemoryAmount(declared)
-    return _add(_part_amount(usage, part) for part in PARTS)
+def group_memory(group: ModelGroup) -> MemoryRow:
+    """Return the memory that each model of a group needs."""
+    memory = model_memory(group.model)
+    each = " each" if len(group.members) > 1 and memory.total.is_known else ""
+    return MemoryRow(group.title, ", ".join(group.remarks), f"{memory.total}{each}", memory)
+
+
+def memory_by_device(models: Sequence[Model]) -> list[MemoryRow]:
+    """Return each device's memory. The list is empty for one model, or if none states a device."""
+    if len(models) == 1 or all(model.device is None for model in models):
+        return []
+    by_title = defaultdict(list)
+    for model in sorted(models, key=lambda model: (model.device is None, model.device)):
+        title = "no device stated" if model.device is None else f"device {model.device}"
+        by_title[title].append(model_memory(model))
+    return [_device_row(title, memories) for title, memories in by_title.items()]
+
+
+def _device_row(title: str, memories: Sequence[MemoryBreakdown]) -> MemoryRow:
+    """Add up the memory of a device's models, as if they shared nothing."""
+    total, parts = _add(memory.total for memory in memories), {}
+    for part in (*PARTS, NOT_ITEMIZED):
+        if amounts := [memory.parts[part] for memory in memories if part in memory.parts]:
+            parts[part] = _add(amounts)
+    model_count = pluralize(len(memories), "model")
+    return MemoryRow(title, model_count, str(total), MemoryBreakdown(total, parts))
 
 
 def _add(amounts: Iterable[MemoryAmount]) -> MemoryAmount:
-    sizes, are_complete, are_estimates = zip(*amounts, strict=True)
-    return MemoryAmount(sum(sizes), all(are_complete), any(are_estimates))
+    sizes, are_complete, are_estimates, _ = zip(*amounts, strict=True)
+    basis = "estimated" if any(are_estimates) else ""
+    return MemoryAmount(sum(sizes), all(are_complete), any(are_estimates), basis)
 
 
 class Timing(NamedTuple):

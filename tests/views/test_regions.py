@@ -17,7 +17,7 @@ def pieces(path):
         regions = store.regions()
     assert (regions[0].start, regions[-1].end) == (0, len(data))
     assert all(before.end == after.start for before, after in pairwise(regions))
-    return [(kind, name, data[start:end]) for start, end, kind, name in regions]
+    return [(purpose, name, data[start:end]) for start, end, purpose, name in regions]
 
 
 @pytest.mark.parametrize("flags", [None, [], ["--share"]], ids=["vendor", "packed", "shared"])
@@ -29,8 +29,8 @@ def test_weights_are_marked_where_their_bytes_lie(tmp_path, flags):
         assert modelfmt_cli("pack", path, "-o", tmp_path / "m.bin", *flags).code == 0
         path = tmp_path / "m.bin"
     found = pieces(path)
-    assert {name: data for kind, name, data in found if kind == "weights"} == weights
-    program = sum(len(data) for kind, _, data in found if kind in ("program", "weights"))
+    assert {name: data for purpose, name, data in found if purpose == "weights"} == weights
+    program = sum(len(data) for purpose, _, data in found if purpose in ("program", "weights"))
     assert program == (FIXTURES / "colors.tflite").stat().st_size
 
 
@@ -40,12 +40,12 @@ def test_an_edited_container_shows_each_of_its_parts(tmp_path):
         files = {"net.hmm": b"program", "table": b"data"}
         writer.add(modelfmt.Model(), files=files, weights={"w": np.ones(50_000, "float32")})
         writer.attach("labels.txt", b"cat")
-    (before,) = [data for kind, _, data in pieces(path) if kind == "metadata"]
+    (before,) = [data for purpose, _, data in pieces(path) if purpose == "metadata"]
     assert modelfmt_cli("edit", path, "--set", "target=xh2").code == 0
     path.write_bytes(path.read_bytes() + b"torn")
     found = pieces(path)
-    assert not any(any(data) for kind, _, data in found if kind == "padding")
-    parts = {kind: data for kind, _, data in found}
+    assert not any(any(data) for purpose, _, data in found if purpose == "padding")
+    parts = {purpose: data for purpose, _, data in found}
     assert parts["header"].startswith(b"\x89MFT")
     assert b"xh2" in parts["metadata"]
     assert len(parts["weights"]) < 1000
