@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 FUZZ_SECONDS ?= 180
 
-.PHONY: demo test lint bench fuzz generate fixtures system-tools
+.PHONY: demo test lint bench fuzz generate fixtures docs system-tools
 
 demo: .venv/installed
 	$(BIN)/modelfmt pack fixtures/birds.hmm --spec fixtures/birds.json -o model.bin
@@ -35,6 +35,9 @@ generate: system-tools
 
 fixtures: .venv/installed-dev
 	$(BIN)/python -m fixtures
+
+docs: .venv/installed
+	$(BIN)/python -m scripts.api_reference
 
 system-tools:
 	scripts/install-system-tools

@@ -1,8 +1,11 @@
-"""Every `sh` and `python` example of the manual runs, page by page, beside a copy of `fixtures/`.
+"""The manual's examples run, its links lead somewhere, and its API reference is complete.
 
-In a `console` block, what follows a `$` command must also be what it prints.
+Every `sh`, `console` and `python` block runs, page by page, beside a copy of `fixtures/`. In a
+`console` block, what follows a `$` command must also be what it prints.
 """
 
+import dataclasses
+import inspect
 import os
 import re
 import shutil
@@ -12,9 +15,10 @@ from pathlib import Path
 
 import pytest
 
+from scripts import api_reference
 from tests.support import FIXTURES, ROOT, tool
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 # These set up the environment in which the tests run. `.ci/run` runs them itself.
@@ -61,7 +65,45 @@ def test_the_examples_run(tmp_path, page):
     assert done.returncode == 0, done.stderr[-4000:]
 
 
+def anchors(page):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @each_page
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append((path, anchor))
+    assert broken == []
+
+
+@pytest.mark.xfail(strict=False, reason="the docstrings are being written")
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text("utf-8") == api_reference.render(), "run `make docs`"
+
+
+def undocumented_parts(item):
+    """Yield whatever the docstring of a public call or value should describe, and does not."""
+    if not item.docstring:
+        yield "a docstring"
+        return
+    names = [parameter.name for parameter in item.parameters or ()]
+    if dataclasses.is_dataclass(item.value):
+        names += [field.name for field in dataclasses.fields(item.value)]
+    names += getattr(item.value, "_fields", ())
+    described = {name.lstrip("*") for name in item.entries("Args") | item.entries("Attributes")}
+    yield from sorted(name for name in set(names) - described if not name.startswith("_"))
+    if inspect.isfunction(item.value):
+        returns_a_value = item.value.__annotations__.get("return") not in (None, "None")
+        if returns_a_value and not re.search(r"(?m)\AReturn |^(Returns|Yields):", item.docstring):
+            yield "its result"
+
+
+@pytest.mark.xfail(strict=False, reason="the docstrings are being written")
+def test_every_public_docstring_names_its_arguments_and_fields():
+    missing = {item.name: list(undocumented_parts(item)) for item in api_reference.public_items()}
+    assert {name: parts for name, parts in missing.items() if parts} == {}
