@@ -1,4 +1,4 @@
-"""`modelfmt diff`."""
+"""`modelfmt diff`: prints the changes as rows of what changed and how, with breaking ones first."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelfmt.cli import options
 from modelfmt.gates.changes import Change, identical
@@ -20,6 +20,7 @@ _UNCOMPARED = {
     "only_new": "known in NEW only",
     "unreadable": "not stored plainly",
 }
+# Of these sections, only the first few changes are listed, and the rest are counted.
 _LONG_SECTIONS = ("weights", "quant_info", "vendor_quant_info", "files")
 _ROWS_OF_A_LONG_SECTION = 5
 _VALUE_CHARS = 32
@@ -27,9 +28,14 @@ _LIST_ITEMS = 8
 _WHAT_CHARS = 36
 
 
+class _Row(NamedTuple):
+    what: str
+    how: str = ""
+
+
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", help="a model file of any format, or a saved report")
-    parser.add_argument("new", metavar="NEW", help="the same")
+    parser.add_argument("new", metavar="NEW", help="the file to compare with it")
     options.add_json(parser)
 
 
@@ -50,26 +56,27 @@ def _print(result: Diff) -> None:
         "Not breaking:": list(_rows(harmless)),
         "Not compared:": list(_rows(result.not_compared)),
     }
-    lengths = (len(what) for rows in tables.values() for what, how in rows if how)
+    lengths = (len(row.what) for rows in tables.values() for row in rows if row.how)
     width = max((length for length in lengths if length <= _WHAT_CHARS), default=0)
     for title, rows in tables.items():
         if rows:
             print_line(title)
         for what, how in rows:
-            is_too_long = how and len(what) > width
-            if is_too_long:
+            if how and len(what) > width:  # It does not fit its column, so it gets its own line.
                 print_line(f"  {what}")
-            print_wrapped(f"  {'' if is_too_long else what:{width}}  ", how)
+                what = ""
+            print_wrapped(f"  {what:{width}}  ", how)
     if result.changes:
         print_line(f"{pluralize(len(result.changes), 'change')}, {len(result.breaking)} breaking.")
     else:
         print_line("No change in what could be compared." if result.not_compared else "No change.")
 
 
-def _rows(changes: Sequence[Change]) -> Iterator[tuple[str, str]]:
+def _rows(changes: Sequence[Change]) -> Iterator[_Row]:
+    """Yield a row for each change, under a heading for each model."""
     for model, of_model in groupby(changes, lambda change: change.model):
         if model is not None:
-            yield f"model {model}", ""
+            yield _Row(f"model {model}")
         indent = "" if model is None else "  "
         for section, group in groupby(of_model, lambda change: change.section):
             found = list(group)
@@ -77,44 +84,46 @@ def _rows(changes: Sequence[Change]) -> Iterator[tuple[str, str]]:
             shown = _ROWS_OF_A_LONG_SECTION if is_long else len(found)
             for change in found[:shown]:
                 what = " ".join(filter(None, (section, change.name, change.key)))
-                yield indent + what, _how(change)
+                yield _Row(indent + what, _describe(change))
             if rest := Counter(_UNCOMPARED.get(c.kind, c.kind) for c in found[shown:]):
                 counts = join_names([f"{count:,} {kind}" for kind, count in rest.items()])
-                yield indent + section, f"also {counts}; see --json"
+                yield _Row(indent + section, f"also {counts}; see --json")
 
 
-def _how(change: Change) -> str:
+def _describe(change: Change) -> str:
+    """Return how something changed, such as `[1,3] -> [1,4]`."""
     old, new = change.old, change.new
     if change.kind in _UNCOMPARED:
         value = new if old is None else old
         is_short = value is not None and not isinstance(value, Mapping)
-        return _UNCOMPARED[change.kind] + (f": {_fact(change, value)}" if is_short else "")
+        return _UNCOMPARED[change.kind] + (f": {_format_value(change, value)}" if is_short else "")
     if change.kind in ("added", "removed"):
         value = new if change.kind == "added" else old
         return f"{change.kind}: {_brief(value)}" if change.key else change.kind
     if change.key == "digest" or change.section == "quant_info":
         return "changed"
-    if _is_size(change) and (growth := _bytes(new) - _bytes(old)):
+    if _is_size(change) and (growth := _total_bytes(new) - _total_bytes(old)):
         sign = "+" if growth > 0 else ""
-        return f"{_fact(change, old)} -> {_fact(change, new)} ({sign}{format_size(growth)})"
+        before, after = _format_value(change, old), _format_value(change, new)
+        return f"{before} -> {after} ({sign}{format_size(growth)})"
     contrast = _contrast(old, new)
     return contrast if change.kind == "changed" else f"{change.kind}: {contrast}"
 
 
-def _fact(change: Change, value: Any) -> str:
-    return format_size(_bytes(value)) if _is_size(change) else _brief(value)
+def _format_value(change: Change, value: Any) -> str:
+    return format_size(_total_bytes(value)) if _is_size(change) else _brief(value)
 
 
 def _is_size(change: Change) -> bool:
     return change.section == "mem_usage" or (change.section, change.key) == ("files", "size")
 
 
-def _bytes(figure: int | list[int]) -> int:
+def _total_bytes(figure: int | list[int]) -> int:
     return sum(figure) if isinstance(figure, list) else figure
 
 
 def _contrast(old: Any, new: Any) -> str:
-    """Both values in little room, without hiding where they differ."""
+    """Return both values in little room, without hiding where they differ."""
     if isinstance(old, list) and isinstance(new, list) and _LIST_ITEMS < len(old) == len(new):
         differing = [i for i in range(len(old)) if not identical(old[i], new[i])]
         first = differing[0]
@@ -122,22 +131,24 @@ def _contrast(old: Any, new: Any) -> str:
         return f"{summary}; at {first}, {_contrast(old[first], new[first])}"
     if (before := _brief(old)) != (after := _brief(new)):
         return f"{before} -> {after}"
-    before, after = _text(old), _text(new)
-    parting = next((i for i, (a, b) in enumerate(zip_longest(before, after)) if a != b), 0)
-    if (start := parting - _VALUE_CHARS // 2) > 0:
+    # Their short forms are the same, so show the text around the first difference.
+    before, after = _compact_json(old), _compact_json(new)
+    first = next((i for i, (a, b) in enumerate(zip_longest(before, after)) if a != b), 0)
+    if (start := first - _VALUE_CHARS // 2) > 0:
         before, after = f"...{before[start:]}", f"...{after[start:]}"
     return " -> ".join(shorten(text, _VALUE_CHARS) for text in (before, after))
 
 
 def _brief(value: Any) -> str:
+    """Return a value in a short form: rounded, cut off, or only counted."""
     if isinstance(value, float):
         return repr(float(f"{value:.6g}"))
     if not isinstance(value, list):
-        return shorten(_text(value), _VALUE_CHARS)
+        return shorten(_compact_json(value), _VALUE_CHARS)
     if len(value) > _LIST_ITEMS:
         return f"{len(value)} values"
     return f"[{','.join(map(_brief, value))}]"
 
 
-def _text(value: Any) -> str:
+def _compact_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

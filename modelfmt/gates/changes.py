@@ -1,68 +1,329 @@
-"""One difference between two files, and the ways to find those between plain values."""
+"""The changes between two descriptions of a model, and which of them would break a caller.
+
+Each section of a report is compared by its function in `_COMPARISONS`, or else by its JSON. A fact
+that is None is unknown. If only one side knows a fact, that is reported, but not as a change.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import re
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
+from modelfmt.gates.opening import chips
+from modelfmt.limits import MAX_LITERAL_CHARS
+from modelfmt.model.build_options import as_json
+from modelfmt.model.memory import PARTS
+from modelfmt.model.model import Model
+from modelfmt.model.preprocess import Preprocess
+from modelfmt.model.quant import Quant
+from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import freeze, thaw
+from modelfmt.report.sections import SECTIONS, quant_to_json, tensor_to_json, to_json
 
-UNCOMPARED_KINDS = ("only_old", "only_new", "unreadable")
+_BREAKING_KEYS = ("dtype", "shape", "stride", "block_layout", "runtime_format", "alias")
+_HARMLESS_KEYS = ("mem_type", "allocated_size", "dim_names", "sharing_tag")
+# Each of these holds one value for all channels, or a value for each.
+_PER_CHANNEL_KEYS = ("scale", "zero_point", "mean", "pad_value", "crop")
+_GENERATED_NAME = re.compile(r"#\d+")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
+    """One difference between two files, or one fact that could not be compared.
+
+    Attributes:
+        model: The model's name in the old file, or None for the file as a whole.
+        section: A key of the report, or `build_options` or `device`.
+        name: The name of the tensor, weight, file or model, if the change is to one.
+        key: The fact that differs, such as `shape`. Nested keys are joined by dots.
+        kind: `changed`, `added`, `removed`, `renamed` or `reordered`. For a fact that was not
+            compared, it is `only_old`, `only_new` or `unreadable`.
+        breaking: Whether a caller of the old file would break.
+        old: The old value as JSON, or None.
+        new: The new value as JSON, or None.
+    """
+
     model: str | None = None
-    """By its old name. None where the change is to the file as a whole."""
     section: str
-    """A key of the report, `build_options` or `device`."""
     name: str | None = None
-    """Of the tensor, weight, file or model."""
     key: str | None = None
-    """The fact that differs; nested keys are joined by dots."""
     kind: str = "changed"
-    """Or `added`, `removed`, `renamed`, `reordered`, or one of `UNCOMPARED_KINDS`."""
     breaking: bool = False
     old: Any = None
     new: Any = None
 
     def to_json(self) -> dict[str, Any]:
+        """Convert the change to JSON.
+
+        Returns:
+            Its entry in `modelfmt diff --json`, with a key for each attribute.
+        """
         return {key: thaw(value) for key, value in vars(self).items()}
 
 
-def change(
-    place: Change, kind: str, old: Any = None, new: Any = None, *, breaking: bool = False
-) -> Change:
-    return replace(place, kind=kind, old=freeze(old), new=freeze(new), breaking=breaking)
+class Address(NamedTuple):
+    """Where a fact is in a report. The fields are those of `Change`."""
 
+    model: str | None
+    section: str
+    name: str | None = None
+    key: str | None = None
 
-def compare(place: Change, old: Any, new: Any, *, breaking: bool = False) -> Iterator[Change]:
-    """Two facts, of which None is unknown."""
-    if (old is None) != (new is None):
-        yield change(place, "only_new" if old is None else "only_old", old, new)
-    elif not identical(old, new):
-        yield change(place, "changed", old, new, breaking=breaking)
+    def with_name(self, name: str) -> Address:
+        return self._replace(name=name)
 
+    def with_key(self, key: str) -> Address:
+        return self._replace(key=key if self.key is None else f"{self.key}.{key}")
 
-def compare_maps(
-    place: Change, old: Mapping[str, Any], new: Mapping[str, Any], *, complete: bool = False
-) -> Iterator[Change]:
-    """Key by key. In `complete` maps None is a value, and a missing key is known to be absent."""
-    for key in {**old, **new}:
-        at = replace(place, key=key if place.key is None else f"{place.key}.{key}")
-        before, after = old.get(key), new.get(key)
-        if isinstance(before, Mapping) and isinstance(after, Mapping):
-            yield from compare_maps(at, before, after, complete=complete)
-        elif not complete:
-            yield from compare(at, before, after)
-        elif key not in old or key not in new:
-            yield change(at, "added" if key in new else "removed", before, after)
-        elif not identical(before, after):
-            yield change(at, "changed", before, after)
+    def change(self, kind: str, old: Any = None, new: Any = None, breaking: bool = False) -> Change:
+        old, new = freeze(old), freeze(new)
+        return Change(**self._asdict(), kind=kind, old=old, new=new, breaking=breaking)
+
+    def compare(self, old: Any, new: Any, breaking: bool = False) -> Iterator[Change]:
+        """Yield the difference between two values of this fact, if there is one."""
+        if (old is None) != (new is None):
+            yield self.change("only_new" if old is None else "only_old", old, new)
+        elif not identical(old, new):
+            yield self.change("changed", old, new, breaking)
 
 
 def identical(old: Any, new: Any) -> bool:
-    """Equal, and of one type throughout: to Python 1, 1.0 and True are the same."""
+    """Return whether two JSON values are equal. Unlike `==`, this tells 1 from 1.0 and True."""
     return bool(old == new) and json.dumps(old, sort_keys=True) == json.dumps(new, sort_keys=True)
+
+
+def pair_up(old: Sequence[str | None], new: Sequence[str | None]) -> dict[int, int]:
+    """Map old positions to new ones by name. What is left is paired if it is at one position."""
+    positions = {name: index for index, name in enumerate(new) if name is not None}
+    by_name = {index: positions[name] for index, name in enumerate(old) if name in positions}
+    free = set(range(len(new))).difference(by_name.values())
+    return {i: by_name.get(i, i) for i in range(len(old)) if i in by_name or i in free}
+
+
+def section_keys() -> list[str]:
+    """Return the sections to compare, with those that can break a caller first."""
+    # The vendor's form of the quantization is compared as a part of `quant_info`.
+    return [key for key in {**_COMPARISONS, **SECTIONS} if key != "vendor_quant_info"]
+
+
+def compare_section(at: Address, old: Model, new: Model) -> Iterator[Change]:
+    """Yield the changes to the section that `at` names."""
+    return _COMPARISONS.get(at.section, _compare_json)(at, old, new)
+
+
+def _compare_json(at: Address, old: Model, new: Model) -> Iterator[Change]:
+    """Compare a section that has no rules of its own. No change to it counts as breaking."""
+    section = SECTIONS[at.section]
+    before, after = (section.render(m) if section.is_in(m) else None for m in (old, new))
+    if before and after and isinstance(before, Mapping):
+        return _compare_maps(at, before, after)
+    return at.compare(before, after)
+
+
+def _compare_maps(
+    at: Address, old: Mapping[str, Any], new: Mapping[str, Any], *, complete: bool = False
+) -> Iterator[Change]:
+    """Compare key by key. In `complete` maps, None is a value and a missing key is no unknown."""
+    for key in {**old, **new}:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            yield from _compare_maps(at.with_key(key), before, after, complete=complete)
+        elif not complete:
+            yield from at.with_key(key).compare(before, after)
+        elif key not in old or key not in new:
+            yield at.with_key(key).change("added" if key in new else "removed", before, after)
+        elif not identical(before, after):
+            yield at.with_key(key).change("changed", before, after)
+
+
+# Inputs, outputs and preprocessing, on which callers rely.
+
+
+def _compare_tensors(at: Address, old_model: Model, new_model: Model) -> Iterator[Change]:
+    is_input = at.section == "input"
+    old, new = (model.inputs if is_input else model.outputs for model in (old_model, new_model))
+    old_names, new_names = [t.name for t in old], [t.name for t in new]
+    if not (old and new):
+        yield from at.compare(old_names or None, new_names or None)
+        return
+    # A compiler's report states FMT_ND. In a vendor's file, it means that no format is named.
+    unknown = "FMT_ND" if "format" in old_model.info or "format" in new_model.info else None
+    positions = pair_up([_given_name(t) for t in old], [_given_name(t) for t in new])
+    for index, tensor in enumerate(old):
+        here = at.with_name(tensor.name)
+        if index in positions:
+            successor = new[positions[index]]
+            yield from _compare_tensor(here, tensor, successor)
+            before, after = (None if t.format == unknown else t.format for t in (tensor, successor))
+            yield from here.with_key("format").compare(before, after, breaking=True)
+        else:
+            yield here.change("removed", old=tensor_to_json(tensor), breaking=True)
+    added = sorted(set(range(len(new))).difference(positions.values()))
+    for index in added:
+        described = tensor_to_json(new[index])
+        yield at.with_name(new[index].name).change("added", new=described, breaking=is_input)
+    # Callers also find tensors by position, so an output may only be added after the others.
+    order = [*positions.values(), *([] if is_input else added)]
+    if order != sorted(order):
+        yield at.change("reordered", old_names, new_names, breaking=True)
+
+
+def _given_name(tensor: Tensor) -> str | None:
+    """Return a tensor's name, or None if a reader made it up because the file has none."""
+    return None if _GENERATED_NAME.fullmatch(tensor.name) else tensor.name
+
+
+def _compare_tensor(at: Address, old: Tensor, new: Tensor) -> Iterator[Change]:
+    if _given_name(old) is None or _given_name(new) is None:
+        yield from at.with_key("name").compare(_given_name(old), _given_name(new))
+    elif old.name != new.name:
+        yield at.change("renamed", old.name, new.name, breaking=True)
+    for key in (*_BREAKING_KEYS, *_HARMLESS_KEYS):
+        before, after = getattr(old, key), getattr(new, key)
+        yield from at.with_key(key).compare(before, after, breaking=key in _BREAKING_KEYS)
+    # A caller relies on an input taking as much as before, and on an output giving no more.
+    exceeded = _exceeds(old, new) if at.section == "input" else _exceeds(new, old)
+    yield from at.with_key("upper_bound").compare(old.upper_bound, new.upper_bound, exceeded)
+    if old.quant and new.quant:
+        yield from _compare_quant(at, _plain_axis(old.quant, old), _plain_axis(new.quant, new))
+    else:
+        yield from at.with_key("quant").compare(quant_to_json(old.quant), quant_to_json(new.quant))
+
+
+def _exceeds(tensor: Tensor, limit: Tensor) -> bool:
+    """Return whether `tensor` may be longer than `limit` allows. A bound of -1 is no bound."""
+    bounds = zip(tensor.upper_bound or (), limit.upper_bound or (), strict=False)
+    return any(allowed >= 0 and (length < 0 or length > allowed) for length, allowed in bounds)
+
+
+def _plain_axis(quant: Quant, tensor: Tensor) -> Quant:
+    """Spell the axis in one way: counted from the front, and absent if there is only one scale."""
+    if quant.axis is None or quant.scheme:
+        return quant
+    if quant.scale and len(quant.scale) == 1:
+        return replace(quant, axis=None, block_size=None)
+    return replace(quant, axis=quant.axis % len(tensor.shape)) if tensor.shape else quant
+
+
+def _compare_quant(at: Address, old: Quant, new: Quant) -> Iterator[Change]:
+    for key in ("scale", "zero_point"):
+        yield from _compare_setting(at, key, old, new)
+    # If both say how they scale, None is a fact too: no axis, no blocks, or no other scheme.
+    both_stated = all(quant.scale or quant.scale_from or quant.scheme for quant in (old, new))
+    for key in ("axis", "block_size", "scale_from", "zero_point_from", "scheme", "parameters"):
+        before, after = (getattr(q, key) if getattr(q, key) != {} else None for q in (old, new))
+        if both_stated and before != after:
+            yield at.with_key(key).change("changed", before, after, breaking=True)
+        else:
+            yield from at.with_key(key).compare(before, after, breaking=True)
+
+
+def _compare_preprocess(at: Address, old: Model, new: Model) -> Iterator[Change]:
+    for name in {**old.preprocess, **new.preprocess}:
+        before, after = old.preprocess.get(name), new.preprocess.get(name)
+        if before and after:
+            for field in fields(Preprocess):
+                yield from _compare_setting(at.with_name(name), field.name, before, after)
+        else:
+            yield from at.with_name(name).compare(to_json(before), to_json(after))
+
+
+def _compare_setting(at: Address, key: str, old: object, new: object) -> Iterator[Change]:
+    """Compare one field of a `Quant` or a `Preprocess`. Numbers that act alike are no change."""
+    before, after = getattr(old, key), getattr(new, key)
+    if not (key in _PER_CHANNEL_KEYS and before and after and _effect(before) == _effect(after)):
+        yield from at.with_key(key).compare(before, after, breaking=True)
+
+
+def _effect(values: Sequence[Any]) -> list[Any]:
+    """Return numbers as they act: rounded to float32, and as one value if all channels agree."""
+    rounded = list(array("f", values) if isinstance(values[0], float) else values)
+    return rounded[:1] if len(set(rounded)) == 1 else rounded
+
+
+# The other sections.
+
+
+def _compare_info(at: Address, old: Model, new: Model) -> Iterator[Change]:
+    old_target, new_target = old.info.get("target"), new.info.get("target")
+    is_other_chip = chips(old_target) != chips(new_target)
+    yield from at.with_key("target").compare(old_target, new_target, breaking=is_other_chip)
+    before, after = (
+        {key: value for key, value in model.info.items() if key not in ("target", "build_option")}
+        for model in (old, new)
+    )
+    yield from _compare_maps(at, before, after)
+    yield from _compare_build_options(Address(at.model, "build_options"), old, new)
+
+
+def _compare_build_options(at: Address, old: Model, new: Model) -> Iterator[Change]:
+    """Compare key by key, or as text if they are not dicts or the list would be too long."""
+    literals = old.info.get("build_option"), new.info.get("build_option")
+    if identical(*literals) or old.build_options is None or new.build_options is None:
+        return at.compare(*literals)
+    before, after = as_json(old.build_options), as_json(new.build_options)
+    same = {key for key in before.keys() & after.keys() if identical(before[key], after[key])}
+    before, after = ({k: v for k, v in side.items() if k not in same} for side in (before, after))
+    length = len(json.dumps([before, after]))
+    changes: list[Change] = []
+    remaining = _compare_maps(at, before, after, complete=True)
+    while length <= MAX_LITERAL_CHARS:
+        if (change := next(remaining, None)) is None:
+            return iter(changes)
+        changes.append(change)
+        length += len(change.key or "")  # A nested key repeats the keys of the maps around it.
+    return at.compare(*literals)
+
+
+def _compare_memory(at: Address, old: Model, new: Model) -> Iterator[Change]:
+    for key in ("total", *PARTS):
+        before, after = getattr(old.mem_usage, key), getattr(new.mem_usage, key)
+        yield from at.with_key(key).compare(before, after)
+
+
+def _compare_quant_info(at: Address, old: Model, new: Model) -> Iterator[Change]:
+    """Compare the inner tensors. An input's or output's quantization is compared with it."""
+    outer = {tensor.name for model in (old, new) for tensor in model.inputs + model.outputs}
+    before, after = (
+        {name: quant for name, quant in model.quant_info.items() if name not in outer}
+        for model in (old, new)
+    )
+    if not (before and after):
+        yield from at.with_key("count").compare(len(before) or None, len(after) or None)
+    else:
+        for name in {**before, **after}:
+            was, now = before.get(name), after.get(name)
+            if was != now:
+                kind = "added" if was is None else "removed" if now is None else "changed"
+                yield at.with_name(name).change(kind, quant_to_json(was), quant_to_json(now))
+    at = Address(at.model, "vendor_quant_info")
+    before, after = old.vendor_quant_info, new.vendor_quant_info
+    if isinstance(before, Mapping) and isinstance(after, Mapping):
+        # Whatever its form, an entry under an input's or output's name is its quantization.
+        for name in {**before, **after}:
+            was, now = before.get(name), after.get(name)
+            yield from at.with_name(name).compare(was, now, breaking=name in outer)
+    else:
+        yield from at.compare(before, after)
+
+
+def _compare_profiles(at: Address, old: Model, new: Model) -> Iterator[Change]:
+    """Compare only the total times. `modelfmt profile compare` goes into the layers."""
+    before, after = ([p.total_us for p in model.profiles] or None for model in (old, new))
+    return at.with_key("total_us").compare(before, after)
+
+
+_COMPARISONS: Mapping[str, Callable[[Address, Model, Model], Iterator[Change]]] = {
+    "input": _compare_tensors,
+    "output": _compare_tensors,
+    "preprocess": _compare_preprocess,
+    "info": _compare_info,
+    "mem_usage": _compare_memory,
+    "quant_info": _compare_quant_info,
+    "calibration": _compare_json,
+    "profiles": _compare_profiles,
+}

@@ -1,52 +1,59 @@
-"""`modelfmt.diff`: what changed, and would a caller of the old file break?"""
+"""`modelfmt.diff`: what changed between two files, and would a caller of the old one break?
+
+This module pairs up the files' models, and compares their weights and their files. A change to
+those never breaks a caller. The descriptions of each pair of models are compared in `changes`.
+"""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from modelfmt.gates.changes import (
-    UNCOMPARED_KINDS,
-    Change,
-    change,
-    compare,
-    compare_maps,
-    identical,
-)
-from modelfmt.gates.interfaces import compare_preprocess, compare_tensors, pair_up
-from modelfmt.gates.opening import chips, open_verified
-from modelfmt.gates.payloads import compare_files, compare_weights
-from modelfmt.limits import MAX_LITERAL_CHARS
+from modelfmt.gates.changes import Address, Change, compare_section, pair_up, section_keys
+from modelfmt.gates.opening import open_verified
 from modelfmt.loading.store import Progress, Store
-from modelfmt.model.build_options import as_json
-from modelfmt.model.memory import PARTS
-from modelfmt.model.model import Model
-from modelfmt.report.sections import SECTIONS, quant_to_json
+from modelfmt.model.contents import Weight
 from modelfmt.wire.locations import Location
+
+_UNCOMPARED_KINDS = ("only_old", "only_new", "unreadable")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Diff:
+    """The result of `diff`. It is true if no change would break a caller.
+
+    Attributes:
+        old: The name of the old file.
+        new: The name of the new file.
+        changes: Every difference that was found.
+        not_compared: The facts that only one file knows, and the weights that cannot be read.
+    """
+
     old: str
     new: str
     changes: Sequence[Change]
     not_compared: Sequence[Change]
-    """Facts that are known on one side only, and weights that cannot be read."""
 
     @property
     def breaking(self) -> Sequence[Change]:
+        """The changes that would break a caller of the old file."""
         return tuple(change for change in self.changes if change.breaking)
 
     @property
     def ok(self) -> bool:
+        """Whether no change would break a caller of the old file."""
         return not self.breaking
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_json(self) -> dict[str, Any]:
+        """Convert the result to JSON.
+
+        Returns:
+            What `modelfmt diff --json` prints.
+        """
         return {
             "ok": self.ok,
             "old": self.old,
@@ -57,149 +64,154 @@ class Diff:
 
 
 def diff(old: Location, new: Location, *, progress: Progress | None = None) -> Diff:
-    """Compare two files of any formats, or saved reports. It is `ok` where no caller would break.
+    """Compare two model files of any formats, or saved reports.
 
-    A file that is damaged or cannot be read raises, as for `open`.
+    Args:
+        old: The path or URL of the file that callers use now.
+        new: The path or URL of the file that is to replace it.
+        progress: Called with the bytes done and the total, while each file is verified.
+
+    Returns:
+        The changes, and whether any of them would break a caller.
+
+    Raises:
+        DamagedFileError: A file is truncated or altered.
+        UnsupportedFileError: A file is not in a format that this release reads.
+        SpecError: A saved report breaks a rule.
+        OSError: A file cannot be read.
     """
     with open_verified(old, progress) as before, open_verified(new, progress) as after:
         found = list(_compare_stores(before, after))
     return Diff(
         old=before.name,
         new=after.name,
-        changes=tuple(entry for entry in found if entry.kind not in UNCOMPARED_KINDS),
-        not_compared=tuple(entry for entry in found if entry.kind in UNCOMPARED_KINDS),
+        changes=tuple(entry for entry in found if entry.kind not in _UNCOMPARED_KINDS),
+        not_compared=tuple(entry for entry in found if entry.kind in _UNCOMPARED_KINDS),
     )
 
 
 def _compare_stores(old: Store, new: Store) -> Iterator[Change]:
     positions = pair_up(old.names, new.names)
     if len(old.names) > 1 or len(new.names) > 1:
-        yield from _compare_names(old.names, new.names, positions)
+        yield from _compare_model_names(old.names, new.names, positions)
     yield from _compare_overviews(old, new)
     pairs = [(old.names[before], new.names[after]) for before, after in positions.items()]
     for old_name, new_name in pairs:
         before, after = old.model(old_name), new.model(new_name)
-        for section, comparison in _COMPARISONS.items():
-            yield from comparison(Change(model=old_name, section=section), before, after)
-        yield from compare(Change(model=old_name, section="device"), before.device, after.device)
-        yield from compare_weights(old, new, old_name, new_name)
-    yield from compare_files(old, new, pairs)
+        for key in section_keys():
+            yield from compare_section(Address(old_name, key), before, after)
+        yield from Address(old_name, "device").compare(before.device, after.device)
+        yield from _compare_weights(old, new, old_name, new_name)
+    yield from _compare_files(old, new, pairs)
 
 
-def _compare_names(
+def _compare_model_names(
     old: Sequence[str], new: Sequence[str], positions: Mapping[int, int]
 ) -> Iterator[Change]:
-    place = Change(section="models")
+    """A caller finds a model by its name, by its position or as the default, so all must stay."""
+    at = Address(None, "models")
     for index, name in enumerate(old):
         if index not in positions:
-            yield change(replace(place, name=name), "removed", breaking=True)
+            yield at.with_name(name).change("removed", breaking=True)
         elif name != (successor := new[positions[index]]):
-            yield change(replace(place, name=name), "renamed", name, successor, breaking=True)
+            yield at.with_name(name).change("renamed", name, successor, breaking=True)
     order = list(positions.values())
     for index in sorted(set(range(len(new))).difference(order)):
-        yield change(replace(place, name=new[index]), "added")
+        yield at.with_name(new[index]).change("added")
     if order != sorted(order):
-        yield change(place, "reordered", old, new, breaking=True)
+        yield at.change("reordered", old, new, breaking=True)
     if positions.get(0) != 0:
-        yield change(replace(place, key="default"), "changed", old[0], new[0], breaking=True)
+        yield at.with_key("default").change("changed", old[0], new[0], breaking=True)
 
 
 def _compare_overviews(old: Store, new: Store) -> Iterator[Change]:
-    """What files of several models say of themselves as a whole."""
-    for section, comparison in _COMPARISONS.items():
-        place = Change(section=section)
+    """Compare what files of several models say of themselves as a whole."""
+    for key in section_keys():
         before, after = (
-            overview.model if overview and section in overview.sections else None
+            overview.model if overview and key in overview.sections else None
             for overview in (old.overview, new.overview)
         )
         if before and after:
-            yield from comparison(place, before, after)
+            yield from compare_section(Address(None, key), before, after)
         elif before or after:
-            yield change(place, "only_old" if before else "only_new")
+            yield Address(None, key).change("only_old" if before else "only_new")
 
 
-def _compare_info(place: Change, old: Model, new: Model) -> Iterator[Change]:
-    targets = old.info.get("target"), new.info.get("target")
-    other_chips = chips(targets[0]) != chips(targets[1])
-    yield from compare(replace(place, key="target"), *targets, breaking=other_chips)
-    before, after = (
-        {key: value for key, value in model.info.items() if key not in ("target", "build_option")}
-        for model in (old, new)
-    )
-    yield from compare_maps(place, before, after)
-    yield from _compare_options(replace(place, section="build_options"), old, new)
-
-
-def _compare_options(place: Change, old: Model, new: Model) -> Iterable[Change]:
-    """Key by key, unless they have no keys, or differ in more than anyone would read."""
-    literals = old.info.get("build_option"), new.info.get("build_option")
-    if identical(*literals) or old.build_options is None or new.build_options is None:
-        return compare(place, *literals)
-    before, after = as_json(old.build_options), as_json(new.build_options)
-    same = {key for key in before.keys() & after.keys() if identical(before[key], after[key])}
-    before, after = ({k: v for k, v in side.items() if k not in same} for side in (before, after))
-    changes: list[Change] = []
-    chars = len(json.dumps([before, after]))
-    found = compare_maps(place, before, after, complete=True)
-    while chars <= MAX_LITERAL_CHARS:
-        if (difference := next(found, None)) is None:
-            return changes
-        changes.append(difference)
-        chars += len(difference.key or "")  # which repeats the keys of the maps around it
-    return compare(place, *literals)
-
-
-def _compare_quant_info(place: Change, old: Model, new: Model) -> Iterator[Change]:
-    """Of inner tensors: that of an input or output is compared with it."""
-    outer = {t.name for model in (old, new) for t in model.inputs + model.outputs}
-    before, after = (
-        {name: quant for name, quant in model.quant_info.items() if name not in outer}
-        for model in (old, new)
-    )
+def _compare_weights(old: Store, new: Store, old_model: str, new_model: str) -> Iterator[Change]:
+    before, after = old.weights(old_model), new.weights(new_model)
     if not (before and after):
-        yield from compare(replace(place, key="count"), len(before) or None, len(after) or None)
-    else:
-        for name in (name for name in {**before, **after} if before.get(name) != after.get(name)):
-            kind = "added" if name not in before else "removed" if name not in after else "changed"
-            quants = [
-                quant and quant_to_json(quant) for quant in (before.get(name), after.get(name))
-            ]
-            yield change(replace(place, name=name), kind, quants[0], quants[1])
-    foreign = old.vendor_quant_info, new.vendor_quant_info
-    place = replace(place, section="vendor_quant_info")
-    if isinstance(foreign[0], Mapping) and isinstance(foreign[1], Mapping):
-        # Whatever its form, what stands under an input's or output's name is its quantization.
-        for name in {**foreign[0], **foreign[1]}:
-            entries = foreign[0].get(name), foreign[1].get(name)
-            yield from compare(replace(place, name=name), *entries, breaking=name in outer)
-    else:
-        yield from compare(place, *foreign)
+        at = Address(old_model, "weights", key="count")
+        yield from at.compare(len(before) or None, len(after) or None)
+        return
+    for name in dict.fromkeys([*before, *after]):
+        at = Address(old_model, "weights", name)
+        if name not in after:
+            yield at.change("removed", old=_weight_to_json(before[name]))
+        elif name not in before:
+            yield at.change("added", new=_weight_to_json(after[name]))
+        else:
+            was, now = before[name], after[name]
+            changes = list(_compare_dtype_and_shape(at, was, now))
+            yield from changes
+            # If those differ, the bytes are not worth reading.
+            if all(c.kind != "changed" for c in changes) and not _same_range(old, was, new, now):
+                yield from _compare_digests(at, before.digest(name), after.digest(name))
 
 
-def _compare_memory(place: Change, old: Model, new: Model) -> Iterator[Change]:
-    for key in ("total", *PARTS):
-        figures = getattr(old.mem_usage, key), getattr(new.mem_usage, key)
-        yield from compare(replace(place, key=key), *figures)
+def _weight_to_json(weight: Weight) -> dict[str, Any]:
+    return {"dtype": weight.tensor.dtype, "shape": weight.tensor.shape, "size": weight.size}
 
 
-def _compare_calibration(place: Change, old: Model, new: Model) -> Iterator[Change]:
-    before, after = (SECTIONS["calibration"].render(model) for model in (old, new))
-    return compare_maps(place, before, after) if before and after else compare(place, before, after)
+def _compare_dtype_and_shape(at: Address, old: Weight, new: Weight) -> Iterator[Change]:
+    """Compare the dtypes, and then the shapes unless the dtypes are known to differ."""
+    for key in ("dtype", "shape"):
+        before, after = getattr(old.tensor, key), getattr(new.tensor, key)
+        if before != after:
+            yield from at.with_key(key).compare(before, after)
+            if None not in (before, after):
+                return
 
 
-def _compare_profiles(place: Change, old: Model, new: Model) -> Iterator[Change]:
-    """Their totals; `profile compare` goes into the layers."""
-    before, after = ([p.total_us for p in model.profiles] or None for model in (old, new))
-    return compare(replace(place, key="total_us"), before, after)
+def _same_range(old: Store, before: Weight, new: Store, after: Weight) -> bool:
+    """Return whether two weights are the same range of equal files, so need not be read."""
+    if before.offset is None or (before.offset, before.size) != (after.offset, after.size):
+        return False
+    if before.file is None or after.file is None:
+        return False
+    is_same_size = old.file(before.file).size == new.file(after.file).size
+    return is_same_size and old.file_digest(before.file) == new.file_digest(after.file)
 
 
-_COMPARISONS: dict[str, Callable[[Change, Model, Model], Iterator[Change]]] = {
-    "input": compare_tensors,
-    "output": compare_tensors,
-    "preprocess": compare_preprocess,
-    "info": _compare_info,
-    "mem_usage": _compare_memory,
-    "quant_info": _compare_quant_info,
-    "calibration": _compare_calibration,
-    "profiles": _compare_profiles,
-}
+def _compare_digests(at: Address, old: bytes | None, new: bytes | None) -> Iterator[Change]:
+    if old is None or new is None:
+        yield at.change("unreadable")
+    elif old != new:
+        yield at.with_key("digest").change("changed", old.hex(), new.hex())
+
+
+def _compare_files(old: Store, new: Store, models: Iterable[tuple[str, str]]) -> Iterator[Change]:
+    """Compare the programs of paired models, whatever their names, and other files by name."""
+    before, after = old.files(), new.files()
+    at = Address(None, "files")
+    if not (before and after):
+        yield from at.with_key("count").compare(len(before) or None, len(after) or None)
+        return
+    programs = ((old.program(old_model), new.program(new_model)) for old_model, new_model in models)
+    pairs = list(dict.fromkeys((a.name, b.name) for a, b in programs if a and b))
+    old_programs, new_programs = {a for a, _ in pairs}, {b for _, b in pairs}
+    old_others = {name: file for name, file in before.items() if name not in old_programs}
+    new_others = {name: file for name, file in after.items() if name not in new_programs}
+    for name, file in old_others.items():
+        if new_others.pop(name, None):
+            pairs.append((name, name))
+        else:
+            yield at.with_name(name).change("removed", old={"size": file.size})
+    for name, file in new_others.items():
+        yield at.with_name(name).change("added", new={"size": file.size})
+    for old_name, new_name in pairs:
+        old_size, new_size = before[old_name].size, after[new_name].size
+        if old_size != new_size:
+            yield from at.with_name(old_name).with_key("size").compare(old_size, new_size)
+        else:
+            digests = old.file_digest(old_name), new.file_digest(new_name)
+            yield from at.with_name(old_name).with_key("digest").compare(*digests)

@@ -1,4 +1,8 @@
-"""An open file's report: which sections stand where."""
+"""Puts together the JSON report of an open file, and reads a model back from a report.
+
+The top level of a report has the sections of one model, or the file's overview where it has one.
+`models` repeats the same sections for every model. `report.sections` renders each section.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,20 @@ ALL = "all"
 def to_report(
     subject: Model | ModelFile, *, model: str | None = None, weights: bool = False
 ) -> Json:
-    """What `readmodel --all` prints; `model` and `weights` are its flags of those names."""
+    """Describe a model or an open file as JSON.
+
+    Args:
+        subject: A model, or a file from `modelfmt.open`.
+        model: The name of the model to describe at the top level, in place of the default.
+        weights: Whether to list the weights too.
+
+    Returns:
+        What `readmodel --all` prints, as new dicts and lists.
+
+    Raises:
+        KeyError: No model has the name `model`.
+        DamagedFileError: A part of the file that had to be read is damaged.
+    """
     if isinstance(subject, Model):
         store: Store = VendorStore(Bundle(MemorySource(b"")), REPORT, Program([Submodel(subject)]))
     else:
@@ -30,21 +47,33 @@ def to_report(
 
 
 def from_report(report: Mapping[str, Any], *, model: str | None = None) -> Model:
-    """The default model of a report, ours or readhmm's, or the one that `model` names."""
+    """Read a model from a report.
+
+    Args:
+        report: Parsed JSON from `to_report`, `readmodel` or Houmo's `readhmm`, or a spec.
+        model: The name of the model to read. The default model is read if it is None.
+
+    Returns:
+        The model's description. The report's lists of files and weights are ignored.
+
+    Raises:
+        SpecError: The report breaks a rule.
+        KeyError: No model has the name `model`.
+    """
     from modelfmt.report.spec import Spec
 
-    models = {found.name: found for _, found in Spec.load(report).describe().models}
+    models = {found.model.name: found.model for found in Spec.load(report).describe().models}
     if model is not None and model not in models:
         raise unknown_name("model", model, models)
     return next(iter(models.values())) if model is None else models[model]
 
 
 def build_report(store: Store, asked: Collection[str], model: str | None = None) -> Json:
-    """`asked` holds keys of the report, or `ALL`."""
+    """Return a file's report. `asked` holds the keys that are wanted in it, or `ALL`."""
     with in_file(store.name):
-        report = _sections(store, asked, store.choose(model), whole_file=model is None)
+        report = _model_report(store, asked, store.choose(model), whole_file=model is None)
         if "models" in asked or (ALL in asked and len(store.names) > 1):
-            report["models"] = {name: _sections(store, asked, name) for name in store.names}
+            report["models"] = {name: _model_report(store, asked, name) for name in store.names}
         elif ALL in asked:
             report["models"] = {}
         if ALL in asked:
@@ -54,43 +83,48 @@ def build_report(store: Store, asked: Collection[str], model: str | None = None)
         return report
 
 
-def _sections(store: Store, asked: Collection[str], name: str, *, whole_file: bool = False) -> Json:
+def _model_report(
+    store: Store, asked: Collection[str], name: str, *, whole_file: bool = False
+) -> Json:
+    """Return one model's sections. With `whole_file`, the overview and all files are included."""
     overview = store.overview if whole_file else None
-    shown = {"info", *asked, *(STANDING_SECTIONS if ALL in asked else ())}
-    shown_if_there = {*SECTIONS, "files"} if ALL in asked else set()
+    even_if_empty = {"info", *asked, *(STANDING_SECTIONS if ALL in asked else ())}
+    wanted = {*even_if_empty, *SECTIONS, "files"} if ALL in asked else set(even_if_empty)
     if "quant_info" in asked:
-        shown_if_there.add("vendor_quant_info")
-    sections = {
-        key: section.render(
-            overview.model if overview and key in overview.sections else store.model(name)
+        wanted.add("vendor_quant_info")
+    report = {}
+    for key, section in SECTIONS.items():
+        if key in wanted:
+            model = overview.model if overview and key in overview.sections else store.model(name)
+            report[key] = section.render(model)
+    if report.get("vendor_quant_info") is not None:
+        even_if_empty.add("vendor_quant_info")  # It is shown exactly as its spec gave it.
+    if "files" in wanted:
+        report["files"] = list(
+            map(_file_to_json, store.files(None if whole_file else name).values())
         )
-        for key, section in SECTIONS.items()
-        if key in shown or key in shown_if_there
-    }
-    if "files" in shown | shown_if_there:
-        sections["files"] = list(map(_file, store.files(None if whole_file else name).values()))
-    if "weights" in shown:
+    if "weights" in wanted:
         program = store.program(name)
-        sections["weights"] = [
-            _weight(weight_name, weight, program.name if program else None)
+        report["weights"] = [
+            _weight_to_json(weight_name, weight, program.name if program else None)
             for weight_name, weight in store.weights(name).items()
         ]
-    if sections.get("vendor_quant_info") is not None:  # kept as it came, even where it is empty
-        shown.add("vendor_quant_info")
-    return {key: value for key, value in sections.items() if value or key in shown}
+    return {key: value for key, value in report.items() if value or key in even_if_empty}
 
 
-def _file(file: StoredFile) -> Json:
+def _file_to_json(file: StoredFile) -> Json:
     return {key: value for key, value in vars(file).items() if key != "_read"}
 
 
-def _weight(name: str, weight: Weight, program: str | None) -> Json:
+def _weight_to_json(name: str, weight: Weight, program: str | None) -> Json:
+    """Return a weight's entry. It names its file only if that is not the model's `program`."""
     tensor = weight.tensor
     shape = None if tensor.shape is None else list(tensor.shape)
     entry = {"name": name, "dtype": tensor.dtype, "shape": shape, "size": weight.size}
     if tensor.stride or tensor.block_layout or tensor.format != "FMT_ND":
-        layout = to_json(tensor)
-        entry |= {key: layout.get(key) for key in ("stride", "block_layout", "format")}
+        entry |= {
+            key: to_json(getattr(tensor, key)) for key in ("stride", "block_layout", "format")
+        }
     if weight.file not in (None, program):
         entry["file"] = weight.file
     if weight.file is not None:

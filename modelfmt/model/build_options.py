@@ -1,7 +1,12 @@
-"""Build options, which readhmm's clients expect as a Python literal in a string."""
+"""A compiler's build options, in their three forms: a Python literal, its values, and JSON.
+
+A report holds them as a Python literal in a string, because the clients of Houmo's `readhmm` expect
+that. The literal is the original. It is parsed only when someone asks for the values.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from operator import is_
@@ -28,10 +33,11 @@ class ParsedOptions(FrozenMap[Any]):
 
 
 def parse(literal: object) -> ParsedOptions | None:
+    """Return the options in a literal, or None unless it is the literal of a dict."""
     return _parse(literal) if isinstance(literal, str) else None
 
 
-@lru_cache(maxsize=2)  # the copies of a model, and the models of one build, have one literal
+@lru_cache(maxsize=2)  # A model's copies, and the models of one build, share one literal.
 def _parse(literal: str) -> ParsedOptions | None:
     if not isinstance(values := python_literal(literal), dict):
         return None
@@ -44,6 +50,7 @@ def _parse(literal: str) -> ParsedOptions | None:
 
 
 def to_literal(options: Mapping[str, Any]) -> str:
+    """Return options as a literal: the one that they were parsed from, if there is one."""
     if isinstance(options, ParsedOptions) and options.literal is not None:
         return options.literal
     literal = repr(_read_only(options, 0))
@@ -53,11 +60,12 @@ def to_literal(options: Mapping[str, Any]) -> str:
 
 
 def _read_only(value: Any, depth: int) -> Any:
+    """Return a read-only copy. Unlike `freeze`, this keeps tuples, bytes and keys of any type."""
     if type(value) in _SCALARS:
         return value
     if hasattr(value, "tolist"):  # a numpy scalar or array
         value = value.tolist()
-    if isinstance(value, (set, frozenset)):  # its order would change from run to run
+    if isinstance(value, (set, frozenset)):  # Its order would change from run to run.
         value = sorted(value, key=repr)
     is_sequence = isinstance(value, (list, tuple))
     if not is_sequence and not isinstance(value, Mapping):
@@ -71,19 +79,19 @@ def _read_only(value: Any, depth: int) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """Options in JSON's types. What a literal can hold and JSON cannot becomes its Python text."""
-    if isinstance(value, int):  # which may be too long to print in decimal
+    """Return options in JSON's types. A value that JSON cannot hold becomes its Python text."""
+    if isinstance(value, int):  # Python refuses to print a very long one in decimal.
         return hex(value) if value.bit_length() > 4096 else value
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, (list, tuple)):
-        items = list(map(as_json, value))  # kept only if it differs, since there may be very many
+        items = list(map(as_json, value))  # The copy is kept only if it differs, to save memory.
         return value if type(value) is FrozenList and all(map(is_, items, value)) else items
     if isinstance(value, ParsedOptions):
         return value.json
     if isinstance(value, Mapping):
         return {_key_text(key): as_json(item) for key, item in value.items()}
-    if value is None or (isinstance(value, float) and value - value == 0):
+    if value is None or (isinstance(value, float) and math.isfinite(value)):
         return value
     return repr(value)
 

@@ -1,7 +1,7 @@
-"""Python literals, read in time and memory that are in proportion to their values.
+"""Parses Python literals, in time and memory that are in proportion to their values.
 
 `ast.literal_eval` first builds a syntax tree, which takes 500 bytes for each character of a dense
-literal. Here it is left only the strings and numbers that have an unusual spelling.
+literal. This parser uses it only for the strings and numbers that have an unusual spelling.
 """
 
 from __future__ import annotations
@@ -13,14 +13,18 @@ from typing import Any
 
 from modelfmt.limits import MAX_LITERAL_CHARS
 
+# White space, line continuations and comments.
 _GAP = r"(?:[ \t\f\r\n]+|\\\r?\n|\#[^\r\n]*)*+"
+# A prefix such as `rb`, and then a string in triple or in single quotation marks.
 _STRING = "[A-Za-z]{0,2}(?:" + "|".join(
     [rf"{q}{{3}}(?:[^\\{q}]+|\\.|{q}(?!{q}{q}))*+{q}{{3}}" for q in "'\""]
     + [rf"{q}(?!{q}{q})(?:[^\\{q}\r\n]+|\\\r?.)*+{q}" for q in "'\""]
 ) + ")"  # fmt: skip
 # A name or a number. It has up to four signs, as in -1e-3+2e-3j.
 _WORD = rf"(?:[-+]{_GAP})?[\w.]++(?:{_GAP}[-+]{_GAP}[\w.]++){{0,3}}"
+# Punctuation, adjacent strings, `set()`, a word, any other character, or the end of the text.
 _TOKEN = rf"(?s){_GAP}([][(){{}},:]|(?:{_STRING}{_GAP})++|set{_GAP}\({_GAP}\)|{_WORD}|.|\Z)"
+# An integer, a real number or a string that needs no evaluation.
 _PLAIN = r"""(-?(?:0|[1-9][0-9]*))|(-?[0-9]+\.[0-9]*)|'([^'\\\r\n]*)'|"([^"\\\r\n]*)\""""
 
 _END = ""
@@ -29,23 +33,26 @@ _MAX_DEPTH = 200  # as in Python's own parser
 
 
 def parse(source: str) -> Any:
+    """Return the value of a literal, or None if `source` is not one or is too long."""
     if len(source) > MAX_LITERAL_CHARS or "\0" in source:
         return None
     try:
-        source.encode()
+        source.encode()  # Python refuses source text with a lone surrogate.
         return _Parser(source).group(_END, 0)
     except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError):
         return None
 
 
 class _Parser:
+    """A recursive-descent parser. It evaluates each distinct scalar token only once."""
+
     def __init__(self, source: str) -> None:
         self._tokens: Iterator[str] = (match[1] for match in re.finditer(_TOKEN, source))
         self._match_plain = re.compile(_PLAIN).fullmatch
         self._scalars: dict[str, Any] = {"True": True, "False": False, "None": None}
 
     def group(self, closer: str, depth: int) -> Any:
-        """The value whose opening bracket was just read. The whole text is as if in parentheses."""
+        """Parse the items up to `closer`. The whole text is parsed as if it were in parentheses."""
         if depth > _MAX_DEPTH:
             raise ValueError("too many nested brackets")
         items, separators, tokens, scalars = [], [], self._tokens, self._scalars

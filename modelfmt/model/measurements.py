@@ -11,14 +11,23 @@ from modelfmt.model.values import EMPTY, coerce_field, integer, known_values, re
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Calibration:
-    """How a model's quantization was chosen, and what it cost."""
+    """How a model's quantization was chosen, and how much accuracy it cost.
+
+    Attributes:
+        method: The name of the method that chose the ranges, or None if it is unknown.
+        sample_count: The number of samples that were used to calibrate, or None.
+        held_out_count: The number of samples that were kept aside to measure the error, or None.
+        cosine: By output name, the cosine similarity to the float model on the held-out samples.
+        options: The quantizer's settings, as JSON values.
+
+    Raises:
+        SpecError: A value has the wrong type, or is out of range.
+    """
 
     method: str | None = None
     sample_count: int | None = None
     held_out_count: int | None = None
-    """The samples that were kept out of the calibration, to measure its error."""
     cosine: Mapping[str, float] = EMPTY
-    """Each output's similarity to the float model's, on those samples."""
     options: Mapping[str, Any] = EMPTY
 
     def __post_init__(self) -> None:
@@ -32,16 +41,27 @@ class Calibration:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Layer:
-    """One row of a profile."""
+    """One row of a profile. A value that the profiler did not give is None.
+
+    Attributes:
+        name: The layer's name.
+        op: Its operator, as the profiler names it.
+        time_us: The time that it took, in microseconds.
+        id: Its number in this profile.
+        uid: Its number in the source graph, which stays the same from one run to another.
+        target: The unit that ran it, such as `NPU` or `CPU`.
+        details: Anything else that the profiler said of it, as JSON values.
+
+    Raises:
+        SpecError: A value has the wrong type, or is out of range.
+    """
 
     name: str | None = None
     op: str | None = None
     time_us: float | None = None
     id: int | None = None
     uid: int | None = None
-    """The layer's number in the source graph, which stays the same from one run to another."""
     target: str | None = None
-    """The unit that ran it, such as NPU or CPU."""
     details: Mapping[str, Any] = EMPTY
 
     def __post_init__(self) -> None:
@@ -55,12 +75,23 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Profile:
-    """The timing of one run, or of a series of runs."""
+    """The timing of one run of a model, or of a series of runs.
+
+    Attributes:
+        name: A label for it, or None.
+        total_us: The time of one run in microseconds, or None if it is unknown.
+        context: What the time depends on, such as `source` (`simulator`, `device` or `host`),
+            `debug` and `threads`.
+        statistics: Further figures, such as the spread of a series of runs.
+        layers: The time of each layer, if that was measured.
+
+    Raises:
+        SpecError: A value has the wrong type, or is out of range.
+    """
 
     name: str | None = None
     total_us: float | None = None
     context: Mapping[str, Any] = EMPTY
-    """What the time depends on: `source` (simulator, device or host), `debug`, `threads`, ..."""
     statistics: Mapping[str, Any] = EMPTY
     layers: Sequence[Layer] = ()
 

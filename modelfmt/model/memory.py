@@ -20,22 +20,31 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class MemUsage:
-    """Bytes, with nothing shared between models. An unknown part is None, never 0."""
+    """The device memory that a model needs, in bytes, if it shares nothing with other models.
+
+    A figure that is not known is None, never 0.
+
+    Attributes:
+        kernel: The model's compiled code.
+        weights: Its constants.
+        inout: The buffers of its inputs and outputs.
+        workspace: Each of its areas for intermediate results.
+        total: The declared total, or else the sum of the parts if all are known.
+            `dataclasses.replace` keeps it, so pass `total=None` with a changed part to sum again.
+        basis: For each part, how its figure is known: `declared`, `computed`, `estimated`,
+            `measured` or `unknown`. A figure that is given without a basis counts as declared.
+            `total` has an entry only if it is neither declared nor the sum of the parts.
+
+    Raises:
+        SpecError: A figure is negative or not whole, or a basis is not one of those five.
+    """
 
     kernel: int | None = None
     weights: int | None = None
     inout: int | None = None
     workspace: Sequence[int] | None = None
     total: int | None = None
-    """As declared; else the sum of the parts, where all are known.
-
-    `dataclasses.replace` keeps it, so pass `total=None` with a changed part to sum them again.
-    """
     basis: Mapping[str, str] = EMPTY
-    """For each part, one of `BASES`. A figure without one counts as declared.
-
-    `total` has one only where it is neither declared nor the sum of the parts.
-    """
 
     def __post_init__(self) -> None:
         for name in ("kernel", "weights", "inout", "total"):
@@ -53,7 +62,7 @@ class MemUsage:
 
     @property
     def at_least(self) -> int:
-        """The sum of the parts that are known."""
+        """The sum of the parts that are known, which is a lower bound on the total."""
         return sum(part_bytes(self, part) or 0 for part in PARTS)
 
     def _basis(self, part: str) -> str:
@@ -64,18 +73,18 @@ class MemUsage:
 
 
 def part_bytes(memory: MemUsage, part: str) -> int | None:
-    """One of `PARTS` as a single figure: workspaces are summed."""
+    """Return one of `PARTS` as a single figure. The workspaces are summed."""
     value: int | Sequence[int] | None = getattr(memory, part)
     return value if value is None or isinstance(value, int) else sum(value)
 
 
 def declared_total(memory: MemUsage) -> int | None:
-    """The total, where it says more than the parts do."""
+    """Return the total, unless it is merely the sum of the parts."""
     return None if memory.total == _sum_of_parts(memory) else memory.total
 
 
 def beyond_parts(memory: MemUsage) -> int:
-    """What a declared total adds to the known parts. One below them is not believed."""
+    """Return what a declared total adds to the known parts. A total below them is not believed."""
     return max((memory.total or 0) - memory.at_least, 0)
 
 
@@ -84,7 +93,7 @@ def _sum_of_parts(memory: MemUsage) -> int | None:
 
 
 def total_bytes(sizes: Iterable[int | None]) -> int | None:
-    """A sum that is unknown where any term is."""
+    """Return the sum of some sizes, or None if any of them is unknown."""
     total = 0
     for size in sizes:
         if size is None:

@@ -35,7 +35,7 @@ def unique_names(names: Sequence[str | None], first: Iterable[int] = ()) -> list
 
 
 def name_on_disk(name: str) -> str:
-    """What is left of a name where a file system ignores case and how accents are composed."""
+    """Return a name as a file system sees it that ignores case and how accents are composed."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -56,16 +56,17 @@ def check_file_names(names: Iterable[str]) -> None:
 
 
 def check_file_name(name: str) -> None:
+    """Raise unless `name` is a relative name that stays inside its folder on every system."""
     if len(text("", name).encode()) > MAX_FILE_NAME_BYTES:
         raise SpecError("", f"a file name is longer than {MAX_FILE_NAME_BYTES} bytes")
-    # Windows drops the dots and spaces that end a step, so ".. " would leave the folder too.
-    odd_step = any(step[-1:] in ("", ".", " ") for step in name.split("/"))
-    if odd_step or re.search(r"^[A-Za-z]:|[\\\x00]", name):
+    # Windows drops the dots and spaces that end a component, so ".. " would leave the folder too.
+    has_bad_end = any(part[-1:] in ("", ".", " ") for part in name.split("/"))
+    if has_bad_end or re.search(r"^[A-Za-z]:|[\\\x00]", name):
         raise SpecError("", f"file name {name!r} is not a plain relative name such as 'dir/file'")
 
 
 def data_file_name(location: str) -> str:
-    """A path from a model as a plain relative name: `./a` is `a`, and `a\\b` is `a/b`."""
+    """Return a path from a model as a plain relative name: `./a` is `a`, and `a\\b` is `a/b`."""
     name = posixpath.normpath(location.replace("\\", "/"))
     if name == ".":
         raise DamagedFileError("it refers to a data file that has no name")

@@ -1,4 +1,8 @@
-"""How a photo becomes an input."""
+"""How an image becomes an input, and how a Houmo model says that in its `custom_msg`.
+
+`custom_msg` is free text in a model's info. Houmo's tools fill it with JSON that has an entry for
+each input, with the preprocessing under `input_cfg`.
+"""
 
 from __future__ import annotations
 
@@ -17,34 +21,42 @@ RESIZES = ("stretch", "letterbox", "letterbox_top_left", "fit_height", "center_c
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Preprocess:
-    """In order: crop, resize, channel order, then `(pixel - mean) * scale` on pixels of 0 to 255.
+    """How an image becomes an input.
 
-    What is not known is None. Names that this release does not know are kept.
+    The steps are, in order: crop, resize, reorder the channels, and then compute
+    `(pixel - mean) * scale` on pixels of 0 to 255. What is not known is None. A name that this
+    release does not know is kept.
+
+    Attributes:
+        color: The channels that the input takes: `GRAY`, `RGB`, `BGR`, `RGBA` or `BGRA`.
+        mean: One value for all channels, or a value for each.
+        scale: The reciprocal of the standard deviation, given in the same way as `mean`.
+        compiled_in: True if the program applies `mean` and `scale` itself, so the host must not.
+        resize: `stretch`, `letterbox`, `letterbox_top_left`, `fit_height` or `center_crop`.
+        size: The height and the width, for an input whose shape leaves them open.
+        crop: The fractions of the height and the width that a central crop keeps.
+        pad_value: The pixel that fills the space that a letterbox leaves.
+        layout: `NCHW` or `NHWC`, for an input whose format and shape leave that open.
+        yuv_format: `YUV420SP` if the image goes in as two inputs, `<name>.y` and `<name>.uv`.
+        yuv_matrix: `BT601` or `BT709`.
+        yuv_range: `full` or `limited`.
+
+    Raises:
+        SpecError: A value has the wrong type or length, or is out of range.
     """
 
     color: str | None = None
-    """The channel order that the input takes: one of `CHANNELS`."""
     mean: Sequence[float] | None = None
-    """One value, or one a channel; so is `scale`, which is 1 / std."""
     scale: Sequence[float] | None = None
     compiled_in: bool | None = None
-    """True where the program applies mean and scale itself, so that the host must not."""
     resize: str | None = None
-    """One of `RESIZES`."""
     size: Sequence[int] | None = None
-    """Height and width, for an input whose shape leaves them open."""
     crop: Sequence[float] | None = None
-    """The fractions of height and width that a central crop keeps, before resizing."""
     pad_value: Sequence[float] | None = None
-    """The pixel that fills what a letterbox leaves."""
     layout: str | None = None
-    """`NCHW` or `NHWC`, for an input whose format and shape leave it open."""
     yuv_format: str | None = None
-    """`YUV420SP` where the image goes in as `<name>.y` and `<name>.uv`."""
     yuv_matrix: str | None = None
-    """`BT601` or `BT709`."""
     yuv_range: str | None = None
-    """`full` or `limited`."""
 
     def __post_init__(self) -> None:
         for name in ("color", "resize", "layout", "yuv_format", "yuv_matrix", "yuv_range"):
@@ -69,28 +81,28 @@ class Preprocess:
 
 
 _RESIZE_TYPES = {0: "stretch", 1: "letterbox", 2: "fit_height"}
-_TOP_LEFT = 0  # of `padding_mode`; 1 centres the picture
-# The field is free text: whatever does not have the expected form says nothing.
+_TOP_LEFT = 0  # This is a `padding_mode`. The other, 1, centres the image.
+# The message is free text, so whatever does not have the expected form is ignored.
 _OTHER_FORM = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def preprocess_from_custom_msg(message: object) -> dict[str, Preprocess]:
-    """The preprocessing of each input that the message describes."""
+    """Return the preprocessing of each input that the message describes."""
     found = {}
     with suppress(*_OTHER_FORM):
         for name, entry in json.loads(text("", message)).items():
             with suppress(*_OTHER_FORM):
-                found[text("", name)] = _preprocess(entry)
+                found[text("", name)] = _from_entry(entry)
     return found
 
 
 def without_inputs(message: str, names: Container[str]) -> str | None:
-    """A message that describes some inputs, less these. None if nothing is left."""
+    """Return a `custom_msg` without the entries of these inputs, or None if no entry is left."""
     rest = {name: entry for name, entry in json.loads(message).items() if name not in names}
     return json.dumps(rest) if rest else None
 
 
-def _preprocess(entry: dict[str, Any]) -> Preprocess:
+def _from_entry(entry: dict[str, Any]) -> Preprocess:
     config = entry["input_cfg"]
     mode = entry.get("resizer_mode")
     yuv_format = (config.get("resizer") or {}).get("toYUV_format") if mode else None

@@ -10,17 +10,38 @@ from typing import Any
 from modelfmt.errors import SpecError
 from modelfmt.limits import MAX_INT64, MAX_RANK
 from modelfmt.model import dtypes
-from modelfmt.model.values import EMPTY, coerce_field, integer, integers, known_values, reals, text
+from modelfmt.model.values import (
+    EMPTY,
+    ceil_div,
+    coerce_field,
+    integer,
+    integers,
+    known_values,
+    reals,
+    text,
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Quant:
-    """`real = (q - zero_point) * scale`, whatever convention the file used.
+    """How a tensor's stored numbers stand for real ones: `real = (q - zero_point) * scale`.
 
-    There is one scale for the tensor, one for each index along `axis`, or one for each run of
-    `block_size` elements along it, listed outermost first. One zero point may serve every scale.
-    Values that are held elsewhere are None, and `scale_from` and `zero_point_from` name the input
-    or weight. A `scheme` means that the formula does not apply; `parameters` are that scheme's.
+    Readers convert each vendor's convention to this one. What is not known is None.
+
+    Attributes:
+        dtype: The type of the stored numbers. A tensor fills in its own.
+        scale: One scale for the whole tensor, one for each index along `axis`, or one for each
+            block along it. The scales of blocks are listed with the outermost dimension first.
+        zero_point: One zero point for each scale, or one for them all.
+        axis: The dimension along which the scale varies.
+        block_size: The number of neighbouring elements along `axis` that share a scale.
+        scale_from: The input or weight that holds the scales, if they are not in `scale`.
+        zero_point_from: The input or weight that holds the zero points.
+        scheme: The name of another scheme. If it is given, the formula does not apply.
+        parameters: The parameters of that scheme, as JSON values.
+
+    Raises:
+        SpecError: A value has the wrong type, or the counts of the values do not fit together.
     """
 
     dtype: str | None = None
@@ -72,14 +93,14 @@ def check_against_shape(quant: Quant, shape: Sequence[int] | None) -> None:
 
 
 def scale_shape(quant: Quant, shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape, of the tensor's rank, in which the scales are listed."""
+    """Return the shape in which the scales are listed. It has the same rank as the tensor."""
     grid = list(shape) if quant.block_size else [1] * len(shape)
     if quant.axis is not None:
         length = shape[quant.axis]
-        grid[quant.axis] = -1 if length < 0 else -(-length // (quant.block_size or 1))
+        grid[quant.axis] = -1 if length < 0 else ceil_div(length, quant.block_size or 1)
     return tuple(grid)
 
 
 def finite_or_none(scales: Sequence[float]) -> Sequence[float] | None:
-    """Scales as a file stores them, or None where one is no number: converters do write such."""
+    """Return a file's scales, or None if any is NaN or infinite, as some converters write."""
     return scales if scales and all(map(math.isfinite, scales)) else None

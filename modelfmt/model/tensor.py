@@ -1,4 +1,10 @@
-"""A tensor's description, and an ordered set of them."""
+"""A tensor's description, and the geometry of its buffer that follows from it.
+
+The geometry treats a buffer as nested loops, each an `Axis` with a length and a step. There is one
+loop for each dimension. An interleaved format such as NC4HW4 cuts one dimension into blocks: that
+dimension's loop then counts blocks, and a further, innermost loop runs through one block. Overlap,
+the span and the allocated size are all computed from these loops.
+"""
 
 from __future__ import annotations
 
@@ -12,36 +18,51 @@ from modelfmt.errors import SpecError, at_json_path, unknown_name
 from modelfmt.limits import MAX_INT64, MAX_RANK
 from modelfmt.model import dtypes
 from modelfmt.model.quant import Quant, check_against_shape
-from modelfmt.model.values import integer, integers, text
+from modelfmt.model.values import ceil_div, integer, integers, text
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Tensor:
-    """An input, an output or a weight. What is not known is None; a dynamic dimension is -1."""
+    """The description of an input, an output or a weight. What is not known is None.
+
+    Attributes:
+        name: Its name, which is unique in its model.
+        dtype: An upper-case name such as `FLOAT32`. A numpy or ml_dtypes type becomes its name.
+        shape: The length of each dimension, outermost first. A dynamic dimension is -1. A scalar's
+            shape is empty, and None means that the rank is unknown.
+        stride: The bytes between neighbours along each dimension, in the buffer that the device
+            takes. A stride is -1 if it depends on a dynamic dimension.
+        block_layout: The multiple to which each dimension is padded.
+        format: What its dimensions mean, and how they are laid out, such as `FMT_NCHW` or
+            `FMT_NC1HWC2`. The default, `FMT_ND`, names no particular order.
+        mem_type: The kind of memory that holds it, in the vendor's words.
+        quant: How its numbers stand for real ones.
+        dim_names: The symbolic name of each dimension, or None for one that has no name.
+        upper_bound: The largest shape that a dynamic tensor may take.
+        allocated_size: The bytes that the runtime sets aside for it, if the file states them.
+        runtime_format: The order that `stride` describes, if that differs from `format`.
+        alias: The name by which a signature calls it.
+        sharing_tag: Tensors with the same tag are one buffer on a device, as a KV cache is.
+
+    Raises:
+        SpecError: A value has the wrong type or rank, the stride makes elements overlap, or the
+            quantization does not fit the shape.
+    """
 
     name: str
     dtype: str | None = None
-    """An upper-case name such as `FLOAT32`. A numpy or ml_dtypes type is turned into its name."""
     shape: Sequence[int] | None = None
-    """Outermost first. A scalar's is empty; None is an unknown rank."""
     stride: Sequence[int] | None = None
-    """Bytes between neighbours along each dimension, in the buffer that the device takes."""
     block_layout: Sequence[int] | None = None
-    """The multiple to which each dimension is padded."""
     format: str = "FMT_ND"
     mem_type: str | None = None
     quant: Quant | None = None
     dim_names: Sequence[str | None] | None = None
     upper_bound: Sequence[int] | None = None
-    """The largest shape that a dynamic tensor may take."""
     allocated_size: int | None = None
-    """The bytes that the runtime sets aside, where the file states them."""
     runtime_format: str | None = None
-    """The order that `stride` describes, where it is not that of `format`."""
     alias: str | None = None
-    """The name by which a signature calls it."""
     sharing_tag: str | None = None
-    """Tensors of one tag are one buffer on a device, as a KV cache is."""
 
     def __post_init__(self) -> None:
         text("name", self.name)
@@ -50,7 +71,8 @@ class Tensor:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, convert(name, value))
         self._check_ranks()
-        check_stride(self)
+        if _has_full_stride(self) and (loops := axes(self)):
+            check_axes(self, loops)
         if self.quant is not None:
             with at_json_path("quant"):
                 check_against_shape(self.quant, self.shape)
@@ -96,7 +118,11 @@ _CONVERSIONS: Sequence[tuple[str, Callable[[str, Any], object]]] = (
 
 
 class Tensors(tuple[Tensor, ...]):
-    """Tensors in order, found by position, by name or by alias."""
+    """A tuple of tensors that can also be indexed by name, as in `model.inputs["image"]`.
+
+    A string finds the tensor of that name, or else the tensor of that alias. If there is neither,
+    `KeyError` is raised. The `in` operator takes a tensor, a name or an alias.
+    """
 
     __slots__ = ()
 
@@ -116,16 +142,9 @@ class Tensors(tuple[Tensor, ...]):
         return any(key in (t, t.name, t.alias or t.name) for t in self)
 
 
-def with_packed_stride(tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
-    """The tensor laid out with no gap but its blocks' padding; see `packed_stride`."""
-    stride = packed_stride(tensor, order)
-    if stride is None:
-        return tensor
-    axis, block = interleaving(tensor) or (None, 1)
-    blocks = tensor.block_layout or [block if i == axis else 1 for i in range(len(stride))]
-    return replace(tensor, stride=stride, block_layout=blocks)
+# The geometry of a buffer.
 
-
+# In these formats, the strides alone say where each element is.
 STRIDED_FORMATS = ("FMT_ND", "FMT_NCHW", "FMT_NHWC")
 # In these, one dimension is cut into blocks, and the index within a block varies fastest.
 INTERLEAVED_AXIS = {"FMT_NC1HWC2": 1, "FMT_NC4HW4": 1, "FMT_2N": 0, "FMT_4N": 0}
@@ -134,7 +153,7 @@ CHANNEL_AXIS = {"FMT_NCHW": 1, "FMT_NHWC": 3}
 CHANNELS_LAST = (0, 2, 3, 1)
 # RKNN pads each row of an input with this many channels. It cuts any other number into blocks.
 PIXEL_CHANNELS = (1, 3, 4)
-# Of a format and a runtime format: the dimensions from outermost to innermost in memory.
+# For a format and a runtime format, these list the dimensions in memory, outermost first.
 _RUNTIME_ORDERS = {
     ("FMT_NCHW", "FMT_NHWC"): CHANNELS_LAST,
     ("FMT_ND", "FMT_NHWC"): CHANNELS_LAST,
@@ -150,14 +169,14 @@ class Axis(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """In bytes; see `span_bytes` and `allocated_bytes`."""
+    """The results of `span_bytes` and `allocated_bytes` for one shape."""
 
     span: int
     allocated: int
 
 
 def interleaving(tensor: Tensor) -> tuple[int, int] | None:
-    """The dimension that the tensor's format interleaves, and the length of a block."""
+    """Return the dimension that the tensor's format cuts into blocks, and a block's length."""
     axis = INTERLEAVED_AXIS.get(tensor.format)
     if axis is None or tensor.shape is None or axis >= len(tensor.shape):
         return None
@@ -165,11 +184,21 @@ def interleaving(tensor: Tensor) -> tuple[int, int] | None:
     return None if block is None else (axis, block)
 
 
-def packed_stride(tensor: Tensor, order: Sequence[int] | None = None) -> tuple[int, ...] | None:
-    """The stride that leaves no gap but the padding of `block_layout`.
+def with_packed_stride(tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+    """Return the tensor with its `packed_stride`, or as it is if that cannot be known."""
+    stride = packed_stride(tensor, order)
+    if stride is None:
+        return tensor
+    axis, block = interleaving(tensor) or (None, 1)
+    blocks = tensor.block_layout or [block if i == axis else 1 for i in range(len(stride))]
+    return replace(tensor, stride=stride, block_layout=blocks)
 
-    `order` lists the dimensions from outermost to innermost in memory. None where no stride can
-    say it: for an unknown shape, type or format, or rows that do not start on a byte.
+
+def packed_stride(tensor: Tensor, order: Sequence[int] | None = None) -> tuple[int, ...] | None:
+    """Return the stride that leaves no gap but the padding of `block_layout`.
+
+    `order` lists the dimensions from outermost to innermost in memory. The result is None if the
+    shape, the type or the format is unknown, or if a row would not start on a byte.
     """
     step = dtypes.bits(tensor.dtype)
     axis, block = interleaving(tensor) or (None, 1)
@@ -183,29 +212,26 @@ def packed_stride(tensor: Tensor, order: Sequence[int] | None = None) -> tuple[i
         mid_byte = step % 8 != 0
         if step > MAX_INT64 or (mid_byte and (depth > 0 or axis is not None)):
             return None
-        stride[i] = 0 if mid_byte else step // 8
+        stride[i] = 0 if mid_byte else step // 8  # 0 stands for elements smaller than a byte.
         if tensor.shape[i] < 0:
-            break
+            break  # The strides outside a dynamic dimension are unknown.
         multiple = block if i == axis else tensor.block_layout[i] if tensor.block_layout else 1
-        blocks = max(-(-tensor.shape[i] // multiple), 1)
+        blocks = max(ceil_div(tensor.shape[i], multiple), 1)
         step *= blocks if i == axis else blocks * multiple
     return tuple(stride)
 
 
 def axes(tensor: Tensor) -> list[Axis] | None:
-    """The loops that visit every element: one a dimension, and last the one within a block.
-
-    None where the layout is unknown or depends on a dynamic dimension.
-    """
+    """Return the loops that visit every element, or None if the layout or shape is not fixed."""
     if tensor.shape is None or -1 in tensor.shape:
         return None
     return axes_at(tensor, tensor.shape)
 
 
 def axes_at(tensor: Tensor, shape: Sequence[int]) -> list[Axis] | None:
-    """The loops for one shape that the tensor may take; None where its layout is unknown.
+    """Return the loops for one shape that the tensor may take, or None if its layout is unknown.
 
-    A stride that is not stated leaves no gap but the padding of `block_layout`.
+    A stride that is not stated is taken to leave no gap but the padding of `block_layout`.
     """
     width, interleaved = dtypes.bits(tensor.dtype), interleaving(tensor)
     if width is None or (tensor.stride is None and tensor.block_layout is None):
@@ -213,7 +239,7 @@ def axes_at(tensor: Tensor, shape: Sequence[int]) -> list[Axis] | None:
     if interleaved is None and tensor.format not in STRIDED_FORMATS:
         return None
     axis, block = interleaved or (None, 1)
-    lengths = [-(-length // block) if i == axis else length for i, length in enumerate(shape)]
+    lengths = [ceil_div(length, block) if i == axis else length for i, length in enumerate(shape)]
     steps = {
         i: width if stride == 0 and width < 8 else stride * 8
         for i, stride in enumerate(tensor.stride or ())
@@ -223,21 +249,22 @@ def axes_at(tensor: Tensor, shape: Sequence[int]) -> list[Axis] | None:
         order = _memory_order(tensor, len(shape))
         if order is None:
             return None
-        steps |= _open_steps(tensor, lengths, steps, order, width * block)
+        steps |= _unstated_steps(tensor, lengths, steps, order, width * block)
     loops = [Axis(length, steps[i]) for i, length in enumerate(lengths)]
     return [*loops, Axis(block, width)] if interleaved else loops
 
 
 def _memory_order(tensor: Tensor, rank: int) -> Sequence[int] | None:
+    """Return the dimensions from outermost to innermost in memory, or None if that is unknown."""
     if tensor.runtime_format in (None, tensor.format):
         return range(rank)
     return _RUNTIME_ORDERS.get((tensor.format, tensor.runtime_format or "")) if rank == 4 else None
 
 
-def _open_steps(
+def _unstated_steps(
     tensor: Tensor, lengths: Sequence[int], stated: dict[int, int], order: Sequence[int], unit: int
 ) -> dict[int, int]:
-    """The steps that are not stated. They lie outside the dynamic dimension that they depend on."""
+    """Return the steps that `stride` omits. They lie outside the dynamic dimension they need."""
     padded = _padded_lengths(tensor, lengths)
     dynamic = [i for i in stated if (tensor.shape or ())[i] < 0]
     step = max((padded[i] * stated[i] for i in dynamic or stated), default=unit)
@@ -250,17 +277,11 @@ def _open_steps(
 
 
 def _padded_lengths(tensor: Tensor, lengths: Sequence[int]) -> list[int]:
-    """The length of each dimension's loop, with the padding of `block_layout`."""
+    """Return the length of each dimension's loop, with the padding of `block_layout`."""
     multiples = list(tensor.block_layout or [1] * len(lengths))
     if interleaved := interleaving(tensor):
-        multiples[interleaved[0]] = 1  # that loop counts whole blocks already
-    return [-(-n // multiple) * multiple for n, multiple in zip(lengths, multiples, strict=True)]
-
-
-def check_stride(tensor: Tensor) -> None:
-    """Raise if two elements would share bytes."""
-    if _has_full_stride(tensor) and (loops := axes(tensor)):
-        check_axes(tensor, loops)
+        multiples[interleaved[0]] = 1  # That loop counts whole blocks already.
+    return [ceil_div(n, unit) * unit for n, unit in zip(lengths, multiples, strict=True)]
 
 
 def _has_full_stride(tensor: Tensor) -> bool:
@@ -268,34 +289,35 @@ def _has_full_stride(tensor: Tensor) -> bool:
 
 
 def check_axes(tensor: Tensor, loops: Sequence[Axis]) -> None:
+    """Raise if these loops would make two elements share bytes."""
     if any(loop.length == 0 for loop in loops):
         return
-    reach = dtypes.BITS[tensor.dtype or ""]
+    reach = dtypes.BITS[tensor.dtype or ""]  # The bits that the loops inside this one cover.
     for loop in sorted((loop for loop in loops if loop.length > 1), key=lambda loop: loop.step):
         if loop.step < reach:
             raise SpecError(
                 "stride",
                 f"elements overlap in {list(tensor.stride or ())}: expected a stride of at least "
-                f"{_whole_bytes(reach)} bytes, found {loop.step // 8}",
+                f"{ceil_div(reach, 8)} bytes, found {loop.step // 8}",
             )
         reach += (loop.length - 1) * loop.step
 
 
 def dense_bytes(dtype: str | None, shape: Sequence[int] | None) -> int | None:
-    """The bytes of the elements alone."""
+    """Return the bytes of the elements without any padding, or None if that is unknown."""
     if shape is None or min(shape, default=0) < 0:
         return None
     return dtypes.byte_size(dtype, math.prod(shape))
 
 
 def span_bytes(tensor: Tensor) -> int | None:
-    """The bytes from the first element to the end of the last."""
+    """Return the bytes from the first element to the end of the last, or None if unknown."""
     loops = axes(tensor)
     return None if loops is None else sizes_at(tensor, tensor.shape or (), loops).span
 
 
 def allocated_bytes(tensor: Tensor) -> int | None:
-    """The bytes of a whole buffer: as the file states, else with all the padding of the layout."""
+    """Return the size of a whole buffer: as the file states it, or else with all its padding."""
     loops = axes(tensor)
     if loops is None:
         return tensor.allocated_size
@@ -303,7 +325,7 @@ def allocated_bytes(tensor: Tensor) -> int | None:
 
 
 def sizes_at(tensor: Tensor, shape: Sequence[int], loops: Sequence[Axis]) -> Sizes:
-    """The sizes of a buffer for one shape, whose loops `axes_at` gave."""
+    """Return the sizes of a buffer for one shape, given the loops that `axes_at` found for it."""
     span = padded = 0
     if 0 not in shape:
         width = dtypes.BITS[tensor.dtype or ""]
@@ -311,16 +333,17 @@ def sizes_at(tensor: Tensor, shape: Sequence[int], loops: Sequence[Axis]) -> Siz
         lengths = _padded_lengths(tensor, [loop.length for loop in loops[: len(shape)]])
         if interleaved := interleaving(tensor):
             axis, block = interleaved
-            last -= -shape[axis] % block * width  # the last block may be part empty
+            unused_in_last_block = -shape[axis] % block
+            last -= unused_in_last_block * width
             lengths.append(block)
-        span = _whole_bytes(last + width)
+        span = ceil_div(last + width, 8)
         extents = (length * loop.step for length, loop in zip(lengths, loops, strict=True))
-        padded = max(span, _whole_bytes(max(extents, default=0)))
+        padded = max(span, ceil_div(max(extents, default=0), 8))
     return Sizes(span, padded if tensor.allocated_size is None else tensor.allocated_size)
 
 
 def native_bytes(tensor: Tensor) -> int | None:
-    """`allocated_size`, where it is the size of another layout than the one in `stride`.
+    """Return `allocated_size` if it is the size of a layout other than the one in `stride`.
 
     An RKNN image has two forms. Its stride describes the dense one, which the runtime converts to
     or from, and its allocated size is that of the NPU's native one. The description alone shows
@@ -334,12 +357,12 @@ def native_bytes(tensor: Tensor) -> int | None:
     if tensor.format not in CHANNEL_AXIS or tensor.runtime_format == tensor.format:
         return None
     is_dense = tensor.stride and tensor.stride == packed_stride(tensor, _memory_order(tensor, 4))
-    is_one_pixel = math.prod(shape) == shape[CHANNEL_AXIS[tensor.format]]  # alike in any layout
+    is_one_pixel = math.prod(shape) == shape[CHANNEL_AXIS[tensor.format]]  # Any layout fits.
     return tensor.allocated_size if is_dense and not is_one_pixel else None
 
 
 def omits_row_padding(tensor: Tensor) -> bool:
-    """Whether this is an RKNN input as release 1.0 described it, with its padding at the end."""
+    """Return whether release 1.0 described this RKNN input, and put its padding at the end."""
     native = native_bytes(tensor)
     if native is None or tensor.shape is None or tensor.runtime_format != "FMT_NHWC":
         return False
@@ -347,13 +370,9 @@ def omits_row_padding(tensor: Tensor) -> bool:
 
 
 def fits_in(tensor: Tensor, size: int) -> bool:
-    """Whether a weight of this description can be `size` bytes, as far as we can tell."""
+    """Return whether a weight of this description can be `size` bytes, as far as is known."""
     if tensor.stride is not None:
         span = span_bytes(tensor) if _has_full_stride(tensor) else None
         return span is None or size in (span, allocated_bytes(tensor))
     is_dense = tensor.block_layout is None and tensor.format in STRIDED_FORMATS
     return not is_dense or dense_bytes(tensor.dtype, tensor.shape) in (size, None)
-
-
-def _whole_bytes(bit_count: int) -> int:
-    return -(-bit_count // 8)

@@ -1,4 +1,9 @@
-"""Read-only containers, and the checks that turn a caller's arguments into plain values."""
+"""Read-only containers, and the checks that turn a caller's arguments into plain values.
+
+Each check, such as `text` or `integers`, takes the JSON path of a value and the value. It returns
+the value in a plain Python type, or raises a `SpecError` that names the path. A value type applies
+them to its fields with `coerce_field`.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +56,7 @@ EMPTY: FrozenMap[Any] = FrozenMap()
 
 
 def freeze(value: Any, depth: int = 0) -> Any:
-    """A read-only copy of anything that strict JSON can hold."""
+    """Return a read-only copy of anything that strict JSON can hold."""
     if hasattr(value, "tolist"):  # a numpy scalar or array
         value = value.tolist()
     if isinstance(value, int) and abs(value) > MAX_INT64 and abs(value) >= 10**MAX_DIGITS:
@@ -76,7 +81,7 @@ def freeze(value: Any, depth: int = 0) -> Any:
 
 
 def thaw(value: Any) -> Any:
-    """A copy made of ordinary dicts and lists."""
+    """Return a copy that is made of ordinary dicts and lists."""
     if isinstance(value, Mapping):
         return {key: thaw(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -85,19 +90,24 @@ def thaw(value: Any) -> Any:
 
 
 def known_values(path: str, values: Mapping[str, Any]) -> FrozenMap[Any]:
-    """A read-only map of what is known: a key whose value is None is left out."""
+    """Return a read-only copy of a map, without the keys whose values are None."""
     with at_json_path(path):
         return FrozenMap(freeze({key: item for key, item in values.items() if item is not None}))
 
 
 def python_literal(source: str) -> Any:
-    """What a Python literal stands for, or None where `source` is not one."""
-    from modelfmt.model import literals  # few runs need it
+    """Return the value of a Python literal, or None if `source` is not one."""
+    from modelfmt.model import literals  # Few runs need it.
 
     return literals.parse(source)
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def text(path: str, value: Any) -> str:
+    """Check that a value is a string that UTF-8 can encode."""
     if not isinstance(value, str):
         raise SpecError(path, f"expected text, found {value!r}")
     if not value.isascii():
@@ -109,6 +119,7 @@ def text(path: str, value: Any) -> str:
 
 
 def integer(path: str, value: Any, minimum: int = 0) -> int:
+    """Check that a value is a whole number of at least `minimum` that fits in 64 bits."""
     if type(value) is int and minimum <= value <= MAX_INT64:
         return value
     if isinstance(value, float) and value.is_integer():  # JSON does not tell 2 from 2.0
@@ -124,6 +135,7 @@ def integer(path: str, value: Any, minimum: int = 0) -> int:
 
 
 def real(path: str, value: Any) -> float:
+    """Check that a value is a finite number."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -142,7 +154,7 @@ def reals(path: str, values: Iterable[Any]) -> tuple[float, ...]:
 
 
 def _flat(values: Any) -> Iterable[Any]:
-    """One number counts as a list of one, and a numpy array as its elements."""
+    """Return the elements of a list or a numpy array. A single number counts as a list of one."""
     if hasattr(values, "ravel"):
         return list(values.ravel().tolist())
     return values if hasattr(values, "__iter__") else (values,)

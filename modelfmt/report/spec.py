@@ -1,4 +1,9 @@
-"""A whole spec or report: which models it describes, and what it says of the file itself."""
+"""Reads a whole spec or report: which models it describes, and what it says of their file.
+
+A document without `models` describes one model in its top-level sections. A document with `models`
+has the sections of each model there, and its top-level sections repeat those of the first model.
+Any that say something else are the file's overview. One model's sections are applied in `sections`.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +43,8 @@ class Described(NamedTuple):
 
 @dataclass(frozen=True)
 class Spec:
+    """A spec or a report that is known to fit `report.schema.json`."""
+
     document: Mapping[str, Any]
     file: str | None
     """The path that it was read from, if any."""
@@ -46,7 +53,7 @@ class Spec:
 
     @classmethod
     def load(cls, spec: SpecLike, file: str | None = None) -> Spec:
-        """From a path, from `-` for standard input, from JSON text, or from parsed JSON."""
+        """Read a path, `-` for standard input, JSON text, or JSON that was parsed from `file`."""
         if isinstance(spec, Mapping):
             given, label = spec, file
         elif isinstance(spec, str) and _LOOKS_LIKE_JSON.search(spec) and not os.path.lexists(spec):
@@ -59,45 +66,54 @@ class Spec:
             if not looks_like_report(given):
                 raise SpecError("", "expected a report: an object with info, input, output, ...")
             _check_model_count(given)
-            document = _copy(given, 0)
-            _drop_payload(document)
+            document = _plain_copy(given)
+            _drop_files_and_weights(document)
             conform(document, "report", allow_unknown_keys=True)
         return cls(document, file, label)
 
     def describe(
         self, known: Sequence[Model] = (), fixed: Collection[str] = (), target: str | None = None
     ) -> Described:
-        """The models that the spec makes of those known, which may be none.
+        """Apply the spec to a file's models.
 
-        With `models` it gives those only. Without, it adds to one of the known: `target`, else the
-        one that it names, else the default.
+        Args:
+            known: The models of the file, if there are any yet.
+            fixed: The names of those whose descriptions were read from their programs.
+            target: The model to which a spec without `models` applies. If this is None, it is the
+                model that the spec names, or else the default model.
+
+        Returns:
+            If the spec has `models`, only those. Otherwise all the known models, or one new model.
         """
         with in_file(self.label):
             if self.document.get("models"):
-                models = self._each(known, fixed)
-                overview = self._overview(models[0][1])
+                models = self._describe_each(known, fixed)
+                overview = self._overview(models[0].model)
             else:
-                models, overview = self._one(known, fixed, target), None
-            return Described(self._on_devices(models), overview)
+                models, overview = self._describe_one(known, fixed, target), None
+            return Described(self._with_devices(models), overview)
 
-    def _one(
+    def _describe_one(
         self, known: Sequence[Model], fixed: Collection[str], target: str | None
-    ) -> list[tuple[str | None, Model]]:
+    ) -> list[DescribedModel]:
         if not known:
-            return [(None, merge(Model(), self.document))]
-        names = [model.name for model in known]
+            return [DescribedModel(None, merge(Model(), self.document))]
+        models = {model.name: model for model in known}
         named = (self.document.get("info") or {}).get("name")
-        target = target or (named if named in names else names[0])
-        return [(m.name, merge(m, self.document, fixed) if m.name == target else m) for m in known]
+        target = target or (named if named in models else known[0].name)
+        if target in models:
+            models[target] = merge(models[target], self.document, fixed)
+        return [DescribedModel(name, model) for name, model in models.items()]
 
-    def _each(
+    def _describe_each(
         self, known: Sequence[Model], fixed: Collection[str]
-    ) -> list[tuple[str | None, Model]]:
+    ) -> list[DescribedModel]:
         entries = self.document["models"]
         by_name = {model.name: model for model in known}
         models = []
         for name, entry in entries.items():
             with at_json_path("models"), at_json_path(json_step(name)):
+                # If the file and the spec have one model each, the spec may rename it.
                 base = known[0] if len(known) == len(entries) == 1 else by_name.get(name)
                 if known and base is None:
                     names = ", ".join(map(repr, list(by_name)[:8]))
@@ -105,73 +121,70 @@ class Spec:
                 model = merge(base or Model(name=name), entry, fixed)
                 if (entry.get("info") or {}).get("name") not in (name, None):
                     model = replace(model, info={**model.info, "original_name": model.name})
-                models.append((base.name if base else None, replace(model, name=name)))
+                models.append(
+                    DescribedModel(base.name if base else None, replace(model, name=name))
+                )
         return models
 
     def _overview(self, first: Model) -> Overview | None:
-        """The top-level sections that say something else than the first model does."""
+        """Return the top-level sections that differ from those of the first model."""
         stated = [key for key in SECTIONS if self.document.get(key) is not None]
         first_entry = next(iter(self.document["models"].values()))
-        top = merge(Model(name=""), self.document)
-        # A full report says by silence that it has no such section.
-        spoken = SECTIONS if set(STANDING_SECTIONS) <= set(stated) else stated
-        own = tuple(
+        top_level = merge(Model(name=""), self.document)
+        # If a full report omits a section, the file as a whole does not have it.
+        is_full_report = set(STANDING_SECTIONS) <= set(stated)
+        differing = tuple(
             key
-            for key in spoken
+            for key in (SECTIONS if is_full_report else stated)
             if self.document.get(key) != first_entry.get(key)
-            and SECTIONS[key].render(top) != SECTIONS[key].render(first)
+            and SECTIONS[key].render(top_level) != SECTIONS[key].render(first)
         )
-        return Overview(own, top) if own else None
+        return Overview(differing, top_level) if differing else None
 
-    def _on_devices(self, models: Sequence[tuple[str | None, Model]]) -> list[DescribedModel]:
+    def _with_devices(self, models: list[DescribedModel]) -> list[DescribedModel]:
         devices = self.document.get("devices") or {}
-        strays = sorted(devices.keys() - {model.name for _, model in models})
-        if strays and self.document.get("models"):
-            with at_json_path("devices"):
-                raise SpecError(
-                    json_step(strays[0]), "expected the name of one of the spec's models"
-                )
-        # One model's spec may be cut from a larger file's, and list its neighbours too.
-        if strays and len(strays) == len(devices):
-            warn(f"devices is ignored, since no model is named {strays[0]!r}")
-        return [
-            DescribedModel(
-                origin, m if devices.get(m.name) is None else replace(m, device=devices[m.name])
-            )
-            for origin, m in models
-        ]
+        unknown = sorted(devices.keys() - {described.model.name for described in models})
+        if unknown and self.document.get("models"):
+            with at_json_path("devices"), at_json_path(json_step(unknown[0])):
+                raise SpecError("", "expected the name of one of the spec's models")
+        # One model's spec may have been cut from a larger report, so other names are no error.
+        if unknown and len(unknown) == len(devices):
+            warn(f"devices is ignored, since no model is named {unknown[0]!r}")
+        for index, (origin, model) in enumerate(models):
+            if (device := devices.get(model.name)) is not None:
+                models[index] = DescribedModel(origin, replace(model, device=device))
+        return models
 
 
 def looks_like_report(document: Any) -> bool:
-    sections = {*SECTIONS, "models", "devices"}
-    return isinstance(document, Mapping) and any(str(key).lower() in sections for key in document)
+    """Return whether parsed JSON has any key of a report, in any letter case."""
+    keys = {*SECTIONS, "models", "devices"}
+    return isinstance(document, Mapping) and any(str(key).lower() in keys for key in document)
 
 
 def _check_model_count(document: Mapping[str, Any]) -> None:
-    """This comes first, since validating so many models would take seconds."""
+    """Refuse too many models at once, since validating them would take seconds."""
     for key, entries in document.items():
-        if (
-            str(key).lower() == "models"
-            and isinstance(entries, Mapping)
-            and len(entries) > MAX_MODELS
-        ):
-            raise SpecError("models", f"expected at most {MAX_MODELS}, found {len(entries)}")
+        count = len(entries) if isinstance(entries, Mapping) else 0
+        if str(key).lower() == "models" and count > MAX_MODELS:
+            raise SpecError("models", f"expected at most {MAX_MODELS}, found {count}")
 
 
-def _drop_payload(document: dict[str, Any]) -> None:
+def _plain_copy(value: Any, depth: int = 0) -> Any:
+    """Return a copy made of dicts and lists, and refuse one too deep for the validator."""
+    if depth > 2 * MAX_NESTING:
+        raise SpecError("", f"expected at most {MAX_NESTING} levels of nesting")
+    if isinstance(value, Mapping):
+        return {str(key): _plain_copy(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_copy(item, depth + 1) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value  # numpy has `tolist`
+
+
+def _drop_files_and_weights(document: dict[str, Any]) -> None:
+    """Remove the lists that a saved report may have, and that a spec cannot change."""
     models = document.get("models")
     for entry in (document, *(models.values() if isinstance(models, dict) else ())):
         if isinstance(entry, dict):
             entry.pop("files", None)
             entry.pop("weights", None)
-
-
-def _copy(value: Any, depth: int) -> Any:
-    """Plain dicts and lists, shallow enough for the validator's recursion."""
-    if depth > 2 * MAX_NESTING:
-        raise SpecError("", f"expected at most {MAX_NESTING} levels of nesting")
-    if isinstance(value, Mapping):
-        return {str(key): _copy(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_copy(item, depth + 1) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
