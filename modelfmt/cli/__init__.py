@@ -1,1 +1,5 @@
-"""The `modelfmt` command: one thin module a subcommand, with `configure` and `run`."""
+"""The `modelfmt` command. `main` imports only the module of the subcommand that was chosen.
+
+Each such module is a thin layer over the library, with two functions: `configure(parser)` adds its
+arguments, and `run(args)` does the work, prints the result and returns the exit code.
+"""

@@ -1,13 +1,25 @@
-"""`modelfmt check`."""
+"""Verify files, and check that every model in them meets a release policy.
+
+A rule on something that a file does not state fails. --target and --max-memory
+must hold as well as the policy. The exit code is 1 if a rule fails, and 3 if a
+file is damaged or cannot be read, or if the policy is not valid.
+
+examples:
+  modelfmt check model.rknn --target rk3588 --max-memory 64MiB
+  modelfmt check *.bin --policy release.json
+
+A policy is a JSON object such as {"targets": ["xh2"], "quantized": true}.
+"""
 
 from __future__ import annotations
 
+import warnings
 from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options
-from modelfmt.cli.verify import each_warning_once
-from modelfmt.errors import warn
+from modelfmt.cli.verify import warn_once
 from modelfmt.gates.check import FileCheck, check
+from modelfmt.gates.policy import RULES
 from modelfmt.terminal import (
     BAD_FILE,
     GATE_SAID_NO,
@@ -22,21 +34,27 @@ from modelfmt.wording import pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE")
-    parser.add_argument("--policy", metavar="JSON", help="a file of rules for every model")
-    parser.add_argument(
+    options.describe(parser, __doc__)
+    options.add_files(parser)
+    add = parser.add_argument
+    keys = ", ".join([*RULES, "max_memory", "fit", "models"])
+    add("--policy", metavar="JSON", help=f"the path of a policy, which may have the keys {keys}")
+    add(
         "--target",
         action="append",
-        metavar="T",
-        help="the chip to be built for; repeat for any of several",
+        metavar="CHIP",
+        help="the chip that the models must be built for; repeat it to allow several",
     )
-    parser.add_argument("--max-memory", metavar="SIZE", help="the most a file may need on a device")
+    add(
+        "--max-memory",
+        metavar="SIZE",
+        help="the most that a file may need on a device, as `fit` counts it: bytes, 512MB, 2GiB",
+    )
     options.add_json(parser)
 
 
-@each_warning_once()
 def run(args: Namespace) -> int:
-    with progress_bar("check") as progress:
+    with warnings.catch_warnings(record=True) as raised, progress_bar("check") as progress:
         result = check(
             args.files,
             policy=args.policy,
@@ -44,9 +62,8 @@ def run(args: Namespace) -> int:
             max_memory=args.max_memory,
             progress=progress,
         )
+    warn_once(raised, [f"{file.file}: {text}" for file in result.files for text in file.warnings])
     for file in result.files:
-        for warning in file.warnings:
-            warn(f"{file.file}: {warning}")
         for problem in file.problems:
             complain("modelfmt", f"{file.file}: {problem}")
         if not args.json:
@@ -59,14 +76,14 @@ def run(args: Namespace) -> int:
 
 
 def _print_file(file: FileCheck) -> None:
+    """Print a file's verdict and its failures. Its problems have gone to standard error."""
     if file.ok:
-        is_bare = file.checked == "structure" and not file.digests
-        summary = "only its structure was checked" if is_bare else file.summary
+        has_no_digests = file.checked == "structure" and not file.digests
+        summary = "only its structure was checked" if has_no_digests else file.summary
         print_line(f"{file.file}: ok; {summary}")
     elif file.failures:
         print_line(f"{file.file}: {pluralize(len(file.failures), 'failure')}")
         width = max(len(failure.rule) for failure in file.failures)
         for model, rule, message in file.failures:
-            print_wrapped(
-                f"  {rule:{width}}  ", message if model is None else f"{model}: {message}"
-            )
+            text = message if model is None else f"{model}: {message}"
+            print_wrapped(f"  {rule:{width}}  ", text)

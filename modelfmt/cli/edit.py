@@ -1,4 +1,11 @@
-"""`modelfmt edit`."""
+"""Change a container's metadata in place, without copying its payload.
+
+An edit that is interrupted leaves either the old content or the new. To change
+what is known about a vendor's file, put it into a container with `pack`.
+
+example:
+  modelfmt edit llm.bin --model decode --set device=0 --unset version
+"""
 
 from __future__ import annotations
 
@@ -11,12 +18,23 @@ from modelfmt.terminal import OK
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE")
+    options.describe(parser, __doc__)
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the container's path")
     options.add_set(parser)
-    parser.add_argument(
-        "--unset", action="append", default=[], metavar="KEY", help="remove an info key or device"
+    add(
+        "--unset",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="remove such a key; may be repeated",
     )
-    parser.add_argument("--spec", metavar="JSON", help="a report to merge, before --set")
+    add(
+        "--spec",
+        metavar="JSON",
+        help="first merge this description: a JSON report, whole or in part, given as a path, "
+        "as -, or inline",
+    )
     options.add_model(parser, "to change")
 
 

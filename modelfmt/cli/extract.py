@@ -1,4 +1,13 @@
-"""`modelfmt extract`."""
+"""Write out a container's files, its weights or its metadata.
+
+Files come out byte for byte as they were packed. Each is checked against its
+digest, and its path is printed. Nothing is written outside the folder.
+
+examples:
+  modelfmt extract llm.bin -o everything
+  modelfmt extract llm.bin decode tokenizer -o some
+  modelfmt extract model.onnx --weights -o weights
+"""
 
 from __future__ import annotations
 
@@ -10,18 +19,18 @@ from modelfmt.terminal import OK, print_json, print_line, progress_bar
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE")
-    parser.add_argument(
+    options.describe(parser, __doc__)
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a model's path or URL")
+    add(
         "names",
         nargs="*",
         metavar="NAME",
-        help="a file, a folder or a model; with --weights, a model or a weight (default: all)",
+        help="a file, folder or model in it; with --weights, a model or a weight (default: all)",
     )
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to fill")
-    parser.add_argument("--weights", action="store_true", help="write the weights as safetensors")
-    parser.add_argument(
-        "--metadata", action="store_true", help=f"write the raw FlatBuffer as {METADATA_NAME}"
-    )
+    add("-o", "--output", required=True, metavar="DIR", help="the folder to write into")
+    add("--weights", action="store_true", help="write the weights instead, as safetensors")
+    add("--metadata", action="store_true", help=f"write the FlatBuffer instead, as {METADATA_NAME}")
     options.add_json(parser)
 
 

@@ -1,4 +1,13 @@
-"""`modelfmt fit`."""
+"""Count the memory that models need on each device, if deployed together.
+
+Each device gets two figures. The unshared one is the sum over its models. The
+shared one counts equal weights and shared tensors once, and only the largest
+workspace. With --memory, the exit code is 1 unless the models are known to fit.
+
+examples:
+  modelfmt fit prefill.bin decode.bin --memory 2GiB --shared
+  modelfmt fit model.tflite --memory 256KiB --parts workspace,inout
+"""
 
 from __future__ import annotations
 
@@ -22,22 +31,24 @@ _VERDICTS = {True: "fits in", False: "does not fit in", None: "is not known to f
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "files", nargs="+", metavar="FILE", help="models that are deployed together"
+    options.describe(parser, __doc__)
+    options.add_files(parser)
+    add = parser.add_argument
+    add("--memory", metavar="SIZE", help="what each device has: bytes, 512MB, 2GiB")
+    add("--shared", action="store_true", help="judge by the shared figure, not the unshared one")
+    add(
+        "--same-weights",
+        action="store_true",
+        help="in the shared figure, take a device's models to have the same weights",
     )
-    parser.add_argument("--memory", metavar="SIZE", help="what each device has, such as 2GiB")
-    parser.add_argument("--shared", action="store_true", help="judge the shared figure")
-    parser.add_argument(
-        "--same-weights", action="store_true", help="a device's models have the same weights"
-    )
-    parser.add_argument(
+    add(
         "--shared-io",
         action="append",
         default=[],
         metavar="GLOB",
-        help="tensors of one name that matches are one buffer on a device",
+        help="in the shared figure, count tensors of one name once if it matches; may be repeated",
     )
-    parser.add_argument("--parts", help="count only some of kernel,weights,inout,workspace")
+    add("--parts", metavar="A,B", help="count only these of kernel, weights, inout and workspace")
     options.add_json(parser)
 
 
@@ -55,11 +66,11 @@ def run(args: Namespace) -> int:
     if args.json:
         print_json(result.to_json())
     else:
-        _print(result)
+        _print_result(result)
     return OK if result.ok else GATE_SAID_NO
 
 
-def _print(result: Fit) -> None:
+def _print_result(result: Fit) -> None:
     headers = ["device", "", *result.parts, "total"]
     print_table(headers, _rows(result), right=range(2, len(headers)))
     sections = {
@@ -80,14 +91,16 @@ def _print(result: Fit) -> None:
 
 
 def _placements(result: Fit) -> Iterator[str]:
+    """Yield a line for each device that names its models."""
     files = {model.file for device in result.devices for model in device.models}
     for device in result.devices:
-        place = "unknown" if device.device is None else f"device {device.device}"
+        label = "unknown" if device.device is None else f"device {device.device}"
         names = [f"{file} {name!r}" if len(files) > 1 else name for file, name in device.models]
-        yield f"{place}: {join_names(names)}"
+        yield f"{label}: {join_names(names)}"
 
 
 def _rows(result: Fit) -> Iterator[list[object]]:
+    """Yield the table's rows: two figures for each device, and its headroom if there is a limit."""
     for device in result.devices:
         name = "?" if device.device is None else device.device
         yield [name, "unshared", *_sizes(device.unshared, result)]
@@ -97,6 +110,8 @@ def _rows(result: Fit) -> Iterator[list[object]]:
 
 
 def _sizes(footprint: Footprint, result: Fit) -> list[str]:
-    is_bound = footprint.total is None and footprint.at_least > 0
-    total = f">= {format_size(footprint.at_least)}" if is_bound else format_size(footprint.total)
+    """Return a cell for each part that counts, and one for the total or its lower bound."""
+    total = format_size(footprint.total)
+    if footprint.total is None and footprint.at_least > 0:
+        total = f">= {format_size(footprint.at_least)}"
     return [*(format_size(getattr(footprint, part)) for part in result.parts), total]

@@ -1,4 +1,15 @@
-"""`modelfmt pack`."""
+"""Put models, their descriptions and other files into one container.
+
+A model file brings its data files or shards with it. A file in a format that
+modelfmt does not read is stored as it is, and needs a spec to describe it. A
+spec is a JSON report, whole or in part, as `readmodel` or `readhmm` prints it.
+The container appears whole or not at all.
+
+examples:
+  modelfmt pack model.tflite --attach labels.txt --set owner=vision -o model.bin
+  modelfmt pack det=a/model.onnx cls=b/model.onnx --compress -o both.bin
+  modelfmt pack model.hmm --spec model.json -o model.bin
+"""
 
 from __future__ import annotations
 
@@ -18,26 +29,34 @@ from modelfmt.wording import format_size, pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("files", nargs="*", metavar="[NAME=]FILE", help="a model file or URL")
-    parser.add_argument(
+    options.describe(parser, __doc__)
+    add = parser.add_argument
+    add("files", nargs="*", metavar="[NAME=]FILE", help="a model's path or URL; NAME renames it")
+    add("-o", "--output", required=True, metavar="OUT", help="the container to write")
+    add(
         "--spec",
         action="append",
         default=[],
         metavar="JSON",
-        help="a report that describes the FILE before it, adds to it, or stands alone",
+        help="a spec for the FILE before it, given as a path, as -, or inline; without any FILE, "
+        "each spec is packed by itself",
     )
-    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the container")
-    parser.add_argument(
-        "--attach", action="append", default=[], metavar="PATH", help="add a file or a folder"
+    add(
+        "--attach",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="add a file or a folder, such as labels or a tokenizer; may be repeated",
     )
     options.add_set(parser)
     options.add_model(parser, "that --set changes")
-    parser.add_argument(
+    add(
         "--share",
         action="store_true",
-        help="cut programs at their weights, to store those once; they then cannot be mapped",
+        help="store equal weights once; the files still extract byte for byte, but a runtime can "
+        "no longer map them in place",
     )
-    parser.add_argument("--compress", action="store_true", help="compress; implies --share")
+    add("--compress", action="store_true", help="compress the weights; implies --share")
     options.add_json(parser)
 
 
@@ -62,30 +81,36 @@ def run(args: Namespace) -> int:
 
 
 def _parts(args: Namespace) -> list[Part]:
+    """Return the files to pack, each with its name and its spec."""
     if not args.files:
         return [Part(spec=spec) for spec in args.spec]
     parts = [_named_file(word) for word in args.files]
-    # The only file takes a spec wherever that stands.
-    owners = [0] * len(args.spec) if len(parts) == 1 else _files_before_specs(args.words)
-    for owner, spec in zip(owners, args.spec, strict=True):
-        if owner < 0 or parts[owner].spec is not None:
+    # If there is only one file, a spec belongs to it wherever the spec stands.
+    indices = [0] * len(args.spec) if len(parts) == 1 else _file_before_each_spec(args.words)
+    for index, spec in zip(indices, args.spec, strict=True):
+        if index < 0 or parts[index].spec is not None:
             raise UsageError("a --spec has no FILE of its own before it")
-        parts[owner] = replace(parts[owner], spec=spec)
+        parts[index] = replace(parts[index], spec=spec)
     return parts
 
 
-def _files_before_specs(words: Sequence[str]) -> list[int]:
-    """For each `--spec`, the index of the last file before it. argparse does not keep that."""
+def _file_before_each_spec(words: Sequence[str]) -> list[int]:
+    """Return the index of the last file before each `--spec`, or -1 if there is none.
+
+    argparse does not keep that order. So the command line is split before each `--spec`, and each
+    piece is parsed by itself to count its files.
+    """
     parser = Parser()
     configure(parser)
-    flags = enumerate(takewhile(lambda word: word != "--", words))
-    specs = [at for at, word in flags if word.partition("=")[0] == "--spec"]
-    stretches = (words[start:end] for start, end in pairwise([0, *specs]))
-    counts = (len(parser.parse(["-o", "", *stretch]).files) for stretch in stretches)
+    flags = takewhile(lambda word: word != "--", words)
+    splits = [index for index, word in enumerate(flags) if word.partition("=")[0] == "--spec"]
+    pieces = (words[start:end] for start, end in pairwise([0, *splits]))
+    counts = (len(parser.parse(["-o", "", *piece]).files) for piece in pieces)  # -o is required
     return [count - 1 for count in accumulate(counts)]
 
 
 def _named_file(word: str) -> Part:
+    """Read `NAME=FILE`, unless the `=` is part of a URL or of an existing file's name."""
     name, equals, file = word.partition("=")
     if not (equals and name and file) or is_url(word) or os.path.exists(word):
         return Part(file=word)

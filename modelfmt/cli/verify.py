@@ -1,12 +1,18 @@
-"""`modelfmt verify`."""
+"""Check that files are intact, and name what is damaged.
+
+Every byte of a container is checked. A vendor's file is checked for its
+structure, the sizes of its data files, and any digests that it states. The
+exit code is 3 if any file is damaged or cannot be read.
+
+example:
+  modelfmt verify llm.bin model.onnx
+"""
 
 from __future__ import annotations
 
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
 
 from modelfmt.cli import options
 from modelfmt.errors import describe_error, warn
@@ -25,44 +31,36 @@ from modelfmt.wire.locations import display_name
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE")
+    options.describe(parser, __doc__)
+    options.add_files(parser)
     options.add_json(parser)
 
 
-@contextmanager
-def each_warning_once() -> Iterator[None]:
-    """A reader's warning is raised as its file opens, and is listed in the result as well."""
-    show, shown = warnings.showwarning, set()
-
-    def show_if_new(message: Warning | str, *details: Any, **options: Any) -> None:
-        if str(message) not in shown:
-            shown.add(str(message))
-            show(message, *details, **options)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show_if_new
-        yield
-
-
-@each_warning_once()
 def run(args: Namespace) -> int:
     code = OK
     for file in args.files:
-        result = _verify(file)
-        for warning in result.warnings:
-            warn(f"{result.file}: {warning}")
+        with warnings.catch_warnings(record=True) as raised:
+            result = _verify(file)
+        warn_once(raised, [f"{result.file}: {warning}" for warning in result.warnings])
         for problem in result.problems:
             complain("modelfmt", f"{result.file}: {problem}")
         if args.json:
             print_json(result.to_json(), one_line=len(args.files) > 1)
         elif result.ok:
             print_line(f"{result.file}: ok; {result.summary}")
-        code = code if result.ok else BAD_FILE
+        if not result.ok:
+            code = BAD_FILE
     return code
 
 
+def warn_once(raised: Iterable[warnings.WarningMessage], listed: Iterable[str]) -> None:
+    """Print each warning that a gate raised, or that its result lists. A reader's is in both."""
+    for message in dict.fromkeys([*(str(warning.message) for warning in raised), *listed]):
+        warn(message)
+
+
 def _verify(file: str) -> Verification:
-    """A file that cannot be judged must not stop the others from being checked."""
+    """Verify a file. An error becomes its result, so that the other files are still checked."""
     name = display_name(file)
     try:
         with progress_bar(f"verify {name}") as progress:

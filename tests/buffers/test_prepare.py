@@ -1,6 +1,7 @@
 import json
 import re
 import struct
+import subprocess
 import sys
 import zlib
 
@@ -15,7 +16,7 @@ from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor
-from tests.support import shared
+from tests.support import FIXTURES, shared
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 MEAN, STD = np.array([123.675, 116.28, 103.53]), np.array([58.395, 57.12, 57.375])
@@ -305,3 +306,14 @@ def test_unknown_preprocessing_shows_a_spec_that_works(inputs):
 def test_refusals(image, options, message):
     with pytest.raises(ModelError, match=message):
         prepared(image, **options)
+
+
+def test_reading_a_weight_does_not_import_the_photo_code():
+    program = (
+        "import sys, modelfmt; next(iter(modelfmt.open(sys.argv[1]).weights().values())); "
+        "print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", program, FIXTURES / "colors.tflite"]
+    modules = set(subprocess.check_output(command, text=True).split())
+    assert "modelfmt.buffers.layout" in modules
+    assert modules.isdisjoint({"PIL", "modelfmt.buffers.photos", "modelfmt.buffers.preparation"})

@@ -161,6 +161,15 @@ def test_a_readers_warning_is_listed_and_printed_once(tmp_path, command):
     assert outcome.stderr == f"modelfmt: warning: {tmp_path / 'm.onnx'}: {warning}\n"
 
 
+@pytest.mark.parametrize("command", ["verify", "check"])
+def test_a_warning_that_the_result_does_not_list_is_printed_once_too(tmp_path, command):
+    path = write_onnx(tmp_path, "beef", "cafe")
+    (tmp_path / "k.bin").unlink()
+    lines = modelfmt_cli(command, path).stderr.splitlines()
+    assert len(lines) == len(set(lines)) == 3
+    assert f"modelfmt: warning: {path}: missing data file 'k.bin'" in lines
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_exactly_the_ranges_around_a_wrong_byte_fail(seed, monkeypatch):
     rng = random.Random(seed)
