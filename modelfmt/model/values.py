@@ -178,4 +178,6 @@ def split_annotation(annotation: Any) -> tuple[Any, Any]:
         return Mapping, arguments[1]
     if origin in (Sequence, tuple):
         return Sequence, arguments[0]
-    return split_annotation(arguments[0]) if NoneType in arguments else (None, annotation)
+    if NoneType in arguments:
+        return split_annotation(next(other for other in arguments if other is not NoneType))
+    return None, annotation
