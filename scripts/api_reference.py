@@ -19,7 +19,10 @@ _INTRODUCTION = """\
 <!-- `make docs` writes this page from the docstrings. Edit those instead. -->
 
 This page describes every public name, with the text that `help()` shows. [The library](library.md)
-and [Buffers](buffers.md) have examples, and the [glossary](glossary.md) explains the terms."""
+and [Buffers](buffers.md) have examples, and the [glossary](glossary.md) explains the terms.
+
+In the signatures, a `Location` is a path, a URL or bytes. A `SpecLike` is a mapping, a path or JSON
+text. A `Progress` is called with the bytes done and the total. An `Array` is a numpy array."""
 
 _SECTION = re.compile(r"(?m)^(Args|Attributes|Returns|Yields|Raises):\n((?:(?: .*)?\n)*)")
 _ENTRY = re.compile(r"(?m)^(\S[^:\n]*): *(.*(?:\n .*)*)")
@@ -78,7 +81,11 @@ def render() -> str:
 
 
 def _members(class_name: str, class_: type) -> Iterator[Item]:
-    """Yield a class's methods and properties, with those from bases that are not public."""
+    """Yield a class's methods and properties, with those from bases that are not public.
+
+    A property that the class's docstring lists among its attributes is not repeated.
+    """
+    attributes = Item(class_name, class_).entries("Attributes")
     members = {}
     for base in reversed(class_.__mro__):
         is_private = base.__module__.startswith("modelfmt") and not _is_public(base)
@@ -87,7 +94,7 @@ def _members(class_name: str, class_: type) -> Iterator[Item]:
     for name, member in members.items():
         value = getattr(member, "__func__", member)  # unwraps a class method or a static one
         is_member = inspect.isfunction(value) or isinstance(value, property | cached_property)
-        if is_member and not name.startswith("_"):
+        if is_member and not name.startswith("_") and name not in attributes:
             yield Item(f"{class_name}.{name}", value, is_member=True)
 
 
@@ -101,7 +108,8 @@ def _is_error(value: object) -> bool:
 
 def _is_for_users_to_construct(class_: type) -> bool:
     """Only the library makes errors, and objects whose docstring describes no argument."""
-    documented = Item("", class_).entries("Args") | Item("", class_).entries("Attributes")
+    item = Item(class_.__name__, class_)
+    documented = item.entries("Args") | item.entries("Attributes")
     if _is_error(class_) or not documented:
         return False
     return not documented.keys().isdisjoint(inspect.signature(class_).parameters)
@@ -129,11 +137,13 @@ def _signature(item: Item) -> str | None:
 
 def _argument(parameter: inspect.Parameter) -> str:
     text = str(parameter.replace(annotation=parameter.empty, default=parameter.empty))
+    equals = "="
     if isinstance(parameter.annotation, str):
-        text += f": {parameter.annotation}"
+        text, equals = f"{text}: {parameter.annotation}", " = "
     if parameter.default is not parameter.empty:
         default = repr(parameter.default)
-        text += f" = {'...' if default.startswith('<') else default}"  # a factory or a sentinel
+        is_placeholder = parameter.default is ... or default.startswith("<")  # as in <factory>
+        text += equals + ("..." if is_placeholder else default)
     return text
 
 
