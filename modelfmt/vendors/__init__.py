@@ -1,1 +1,1 @@
-"""Readers of vendors' own files, one module a format. `registry` lists them."""
+"""The readers of vendors' own files: one module or package for each format in `registry`."""

@@ -1,6 +1,8 @@
-"""safetensors: a u64 length, that much JSON, then the tensors' bytes with no gap.
+"""safetensors: a 64-bit length, a JSON header of that length, and then the tensors' bytes.
 
-A sharded model is read by its index, a JSON file whose `weight_map` gives each tensor's shard.
+The tensors follow each other without a gap. A sharded model is read through its *index*, a JSON
+file whose `weight_map` gives each tensor's shard. The format is described in the README of
+github.com/huggingface/safetensors.
 """
 
 from __future__ import annotations
@@ -42,19 +44,19 @@ DTYPES = {
 
 _LENGTH = struct.Struct("<Q")
 _LONGEST_HEADER = 100_000_000  # the format's own limit
-_LONGEST_PLAUSIBLE_HEADER = 1 << 40  # eight bytes of text, read as a length, are more
-_OPENING = re.compile(rb'\s*\{\s*("|\}|\Z)')
-_BYTES_SEEN = 1 << 16  # to tell a header or an index
+_LONGEST_PLAUSIBLE_HEADER = 1 << 40  # any eight bytes of text, read as a length, exceed this
+_OBJECT_START = re.compile(rb'\s*\{\s*("|\}|\Z)')
+_SAMPLE_BYTES = 1 << 16  # enough to recognise a header, an index, or a copy made in text mode
 
 
 class _Header(NamedTuple):
-    """What one file says of itself."""
+    """What the header of one file says."""
 
     weights: list[Weight]
-    """Sorted by name, as the format's own library lists them."""
+    """They are sorted by name, as the format's own library lists them."""
     metadata: Any
     trailing_bytes: int
-    """How many follow the last tensor."""
+    """How many bytes follow the last tensor."""
 
 
 def matches(bundle: Bundle) -> bool:
@@ -65,39 +67,42 @@ def read(bundle: Bundle) -> Program:
     if not _starts_with_header(bundle.entry):
         return _read_sharded(bundle, bundle.parse_once(_parse_index))
     header = _read_header(bundle.entry)
-    warnings = [_trailing(header.trailing_bytes)] if header.trailing_bytes else []
+    warnings = [_trailing_warning(header.trailing_bytes)] if header.trailing_bytes else []
     return _program(header.weights, header.metadata, [], warnings)
 
 
 def _read_sharded(bundle: Bundle, index: Any) -> Program:
-    if not all(isinstance(shard, str) for shard in index["weight_map"].values()):
+    locations = index["weight_map"]
+    if not all(isinstance(location, str) for location in locations.values()):
         raise DamagedFileError("its weight_map gives something other than file names")
-    names = {location: data_file_name(location) for location in set(index["weight_map"].values())}
-    shard_of = {tensor: names[location] for tensor, location in index["weight_map"].items()}
+    file_names = {location: data_file_name(location) for location in set(locations.values())}
+    shard_of = {name: file_names[location] for name, location in locations.items()}
     shards = sorted(set(shard_of.values()))
     headers = bundle.for_each(lambda shard: _read_shard(bundle.open(shard)), shards)
     weights, repairs = {}, Repairs()
     for shard, header in zip(shards, headers, strict=True):
         if header.trailing_bytes:
-            repairs.add(_trailing(header.trailing_bytes), shard)
+            repairs.add(_trailing_warning(header.trailing_bytes), shard)
         for weight in header.weights:
             if weight.tensor.name not in shard_of:
                 repairs.add("not in the index, but listed from its shard", weight.tensor.name)
             if shard_of.get(weight.tensor.name, shard) == shard:
                 weights[weight.tensor.name] = weight._replace(file=shard)
-    if (name := min(shard_of.keys() - weights.keys(), default=None)) is not None:
+    if missing := shard_of.keys() - weights.keys():
+        name = min(missing)
         raise DamagedFileError(f"{shard_of[name]} does not hold {name!r}")
     in_order = [weights[name] for name in sorted(weights)]
     return _program(in_order, index.get("metadata"), shards, repairs.warnings())
 
 
 def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
-    """What comes before the bytes of these tensors, each given with its size."""
+    """Return all that comes before the bytes of these tensors. Each is given with its size."""
     codes = {dtype: code for code, dtype in DTYPES.items()}
     entries, end = {}, 0
     for tensor, size in tensors:
         code = codes[tensor.dtype or ""]
-        offsets = [end, end := end + size]
+        offsets = [end, end + size]
+        end += size
         entries[tensor.name] = {"dtype": code, "shape": tensor.shape, "data_offsets": offsets}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
@@ -114,7 +119,7 @@ def _program(
     return Program([Submodel(model, weights)], dict.fromkeys(shards, 0), warnings)
 
 
-def _trailing(size: int) -> str:
+def _trailing_warning(size: int) -> str:
     return (
         f"found {pluralize(size, 'byte')} after the last tensor, which modelfmt ignores; "
         "the safetensors library refuses such a file"
@@ -127,14 +132,14 @@ def _starts_with_header(source: Source) -> bool:
     (length,) = _LENGTH.unpack(source.read(0, _LENGTH.size))
     if not 2 <= length <= _LONGEST_PLAUSIBLE_HEADER:
         return False
-    head = source.read(_LENGTH.size, min(length, _BYTES_SEEN, source.size - _LENGTH.size))
-    return _OPENING.match(head) is not None
+    head = source.read(_LENGTH.size, min(length, _SAMPLE_BYTES, source.size - _LENGTH.size))
+    return _OBJECT_START.match(head) is not None
 
 
 def _parse_index(bundle: Bundle) -> Any:
     """Return the JSON of a sharded model's index, or None if the entry is not one."""
     source = bundle.entry
-    opening = text.peek(source.head(_BYTES_SEEN))
+    opening = text.peek(source.head(_SAMPLE_BYTES))
     if not opening.lstrip().startswith("{") or '"weight_map"' not in opening:
         return None
     try:
@@ -177,7 +182,7 @@ def _read_header(source: Source) -> _Header:
         raise TruncatedFileError(source.size, end)
     if trailing := source.size - end:
         # A copy in text mode also makes a file longer, by a carriage return before each line feed.
-        sample = source.read(start, min(end - start, _BYTES_SEEN))
+        sample = source.read(start, min(end - start, _SAMPLE_BYTES))
         if sample.count(b"\n") == sample.count(b"\r\n") >= min(trailing, 3):
             raise DamagedFileError(f"found {source.size} bytes, expected {end}")
     return _Header(weights, metadata, trailing)

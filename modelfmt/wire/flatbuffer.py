@@ -22,7 +22,7 @@ names stay distinct. `RawTable` reads a table whose type is not known in advance
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError
@@ -214,6 +214,11 @@ def checked_index(index: int, count: int) -> int:
     if not 0 <= index < count:
         raise DamagedFileError(f"it refers to entry {index} of a list of {count}")
     return index
+
+
+def item_at(items: Sequence[T], index: int) -> T:
+    """Return the item at an index that comes from a file."""
+    return items[checked_index(index, len(items))]
 
 
 # Declaring fields

@@ -1,10 +1,15 @@
+import json
+import random
 import re
 import subprocess
+from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import BuiltinOperator
 
 import modelfmt
 from modelfmt import Quant
@@ -14,6 +19,7 @@ from tests.vendors.builders import tflite as built
 from tests.vendors.builders.flat import scalar
 from tests.vendors.builders.tflite import model, operator, quant, subgraph, tensor
 from tests.vendors.reading import program
+from tests.vendors.test_mutation import mutated
 
 
 @pytest.mark.parametrize(
@@ -317,3 +323,106 @@ def test_weights_on_one_range_are_hashed_once(monkeypatch):
     tensors = [tensor(f"w{index}", [4], buffer=1) for index in range(50)]
     table = open_store(model([subgraph(tensors, [], [])], [b"abcd"])).weights("main")
     assert (list(map(table.digest, table)), hashed) == ([b"d"] * 50, [1])
+
+
+def graph_of(data, index=0):
+    return program(data).submodels[index].graph()
+
+
+def test_operator_counts_agree_with_litert():
+    expected = json.loads(shared("corpus/operators.json").read_text())
+    names = [name for name in expected if name.startswith("tflite/")]
+    assert len(names) == 10
+    for name in names:
+        counts = Counter()
+        for row in graph_of(shared(f"corpus/{name}").read_bytes()).operator_counts():
+            if not row.is_nested:
+                counts[row.op] += row.nodes
+        assert counts == expected[name]["operators"], name
+
+
+def test_every_builtin_operator_has_litert_s_name():
+    codes = {name: code for name, code in vars(BuiltinOperator).items() if name.isupper()}
+    tables = [{0: scalar("b", min(code, 127)), 3: scalar("i", code)} for code in codes.values()]
+    steps = [operator([], [], {0: scalar("I", index)}) for index in range(len(codes) + 1)]
+    graph = graph_of(
+        model([subgraph([], [], [], steps)], slots={1: [*tables, {3: scalar("i", 999)}]})
+    )
+    assert [node.op for node in graph.nodes] == [*codes, "TFLITE_999"]
+    assert graph.nodes[-1].macs() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "macs"),
+    [
+        ("mobilenet_v1_0.25_128_quant", 13_570_304),
+        ("vww_96_int8", 7_489_664),
+        ("resnet8_cifar_float", 12_501_632),
+        ("keyword_scrambled", None),  # we do not count SVDF
+        ("person_detect_vela", None),
+    ],
+)
+def test_macs_of_real_models(name, macs):
+    assert graph_of(shared(f"corpus/tflite/{name}.tflite").read_bytes()).macs() == macs
+
+
+def chain(shapes, *steps):
+    """Each step is an operator's name, inputs, output and options. Tensor 0 is the input."""
+    tensors = [tensor("", [abs(n) for n in shape], signature=shape) for shape in shapes]
+    codes = [{3: scalar("i", getattr(BuiltinOperator, step[0]))} for step in steps]
+    operators = [
+        operator(inputs, [output], {0: scalar("I", index), 4: options})
+        for index, (_, inputs, output, options) in enumerate(steps)
+    ]
+    return graph_of(model([subgraph(tensors, [0], [], operators)], slots={1: codes}))
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "inputs", "options", "macs"),
+    [
+        ("TRANSPOSE_CONV", [[1, 4, 4, 5], [7, 3, 3, 5], [1, 8, 8, 7]], [-1, 1, 0], None, 80 * 63),
+        ("CONV_3D", [[1, 4, 4, 4, 5], [3, 3, 3, 5, 7], [1, 2, 2, 2, 7]], [0, 1], None, 56 * 135),
+        ("BATCH_MATMUL", [[2, 3, 5], [2, 5, 7], [2, 3, 7]], [0, 1], None, 42 * 5),
+        ("BATCH_MATMUL", [[2, 5, 3], [2, 5, 7], [2, 3, 7]], [0, 1], {0: scalar("B", 1)}, 42 * 5),
+        ("CONV_2D", [[-1, 4, 4, 5], [7, 1, 1, 5], [-1, 4, 4, 7]], [0, 1], None, 112 * 5),
+        ("CONV_2D", [[1, -1, 4, 5], [7, 1, 1, 5], [1, -1, 4, 7]], [0, 1], None, None),
+        ("CONV_2D", [[1], [1], [1]], [], None, None),
+    ],
+)
+def test_macs_of_one_operator(op, shapes, inputs, options, macs):
+    assert chain(shapes, (op, inputs, 2, options)).macs() == macs
+
+
+@pytest.mark.parametrize(("width", "macs"), [(40, 7 * 40), (4, None)])
+def test_a_dynamic_first_dimension_is_not_taken_for_the_batch_once_it_is_folded(width, macs):
+    shapes = [[-1, 10, 4], [-1, width], [7, width], [-1, 7]]
+    steps = ("RESHAPE", [0], 1, None), ("FULLY_CONNECTED", [1, 2], 3, None)
+    assert chain(shapes, *steps).macs() == macs
+
+
+def test_only_a_compiled_file_says_where_its_operators_run():
+    graph = graph_of(shared("cases/gates/keyword_scrambled_vela.tflite").read_bytes())
+    assert {(row.op, row.target, row.is_custom): row.nodes for row in graph.operator_counts()} == {
+        ("ethos-u", "NPU", True): 6,
+        ("SVDF", "CPU", False): 7,
+        ("QUANTIZE", "CPU", False): 1,
+    }
+    assert {node.target for node in graph_of(built.two_signatures()).nodes} == {None}
+
+
+def test_each_signature_has_its_own_graph_however_often_it_is_asked_for():
+    plain, loop = program(built.two_signatures()).submodels
+    for _ in range(2):
+        names = [[value.name for value in each.values] for each in loop.graph().all_graphs()]
+        assert names == [["x", "y"], ["x#2"]]
+        assert not plain.graph().nested
+
+
+def test_the_graph_of_a_damaged_file_is_made_or_clearly_refused():
+    rng, originals, made = random.Random(0), list(built.samples().values()), 0
+    for _ in range(1000):
+        data = mutated(rng.choice(originals), rng)
+        with suppress(modelfmt.ModelError):
+            for submodel in program(data).submodels if data[4:8] == b"TFL3" else ():
+                made += len(submodel.graph().operator_counts())
+    assert made > 100

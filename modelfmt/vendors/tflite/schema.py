@@ -1,4 +1,10 @@
-"""The slots of TFLite's tables, and the numbers of its enums and unions."""
+"""The fields of TFLite's tables that we read, and the numbers of its enums and unions.
+
+They follow tflite/converter/schema/schema.fbs in github.com/google-ai-edge/LiteRT, as compiled into
+its release 2.4.1. A comment gives a table's name there, if ours differs.
+"""
+
+from modelfmt.wire import flatbuffer as fb
 
 _DTYPES = (
     "FLOAT32", "FLOAT16", "INT32", "UINT8", "INT64", "STRING", "BOOL", "INT16", "COMPLEX64",
@@ -6,69 +12,172 @@ _DTYPES = (
     "BFLOAT16", "INT2", "UINT4", "FLOAT8_E4M3FN", "FLOAT8_E5M2",
 )  # fmt: skip
 
+_BUILTIN_OPERATORS = """
+    ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE
+    EMBEDDING_LOOKUP FLOOR FULLY_CONNECTED HASHTABLE_LOOKUP L2_NORMALIZATION L2_POOL_2D
+    LOCAL_RESPONSE_NORMALIZATION LOGISTIC LSH_PROJECTION LSTM MAX_POOL_2D MUL RELU RELU_N1_TO_1
+    RELU6 RESHAPE RESIZE_BILINEAR RNN SOFTMAX SPACE_TO_DEPTH SVDF TANH CONCAT_EMBEDDINGS SKIP_GRAM
+    CALL CUSTOM EMBEDDING_LOOKUP_SPARSE PAD UNIDIRECTIONAL_SEQUENCE_RNN GATHER BATCH_TO_SPACE_ND
+    SPACE_TO_BATCH_ND TRANSPOSE MEAN SUB DIV SQUEEZE UNIDIRECTIONAL_SEQUENCE_LSTM STRIDED_SLICE
+    BIDIRECTIONAL_SEQUENCE_RNN EXP TOPK_V2 SPLIT LOG_SOFTMAX DELEGATE BIDIRECTIONAL_SEQUENCE_LSTM
+    CAST PRELU MAXIMUM ARG_MAX MINIMUM LESS NEG PADV2 GREATER GREATER_EQUAL LESS_EQUAL SELECT SLICE
+    SIN TRANSPOSE_CONV SPARSE_TO_DENSE TILE EXPAND_DIMS EQUAL NOT_EQUAL LOG SUM SQRT RSQRT SHAPE POW
+    ARG_MIN FAKE_QUANT REDUCE_PROD REDUCE_MAX PACK LOGICAL_OR ONE_HOT LOGICAL_AND LOGICAL_NOT UNPACK
+    REDUCE_MIN FLOOR_DIV REDUCE_ANY SQUARE ZEROS_LIKE FILL FLOOR_MOD RANGE RESIZE_NEAREST_NEIGHBOR
+    LEAKY_RELU SQUARED_DIFFERENCE MIRROR_PAD ABS SPLIT_V UNIQUE CEIL REVERSE_V2 ADD_N GATHER_ND COS
+    WHERE RANK ELU REVERSE_SEQUENCE MATRIX_DIAG QUANTIZE MATRIX_SET_DIAG ROUND HARD_SWISH IF WHILE
+    NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 SCATTER_ND SELECT_V2 DENSIFY SEGMENT_SUM
+    BATCH_MATMUL PLACEHOLDER_FOR_GREATER_OP_CODES CUMSUM CALL_ONCE BROADCAST_TO RFFT2D CONV_3D IMAG
+    REAL COMPLEX_ABS HASHTABLE HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_SIZE REDUCE_ALL
+    CONV_3D_TRANSPOSE VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE BROADCAST_ARGS RANDOM_STANDARD_NORMAL
+    BUCKETIZE RANDOM_UNIFORM MULTINOMIAL GELU DYNAMIC_UPDATE_SLICE RELU_0_TO_1 UNSORTED_SEGMENT_PROD
+    UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_SUM ATAN2 UNSORTED_SEGMENT_MIN SIGN BITCAST BITWISE_XOR
+    RIGHT_SHIFT STABLEHLO_LOGISTIC STABLEHLO_ADD STABLEHLO_DIVIDE STABLEHLO_MULTIPLY
+    STABLEHLO_MAXIMUM STABLEHLO_RESHAPE STABLEHLO_CLAMP STABLEHLO_CONCATENATE
+    STABLEHLO_BROADCAST_IN_DIM STABLEHLO_CONVOLUTION STABLEHLO_SLICE STABLEHLO_CUSTOM_CALL
+    STABLEHLO_REDUCE STABLEHLO_ABS STABLEHLO_AND STABLEHLO_COSINE STABLEHLO_EXPONENTIAL
+    STABLEHLO_FLOOR STABLEHLO_LOG STABLEHLO_MINIMUM STABLEHLO_NEGATE STABLEHLO_OR STABLEHLO_POWER
+    STABLEHLO_REMAINDER STABLEHLO_RSQRT STABLEHLO_SELECT STABLEHLO_SUBTRACT STABLEHLO_TANH
+    STABLEHLO_SCATTER STABLEHLO_COMPARE STABLEHLO_CONVERT STABLEHLO_DYNAMIC_SLICE
+    STABLEHLO_DYNAMIC_UPDATE_SLICE STABLEHLO_PAD STABLEHLO_IOTA STABLEHLO_DOT_GENERAL
+    STABLEHLO_REDUCE_WINDOW STABLEHLO_SORT STABLEHLO_WHILE STABLEHLO_GATHER STABLEHLO_TRANSPOSE
+    DILATE STABLEHLO_RNG_BIT_GENERATOR REDUCE_WINDOW STABLEHLO_COMPOSITE STABLEHLO_SHIFT_LEFT
+    STABLEHLO_CBRT STABLEHLO_CASE
+""".split()  # noqa: SIM905
 
-def dtype_name(code: int) -> str:
-    return _DTYPES[code] if code < len(_DTYPES) else f"TFLITE_{code}"
-
-
-class Model:
-    VERSION, OPERATOR_CODES, SUBGRAPHS, DESCRIPTION, BUFFERS, _, METADATA, SIGNATURES = range(8)
-    EXTERNAL_GROUPS, EXTERNAL_BUFFERS = 8, 9
-
-
-class OperatorCode:
-    CUSTOM_CODE = 1
-
-
-class Buffer:
-    DATA, OFFSET, SIZE = range(3)
-
-
-class ExternalBuffer:
-    ID, GROUP, OFFSET, LENGTH, PACKING = range(5)
-    # Within its group:
-    FILE = 0
-
-
-class Metadata:
-    NAME, BUFFER = range(2)
-
-
-class Signature:
-    INPUTS, OUTPUTS, KEY, _, SUBGRAPH = range(5)
-    # Within each of its inputs and outputs:
-    ALIAS, TENSOR = range(2)
-
-
-class Subgraph:
-    TENSORS, INPUTS, OUTPUTS, OPERATORS, NAME = range(5)
-
-
-class Tensor:
-    SHAPE, TYPE, BUFFER, NAME, QUANTIZATION, IS_VARIABLE, SPARSITY, SHAPE_SIGNATURE = range(8)
-    HAS_RANK, EXTERNAL_BUFFER = 8, 10
+# Some options name subgraphs that their operator calls. These give, for each such tag of the two
+# unions of options, the slots that hold a subgraph's index. The first are those of CALL, IF, WHILE
+# and CALL_ONCE. The second are StableHLO's reduce, scatter, reduce_window, sort, while, composite.
+_CALLEE_SLOTS = {16: [0], 92: [0, 1], 93: [0, 1], 103: [0]}
+_CALLEE_SLOTS_2 = {6: [1], 7: [6], 13: [5], 14: [2], 15: [0, 1], 21: [1]}
 
 
-class Quantization:
-    SCALE, ZERO_POINT, DETAILS_TAG, DETAILS, AXIS = range(2, 7)
+class BlockwiseQuantization(fb.Table):
+    scales = fb.i32(0)  # the index of a tensor, as is the next
+    zero_points = fb.i32(1)
+    block_size = fb.i32(2)
+    dimensions = fb.vector(3, fb.i32)
 
 
-class Details:
-    SCALES, ZERO_POINTS, BLOCK_SIZE, DIMENSIONS = range(4)
-    # The tags of those that have these slots:
-    BLOCKWISE, MULTI_AXIS = 2, 3
+class MultiAxisQuantization(BlockwiseQuantization):
+    """It has the same fields, but `dimensions` are the quantized axes, not a block's shape."""
 
 
-class Operator:
-    CODE, OPERANDS, RESULTS, OPTIONS_TAG, OPTIONS, CUSTOM_OPTIONS = range(6)
-    LARGE_OPTIONS_OFFSET, LARGE_OPTIONS_SIZE, OPTIONS2_TAG, OPTIONS2 = range(9, 13)
+class Quantization(fb.Table):  # QuantizationParameters
+    scales = fb.lazy_vector(2, fb.f32)
+    zero_points = fb.lazy_vector(3, fb.i64)
+    details = fb.union(4, {2: BlockwiseQuantization, 3: MultiAxisQuantization})
+    axis = fb.i32(6)
 
 
-# For each union of options: its tags that call subgraphs (CALL, IF, WHILE, CALL_ONCE; StableHLO's
-# reduce, scatter, reduce_window, sort, while, composite), and the slots that number them.
-CALLS = {
-    (Operator.OPTIONS_TAG, Operator.OPTIONS): {16: [0], 92: [0, 1], 93: [0, 1], 103: [0]},
-    (Operator.OPTIONS2_TAG, Operator.OPTIONS2): {
-        6: [1], 7: [6], 13: [5], 14: [2], 15: [0, 1], 21: [1],
-    },
-}  # fmt: skip
+class Tensor(fb.Table):
+    shape = fb.vector(0, fb.i32)
+    type_code = fb.u8(1)
+    buffer = fb.u32(2)
+    name = fb.string(3)
+    quantization = fb.table(4, Quantization)
+    is_variable = fb.boolean(5)
+    is_sparse = fb.present(6)
+    shape_signature = fb.vector(7, fb.i32)  # the shape, but with -1 for a dynamic dimension
+    has_rank = fb.boolean(8)
+    external_buffer = fb.u32(10)
+
+    @property
+    def dtype(self) -> str:
+        code = self.type_code
+        return _DTYPES[code] if code < len(_DTYPES) else f"TFLITE_{code}"
+
+
+class OperatorCode(fb.Table):
+    old_builtin_code = fb.i8(0)
+    custom_code = fb.string(1)
+    version = fb.i32(2, default=1)
+    builtin_code = fb.i32(3)
+
+    @property
+    def builtin_name(self) -> str:
+        code = max(self.old_builtin_code, self.builtin_code)  # the old field ends at 127
+        is_known = 0 <= code < len(_BUILTIN_OPERATORS)
+        return _BUILTIN_OPERATORS[code] if is_known else f"TFLITE_{code}"
+
+
+class BatchMatMulOptions(fb.Table):
+    transposes_left = fb.boolean(0)
+
+
+class Operator(fb.Table):
+    code_index = fb.u32(0)
+    inputs = fb.vector(1, fb.i32)
+    outputs = fb.vector(2, fb.i32)
+    options_tag = fb.u8(3)
+    options = fb.table(4, fb.RawTable)
+    custom_options = fb.lazy_vector(5, fb.u8)
+    large_options_offset = fb.u64(9)  # they lie after the FlatBuffer
+    large_options_size = fb.u64(10)
+    options_2_tag = fb.u8(11)
+    options_2 = fb.table(12, fb.RawTable)
+
+    def callees(self) -> list[int]:
+        """Return the indices of the subgraphs that this operator calls."""
+        indices = []
+        for options, slots in (
+            (self.options, _CALLEE_SLOTS.get(self.options_tag, [])),
+            (self.options_2, _CALLEE_SLOTS_2.get(self.options_2_tag, [])),
+        ):
+            indices += [options.scalar(slot, "i", 0) for slot in slots if options]
+        return indices
+
+
+class Subgraph(fb.Table):
+    tensors = fb.tables(0, Tensor)
+    inputs = fb.vector(1, fb.i32)
+    outputs = fb.vector(2, fb.i32)
+    operators = fb.tables(3, Operator)
+    name = fb.string(4)
+
+
+class Buffer(fb.Table):
+    data = fb.lazy_vector(0, fb.u8)
+    offset = fb.u64(1)
+    size = fb.u64(2)
+
+
+class Metadata(fb.Table):
+    name = fb.string(0)
+    buffer = fb.u32(1)
+
+
+class Alias(fb.Table):  # TensorMap
+    name = fb.string(0)
+    tensor = fb.u32(1)
+
+
+class Signature(fb.Table):  # SignatureDef
+    inputs = fb.tables(0, Alias)
+    outputs = fb.tables(1, Alias)
+    key = fb.string(2)
+    subgraph = fb.u32(4)
+
+
+class ExternalBufferGroup(fb.Table):
+    file = fb.string(0)
+
+
+class ExternalBuffer(fb.Table):
+    id = fb.u32(0)
+    group = fb.u32(1)
+    offset = fb.u64(2)
+    size = fb.u64(3)
+    packing = fb.string(4)
+
+
+class Model(fb.Table):
+    version = fb.u32.optional(0)
+    operator_codes = fb.tables(1, OperatorCode)
+    subgraphs = fb.tables(2, Subgraph)
+    description = fb.string(3)
+    buffers = fb.tables(4, Buffer)
+    metadata = fb.tables(6, Metadata)
+    signatures = fb.tables(7, Signature)
+    external_groups = fb.tables(8, ExternalBufferGroup)
+    external_buffers = fb.tables(9, ExternalBuffer)

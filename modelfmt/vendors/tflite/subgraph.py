@@ -1,46 +1,39 @@
-"""One TFLite subgraph: its tensors, their quantization, its constants and its operators."""
+"""One TFLite subgraph as a `Graph`, with its tensors' weights and quantization, and its MACs.
+
+A tensor's stored shape has 1 for a dynamic dimension. The memory is estimated at those shapes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, at_json_path
-from modelfmt.limits import MAX_RANK
-from modelfmt.model.contents import Weight
-from modelfmt.model.memory import peak_live_bytes, total_bytes
-from modelfmt.model.names import unique_names
-from modelfmt.model.quant import Quant
-from modelfmt.model.tensor import Tensor, dense_bytes, with_packed_stride
+from modelfmt.limits import MAX_INLINE_SCALES, MAX_RANK
+from modelfmt.model.contents import Repairs, Weight
+from modelfmt.model.graph import Graph, Node, Product, Value, make_names_unique
+from modelfmt.model.quant import Quant, finite_or_none
+from modelfmt.model.tensor import Tensor
 from modelfmt.vendors.tflite import schema
-from modelfmt.vendors.tflite.quantization import long_vectors, read_quant
-from modelfmt.wire.flatbuffer import RawTable, checked_index
+from modelfmt.wire import flatbuffer as fb
 from modelfmt.wire.source import Extent
 
-_UNNAMED_DATA_FILE = (
-    "some of its constants lie in a file that it does not name, which is neither checked nor "
-    "packed, unless it is added with --attach"
-)
+# For each operator that multiplies by a filter, which is its second input: the filter's axes that
+# one element of the output meets. A transposed convolution is counted by its third input instead.
+_FILTER_AXES = {
+    "CONV_2D": slice(1, 4),  # OHWI
+    "DEPTHWISE_CONV_2D": slice(1, 3),  # 1HWO
+    "CONV_3D": slice(0, 4),  # DHWIO
+    "FULLY_CONNECTED": slice(1, 2),  # OI
+    "TRANSPOSE_CONV": slice(0, 3),  # OHWI
+    "CONV_3D_TRANSPOSE": slice(0, 4),  # DHWOI
+}
+# An operator with one of these in its name multiplies matrices in a way that we do not count.
+_UNCOUNTED = ("LSTM", "RNN", "SVDF", "CONVOLUTION", "DOT_GENERAL", "CUSTOM", "DELEGATE", "TFLITE_")
 
 
-class Operator(NamedTuple):
-    custom_code: str | None
-    operands: Sequence[int]
-    results: Sequence[int]
-    callees: Sequence[int]
-    table: RawTable
-
-    def custom_options(self) -> bytes:
-        return self.table.blob(schema.Operator.CUSTOM_OPTIONS)
-
-    def large_options(self) -> Extent:
-        """Options that lie after the FlatBuffer."""
-        slots = (schema.Operator.LARGE_OPTIONS_OFFSET, schema.Operator.LARGE_OPTIONS_SIZE)
-        return Extent(*(self.table.integer(slot, "Q") for slot in slots))
-
-
-class ExternalBuffer(NamedTuple):
+class ExternalData(NamedTuple):
     """A constant's bytes in a data file."""
 
     file: str
@@ -49,160 +42,231 @@ class ExternalBuffer(NamedTuple):
     """Whether they are arranged for some accelerator, and not as the tensor's shape says."""
 
 
-@dataclass(slots=True)
-class _Value:
-    """A tensor as the file stores it."""
+class OperatorType(NamedTuple):
+    name: str
+    version: int
+    is_custom: bool
 
-    dtype: str
-    shape: Sequence[int] | None
+
+class SharedLists(NamedTuple):
+    """The parts of a file that its subgraphs refer to by number."""
+
+    buffers: Sequence[Extent | None]
+    external_data: Mapping[int, ExternalData]
+    operator_types: Sequence[OperatorType]
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class TensorValue(Value):
+    table: schema.Tensor
     data: Extent | None
-    external_id: int
-    table: RawTable
-
-    @property
-    def is_constant(self) -> bool:
-        return bool(self.data or self.external_id)
+    external: ExternalData | None
 
 
-class Subgraph:
-    def __init__(
-        self,
-        table: RawTable,
-        buffers: Sequence[Extent | None],
-        external_buffers: Mapping[int, ExternalBuffer],
-        custom_codes: Sequence[str | None],
-        first_tensor: int,
-    ) -> None:
-        self.first_tensor = first_tensor
-        """How many tensors the subgraphs before this one have."""
-        self.warnings: list[str] = []
-        """What `weights` and `quant_info` have had to repair or assume."""
-        self._table = table
-        self._external_buffers = external_buffers
-        self._values = [_value(tensor, buffers) for tensor in table.tables(schema.Subgraph.TENSORS)]
-        _mark_unranked(self._values)
-        self.inputs = self._indices(table, schema.Subgraph.INPUTS)
-        self.outputs = self._indices(table, schema.Subgraph.OUTPUTS)
-        self.io = sorted({*self.inputs, *self.outputs})
-        self.operators = [
-            self._operator(op, custom_codes) for op in table.tables(schema.Subgraph.OPERATORS)
-        ]
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def stored_name(self) -> str | None:
-        return self._table.text(schema.Subgraph.NAME)
-
-    def stored_names(self) -> list[str | None]:
-        return [value.table.text(schema.Tensor.NAME) for value in self._values]
-
-    def size(self, index: int) -> int | None:
-        """A tensor's bytes at its stored shape, in which a dynamic dimension is usually 1."""
-        return dense_bytes(self._values[index].dtype, self._values[index].shape)
-
-    def io_bytes(self) -> int | None:
-        return total_bytes(map(self.size, self.io))
-
-    def data(self, index: int) -> Extent | None:
-        return self._values[index].data
-
-    def external(self, index: int) -> ExternalBuffer | None:
-        return self._external_buffers.get(self._values[index].external_id)
-
-    def complexity(self) -> int:
-        """How many tensors and operands a walk over the graph visits."""
-        operands = sum(1 + len(op.operands) + len(op.results) for op in self.operators)
-        return len(self) + len(self.inputs) + len(self.outputs) + operands
-
-    def io_tensor(self, index: int, name: str, alias: str | None, quant: Quant | None) -> Tensor:
-        value = self._values[index]
-        shape = value.table.numbers(schema.Tensor.SHAPE_SIGNATURE, "i") or value.shape
-        with at_json_path(name):
-            tensor = Tensor(name=name, dtype=value.dtype, shape=shape, alias=alias, quant=quant)
-        return with_packed_stride(tensor)
-
-    def weights(self, names: Sequence[str]) -> Iterator[tuple[int, Weight]]:
-        """The constants, and the scales that are too many to list, each with its tensor's index."""
-        for index, (name, value) in enumerate(zip(names, self._values, strict=True)):
-            if value.is_constant:
-                yield index, self._weight(index, name)
-            if table := value.table.table(schema.Tensor.QUANTIZATION):
-                yield from ((index, vector) for vector in long_vectors(table, name))
-
-    def quant_info(self, names: Sequence[str]) -> dict[str, Quant]:
-        quants = {}
-        for name, value in zip(names, self._values, strict=True):
-            if table := value.table.table(schema.Tensor.QUANTIZATION):
-                rank = len(value.shape or ())
-                with at_json_path(name):
-                    if quant := read_quant(table, name, value.dtype, rank, names, self.warnings):
-                        quants[name] = quant
-        return quants
-
-    def workspace(self, *, without: Sequence[int] = ()) -> int | None:
-        """The peak of the live tensors. State, such as an LSTM's, lives throughout."""
-        sizes = {i: self.size(i) for i, value in enumerate(self._values) if not value.is_constant}
-        for index in without:
-            sizes.pop(index, None)
-        state = [i for i in sizes if self._values[i].table.scalar(schema.Tensor.IS_VARIABLE, "?")]
-        steps = ([*operator.operands, *operator.results] for operator in self.operators)
-        return peak_live_bytes([state, *steps, state], sizes)
-
-    def _weight(self, index: int, name: str) -> Weight:
-        value, dense_size = self._values[index], self.size(index)
-        tensor = Tensor(name=name, dtype=value.dtype, shape=value.shape)
-        file, extent, is_packed = self.external(index) or (None, value.data, False)
-        if extent is None:
-            self.warnings.append(_UNNAMED_DATA_FILE)
-            return Weight(tensor, dense_size or 0, None)
-        is_plain = not (is_packed or dense_size is None or value.table.has(schema.Tensor.SPARSITY))
-        if is_plain and extent.size != dense_size:
-            self.warnings.append("constants whose bytes do not fit their shape are only listed")
-            is_plain = False
-        return Weight(tensor, extent.size, extent.offset if is_plain else None, file)
-
-    def _indices(self, table: RawTable, slot: int) -> list[int]:
-        """Tensor indices, less the -1 that marks an optional operand as absent."""
-        return [checked_index(i, len(self)) for i in table.numbers(slot, "i") if i != -1]
-
-    def _operator(self, table: RawTable, custom_codes: Sequence[str | None]) -> Operator:
-        callees = []
-        for (tag_slot, options_slot), slots_by_tag in schema.CALLS.items():
-            if options := table.table(options_slot):
-                slots = slots_by_tag.get(table.integer(tag_slot, "B"), [])
-                callees += [options.integer(slot, "i") for slot in slots]
-        # A compiled program lies here: see that it is all there.
-        table.extent(schema.Operator.CUSTOM_OPTIONS)
-        code = checked_index(table.integer(schema.Operator.CODE, "I"), len(custom_codes))
-        operands = self._indices(table, schema.Operator.OPERANDS)
-        results = self._indices(table, schema.Operator.RESULTS)
-        return Operator(custom_codes[code], operands, results, callees, table)
+@dataclass(slots=True, eq=False, kw_only=True)
+class Operator(Node):
+    table: schema.Operator
+    callees: Sequence[int]
 
 
-def tensor_names(entry: Subgraph, callees: Sequence[Subgraph]) -> list[list[str]]:
-    """For a model's subgraphs, the entry first, names that are unique among them all."""
-    stored = [graph.stored_names() for graph in (entry, *callees)]
-    flat = [name for names in stored for name in names]
-    unique = iter(unique_names(flat, first=[*entry.inputs, *entry.outputs]))
-    return [[next(unique) for _ in names] for names in stored]
+class Subgraph(Graph):
+    values: Sequence[TensorValue]
+    nodes: Sequence[Operator]
+    inputs: Sequence[TensorValue]
+    outputs: Sequence[TensorValue]
 
 
-def _mark_unranked(values: Sequence[_Value]) -> None:
-    """An empty shape is a scalar's or an unknown one. Only newer converters say which."""
-    ranked = [value.table.scalar(schema.Tensor.HAS_RANK, "?") for value in values]
-    if any(ranked):
-        for value, has_rank in zip(values, ranked, strict=True):
-            if not (has_rank or value.shape or value.is_constant):
+def read_subgraph(table: schema.Subgraph, shared: SharedLists) -> Subgraph:
+    """Return a subgraph whose tensors have no names yet. `link` gives them theirs."""
+    values = [_read_tensor(tensor, shared) for tensor in table.tensors]
+    # An empty shape is a scalar's or an unknown one. Only newer converters say which.
+    if any(value.table.has_rank for value in values):
+        for value in values:
+            if not (value.shape or value.is_constant or value.table.has_rank):
                 value.shape = None
 
+    def look_up(indices: Sequence[int]) -> list[TensorValue | None]:
+        return [None if index == -1 else fb.item_at(values, index) for index in indices]
 
-def _value(table: RawTable, buffers: Sequence[Extent | None]) -> _Value:
-    code = table.integer(schema.Tensor.TYPE, "B")
-    buffer = table.integer(schema.Tensor.BUFFER, "I")
-    shape = table.numbers(schema.Tensor.SHAPE, "i")
+    inputs, outputs = (list(filter(None, look_up(side))) for side in (table.inputs, table.outputs))
+    nodes = []
+    for op in table.operators:
+        name, version, is_custom = fb.item_at(shared.operator_types, op.code_index)
+        node = Operator(
+            name, look_up(op.inputs), look_up(op.outputs), table=op, callees=op.callees()
+        )
+        node.version, node.is_custom = version, is_custom
+        nodes.append(node)
+    return Subgraph(values, nodes, inputs, outputs)
+
+
+def _read_tensor(table: schema.Tensor, shared: SharedLists) -> TensorValue:
+    shape, buffer, external_id = table.shape, table.buffer, table.external_buffer
     if len(shape) > MAX_RANK:
         raise DamagedFileError(f"a tensor has {len(shape)} dimensions")
-    data = buffers[checked_index(buffer, len(buffers))] if buffer else None
-    external_id = table.integer(schema.Tensor.EXTERNAL_BUFFER, "I")
-    return _Value(schema.dtype_name(code), shape, data, external_id, table)
+    data = fb.item_at(shared.buffers, buffer) if buffer else None
+    return TensorValue(
+        name="",
+        dtype=table.dtype,
+        shape=shape,
+        is_constant=bool(data or external_id),
+        is_state=table.is_variable,
+        table=table,
+        data=data,
+        external=shared.external_data.get(external_id),
+    )
+
+
+def link(subgraphs: Sequence[Subgraph]) -> Subgraph:
+    """Return a model's graph: the first of its subgraphs, with the others nested in it.
+
+    This names their tensors, uniquely within this model. Models may share a subgraph, so those
+    names hold only until it is linked again.
+    """
+    values = [value for subgraph in subgraphs for value in subgraph.values]
+    for value in values:
+        value.name = value.table.name or ""
+    graph = replace(subgraphs[0], nested=subgraphs[1:])
+    make_names_unique(values, first=[*graph.inputs, *graph.outputs])
+    return graph
+
+
+# Weights and quantization
+
+
+def weights_of(value: TensorValue, repairs: Repairs) -> Iterator[Weight]:
+    """Yield a tensor's data if it is a constant, and its scales if they are too many to list."""
+    if value.is_constant:
+        yield _constant(value, repairs)
+    if quantization := value.table.quantization:
+        yield from _long_vectors(quantization, value.name)
+
+
+def _constant(value: TensorValue, repairs: Repairs) -> Weight:
+    tensor, dense_size = Tensor(name=value.name, dtype=value.dtype, shape=value.shape), value.size
+    file, extent, is_packed = value.external or (None, value.data, False)
+    if extent is None:
+        repairs.add(
+            "the model keeps the data in a file that it does not name, which is neither checked "
+            "nor packed, unless it is added with --attach",
+            value.name,
+        )
+        return Weight(tensor, dense_size or 0, None)
+    is_plain = not (is_packed or dense_size is None or value.table.is_sparse)
+    if is_plain and extent.size != dense_size:
+        repairs.add("constants whose bytes do not fit their shape are only listed", value.name)
+        is_plain = False
+    return Weight(tensor, extent.size, extent.offset if is_plain else None, file)
+
+
+def _long_vectors(table: schema.Quantization, name: str) -> Iterator[Weight]:
+    """Yield the scales and then the zero points as weights, if they are too many for a report."""
+    if len(table.scales) <= MAX_INLINE_SCALES:
+        return
+    for suffix, dtype, vector in (
+        ("scale", "FLOAT32", table.scales),
+        ("zero_point", "INT64", table.zero_points),
+    ):
+        if len(vector) > MAX_INLINE_SCALES:
+            tensor = Tensor(name=f"{name}#{suffix}", dtype=dtype, shape=[len(vector)])
+            yield Weight(tensor, vector.extent.size, vector.extent.offset)
+
+
+def quants_of(graph: Subgraph, repairs: Repairs) -> dict[str, Quant]:
+    """Return the quantization of each tensor that has one, by the tensor's name."""
+    quants = {}
+    for value in graph.values:
+        if table := value.table.quantization:
+            with at_json_path(value.name):
+                if details := table.details:
+                    quants[value.name] = _detailed_quant(value, details, graph.values)
+                elif table.scales:
+                    quants[value.name] = _affine_quant(value, table, repairs)
+    return quants
+
+
+def _affine_quant(value: Value, table: schema.Quantization, repairs: Repairs) -> Quant:
+    axis, scales = table.axis, table.scales
+    if axis and len(value.shape or ()) == 1:  # old converters gave a bias the axis of its filter
+        axis = 0
+        repairs.add(
+            "a tensor of rank 1 states a quantization axis that it does not have, so axis 0 is "
+            "assumed; LiteRT refuses this file",
+            value.name,
+        )
+    weight_names = (weight.tensor.name for weight in _long_vectors(table, value.name))
+    scale_from, zero_point_from = next(weight_names, None), next(weight_names, None)
+    scale = None if scale_from else finite_or_none(scales.read())
+    if not (scale or scale_from):
+        repairs.add("scales that are not finite numbers are reported as unknown", value.name)
+    return Quant(
+        dtype=value.dtype,
+        scale=scale,
+        zero_point=None if zero_point_from else table.zero_points.read() or None,
+        axis=axis if len(scales) > 1 else None,
+        scale_from=scale_from,
+        zero_point_from=zero_point_from,
+    )
+
+
+def _detailed_quant(value: Value, details: fb.Table, values: Sequence[Value]) -> Quant:
+    """Return a quantization whose scales and zero points are other tensors of the subgraph."""
+    if not isinstance(details, schema.BlockwiseQuantization):
+        return Quant(dtype=value.dtype, scheme="tflite_custom")
+    fields: dict[str, Any] = {"scale_from": fb.item_at(values, details.scales).name}
+    if details.zero_points < 0:
+        fields["zero_point"] = [0]
+    else:
+        fields["zero_point_from"] = fb.item_at(values, details.zero_points).name
+    block_size, dimensions = details.block_size, details.dimensions
+    if isinstance(details, schema.MultiAxisQuantization):
+        scheme, key = "tflite_multi_axis", "quantized_dimensions"
+    elif dimensions:
+        scheme, key = "tflite_blockwise", "block_shape"
+    else:
+        last_axis = len(value.shape or ()) - 1
+        return Quant(dtype=value.dtype, axis=last_axis, block_size=block_size, **fields)
+    parameters = {"block_size": block_size, key: dimensions}
+    return Quant(dtype=value.dtype, scheme=scheme, parameters=parameters, **fields)
+
+
+# MACs
+
+
+def set_dynamic_shapes(graph: Subgraph) -> None:
+    """Mark a model's dynamic dimensions with -1, except for a dynamic batch, which becomes 1.
+
+    The file does not say which tensors start with the batch. We take it that all do whose first
+    dimension is dynamic, unless an operator is seen to fold something else into that dimension.
+    """
+    dynamic: dict[Value, Sequence[int]] = {}
+    for value in (value for subgraph in graph.all_graphs() for value in subgraph.values):
+        if -1 in (shape := value.table.shape_signature) and len(shape) <= MAX_RANK:
+            dynamic[value] = shape
+            value.shape = (1 if shape[0] == -1 else shape[0], *shape[1:])
+    if any(-1 in (value.shape or ()) for value in graph.inputs) or any(map(_folds, graph.nodes)):
+        for tensor, signature in dynamic.items():
+            tensor.shape = signature
+
+
+def _folds(node: Node) -> bool:
+    """Whether a node's output has more in its first dimension than the batch."""
+    if node.op == "RESHAPE":
+        return len({value.size for value in (*node.inputs[:1], *node.outputs) if value}) > 1
+    return node.op == "SPACE_TO_BATCH_ND"
+
+
+def products_of(node: Operator) -> list[Product] | None:
+    """Return an operator's convolution or matrix product, or None if it may hide some."""
+    if node.is_custom or any(word in node.op for word in _UNCOUNTED):
+        return None
+    first, second, third, *_ = (*node.inputs, None, None, None)
+    output = node.outputs[0] if node.outputs else None
+    if node.op == "BATCH_MATMUL":
+        options = node.table.options
+        if options and fb.read_as(options, schema.BatchMatMulOptions).transposes_left:
+            return [Product(output, first, slice(-2, -1))]
+        return [Product(output, first, slice(-1, None))]
+    if node.op in _FILTER_AXES:
+        return [Product(third if "TRANSPOSE" in node.op else output, second, _FILTER_AXES[node.op])]
+    return []

@@ -169,3 +169,11 @@ def samples():
         "arguments.pte": with_varied_arguments(),
         "external.pte": file([simple(others=[constant([2, 3], name="fc.weight")])]),
     }
+
+
+def bundles():
+    constant_outside = file([simple(others=[constant([2, 3], name="fc.weight")])])
+    return {
+        "constant_in_ptd": {"m.pte": constant_outside, "m.ptd": ptd()},
+        "delegate_in_ptd": {"m.pte": with_xnnpack("w", "outside"), "m.ptd": ptd()},
+    }

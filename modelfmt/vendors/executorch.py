@@ -1,0 +1,511 @@
+"""ExecuTorch's `.pte`: a FlatBuffer of methods, and then *segments* that hold their data.
+
+Each method is one model. It has a pool of *values*, which are tensors, numbers, text and lists,
+and refers to its inputs and outputs by their indices there. It may hand parts of its graph to
+*delegates*, which are programs compiled for some backend. Older files keep all data inside the
+FlatBuffer, and newer ones may keep weights in a `.ptd` file. The schema ends this module.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, at_json_path
+from modelfmt.limits import MAX_RANK
+from modelfmt.model.contents import Program, Submodel, Weight, blob_weight
+from modelfmt.model.memory import memory_with_basis, total_bytes
+from modelfmt.model.model import DEFAULT_NAME, Model
+from modelfmt.model.names import unique_names
+from modelfmt.model.tensor import CHANNELS_LAST, Tensor, dense_bytes, with_packed_stride
+from modelfmt.wire import flatbuffer as fb
+from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.source import Extent, Source
+
+_IDENTIFIER = "ET12"
+_DEFAULT_METHOD = "forward"
+_LONGEST_OPTION = 1024  # a backend may put a whole file in one
+
+# An optional header is spliced in after the identifier. It has a magic, its own length, that of
+# the FlatBuffer, and the offset of the segments. Newer files add the length of all segments.
+_HEADER_OFFSET, _HEADER_MAGIC = 8, b"eh"
+_HEADER = struct.Struct("<4xIQQ")
+_SEGMENTS_LENGTH = struct.Struct("<Q")
+# An XNNPACK program starts with its magic, then the offset and the length of its FlatBuffer.
+_XNNPACK_HEADER = struct.Struct("<4x4s2xII")
+# A `.ptd` file starts with two magics, and later gives the offset and the length of its segments.
+_PTD_MAGIC, _PTD_HEADER = b"FT01FH01", struct.Struct("<4x8s20xQQ")
+
+
+def read(bundle: Bundle) -> Program:
+    reader = _Reader(_Storage(bundle))
+    submodels = reader.submodels()
+    if not reader.needs_ptd:
+        return Program(submodels)
+    # The application hands this file to the runtime. By custom it is named after the program.
+    name = f"{PurePath(bundle.entry.base_name).stem}.ptd"
+    problem = "some of its weights lie in a .ptd file that it does not name"
+    if (size := _ptd_size(bundle.find(name))) is None:
+        advice = "that file is neither checked nor packed, unless it is added with --attach"
+        return Program(submodels, warnings=[f"{problem}; {advice}"])
+    return Program(submodels, {name: size}, [f"{problem}; {name!r} is assumed to be it"])
+
+
+class _Constants(NamedTuple):
+    weights: list[Weight]
+    size: int | None
+    external_count: int
+
+
+class _Reader:
+    """Describes the methods. `needs_ptd` then says whether any weights lie outside the file."""
+
+    def __init__(self, storage: _Storage) -> None:
+        self._storage = storage
+        self._charge = storage.flatbuffer.charge
+        self._named_data = storage.named_data()
+        self._keys = {weight.tensor.name for weight in self._named_data}
+        self._methods = list(storage.root.methods)
+        self._delegating_count = sum(1 for method in self._methods if method.delegates)
+        self.needs_ptd = False
+
+    def submodels(self) -> list[Submodel]:
+        methods = [method for method in self._methods if not _is_getter(method)]
+        getters = list(filter(_is_getter, self._methods)) if methods else []
+        methods = sorted(methods or self._methods, key=lambda m: m.name != _DEFAULT_METHOD)
+        self.needs_ptd = any(self._constants(getter).external_count for getter in getters)
+        names = unique_names([method.name or DEFAULT_NAME for method in methods])
+        metadata = {getter.name or "": _getter_result(getter) for getter in getters}
+        self._charge(len(repr(metadata)) * len(methods))  # each model repeats it
+        return [self._submodel(*pair, metadata) for pair in zip(names, methods, strict=True)]
+
+    def _submodel(self, name: str, method: _Method, metadata: Mapping[str, Any]) -> Submodel:
+        input_count, indices = len(method.inputs), method.inputs + method.outputs
+        self._charge(fb.TENSOR_COST * (1 + len(indices)))
+        arguments = {index: method.values[index].body for index in indices}
+        tensors = _io_tensors([arguments[index] for index in indices])
+        constants, delegates = self._constants(method), list(method.delegates)
+        named_data = self._named_data if delegates else []
+        self._charge(sum(4 + len(weight.tensor.name) // 8 for weight in named_data))
+        needed_keys = {key for each in delegates for key in self._storage.keys_needed(each)}
+        external_keys = needed_keys - self._keys
+        external_count = constants.external_count + len(external_keys)
+        self.needs_ptd |= external_count > 0
+        # A delegate that stores nothing by key has its weights, if any, inside its own program.
+        is_hidden = external_keys or (delegates and not named_data)
+        weight_bytes = total_bytes([constants.size, None if is_hidden else _size_of(named_data)])
+        # The file does not say which method's delegates use which of the named data.
+        weight_basis = "estimated" if named_data and self._delegating_count > 1 else "computed"
+        model = Model(
+            name=name,
+            info={
+                "format": "executorch",
+                "format_version": _IDENTIFIER,
+                "delegates": list(dict.fromkeys(d.backend or "" for d in delegates)) or None,
+                "external_weights": external_count or None,
+                "metadata": metadata or None,
+            },
+            build_options=_compile_options(delegates) or None,
+            inputs=tensors[:input_count],
+            outputs=tensors[input_count:],
+            mem_usage=memory_with_basis(
+                kernel=(self._storage.kernel_bytes(delegates), "computed"),
+                weights=(weight_bytes, weight_basis),
+                inout=(_unplanned_bytes(arguments.values()), "computed"),
+                workspace=(method.arena_sizes[1:], "declared"),  # the first entry is reserved
+            ),
+            entry=method.name,
+        )
+        weights = constants.weights + named_data
+        names = unique_names([weight.tensor.name for weight in weights])
+        return Submodel(model, list(map(_renamed, weights, names)))
+
+    def _constants(self, method: _Method) -> _Constants:
+        weights, external_count = [], 0
+        sizes: dict[object, int | None] = {}  # by where the data is stored, which may be shared
+        for index, value in enumerate(method.values):
+            if not (isinstance(table := value.body, _Tensor) and table.has_data):
+                continue
+            self._charge(fb.TENSOR_COST)
+            name, size, offset = table.name or f"constant#{index}", _largest_size(table), None
+            if table.is_external:
+                external_count += 1
+                sizes[name] = size
+            else:
+                sizes[table.initial_list, table.data_index] = size
+                offset = None if size is None else self._storage.constant_offset(table, size)
+            tensor = Tensor(name=name, dtype=table.dtype, shape=_shape(table))
+            weights.append(Weight(tensor, size or 0, None if _axis_order(table) else offset))
+        return _Constants(weights, total_bytes(sizes.values()), external_count)
+
+
+def _is_getter(method: _Method) -> bool:
+    """Exporters store facts such as a tokenizer's ids as methods that only return a constant."""
+    chains = method.chains
+    return not method.inputs and not any(chain.instructions for chain in chains)
+
+
+def _getter_result(getter: _Method) -> Any:
+    results = [_as_json(getter.values[index].body) for index in getter.outputs]
+    return results[0] if len(results) == 1 else results
+
+
+def _as_json(value: object) -> Any:
+    """Return what a constant holds. Of a tensor, return only its type and shape."""
+    match value:
+        case _Tensor():
+            return {"dtype": value.dtype, "shape": _shape(value)}
+        case _Int() | _Bool() | _Double() | _String() | _DoubleList() | _BoolList():
+            return _as_json(value.content)
+        case tuple():
+            return list(map(_as_json, value))
+        case float() if not math.isfinite(value):
+            return repr(value)
+    return None if isinstance(value, fb.Table) else value
+
+
+def _renamed(weight: Weight, name: str) -> Weight:
+    if name == weight.tensor.name:
+        return weight
+    return weight._replace(tensor=replace(weight.tensor, name=name))
+
+
+def _size_of(weights: Sequence[Weight]) -> int:
+    """Return the bytes of these weights. Those at one offset are counted once."""
+    return sum({weight.offset: weight.size for weight in weights if weight.size}.values())
+
+
+def _compile_options(delegates: Sequence[_Delegate]) -> dict[str, dict[str, Any]]:
+    """Return each backend's options. One that has several sets of them is listed once for each."""
+    distinct = {}
+    for delegate in delegates:
+        if options := tuple((each.key or "", _option_value(each)) for each in delegate.options):
+            distinct[delegate.backend, options] = dict(options)
+    names = unique_names([backend for backend, _ in distinct])
+    return dict(zip(names, distinct.values(), strict=True))
+
+
+def _option_value(option: _Option) -> str | bytes:
+    """Only the backend knows a value's type, so we take it for text if it is printable."""
+    if len(option.value) > _LONGEST_OPTION:
+        return f"<{len(option.value)} bytes>"
+    data = option.value.read_bytes()
+    text = data.decode(errors="surrogateescape")
+    return text if text.isprintable() else data
+
+
+# Tensors
+
+
+def _io_tensors(arguments: Sequence[fb.Table | None]) -> list[Tensor]:
+    names = unique_names([each.name if isinstance(each, _Tensor) else None for each in arguments])
+    return list(map(_io_tensor, names, arguments))
+
+
+def _io_tensor(name: str, value: fb.Table | None) -> Tensor:
+    if not isinstance(value, _Tensor):  # it keeps its place in the list, and has no layout
+        dtype = _SCALAR_DTYPES.get(type(value)) if value else None
+        return Tensor(name=name, dtype=dtype, shape=() if dtype else None)
+    shape, order = _shape(value), _axis_order(value)
+    with at_json_path(name):
+        tensor = Tensor(
+            name=name,
+            dtype=value.dtype,
+            # The file does not say which dimensions of a dynamic tensor vary.
+            shape=shape if value.dynamism == _STATIC else [-1] * len(shape),
+            upper_bound=shape if value.dynamism == _BOUNDED and shape else None,
+            format="FMT_NCHW" if order == CHANNELS_LAST else "FMT_ND",
+            runtime_format="FMT_NHWC" if order == CHANNELS_LAST else None,
+        )
+        return with_packed_stride(tensor, order)
+
+
+def _shape(tensor: _Tensor) -> tuple[int, ...]:
+    shape = tensor.sizes
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise DamagedFileError("a tensor has no plausible shape")
+    return shape
+
+
+def _axis_order(tensor: _Tensor) -> tuple[int, ...] | None:
+    """Return the axes from outermost to innermost in memory, or None if they are in order."""
+    order, natural = tensor.dim_order, tuple(range(len(_shape(tensor))))
+    if order in ((), natural):
+        return None
+    if len(order) != len(natural) or tuple(sorted(order)) != natural:
+        raise DamagedFileError("a tensor's dimension order does not fit its shape")
+    return order
+
+
+def _largest_size(tensor: _Tensor) -> int | None:
+    is_bounded = tensor.dynamism in (_STATIC, _BOUNDED)
+    return dense_bytes(tensor.dtype, _shape(tensor)) if is_bounded else None
+
+
+def _unplanned_bytes(arguments: Iterable[fb.Table | None]) -> int | None:
+    """Return the bytes of the buffers that the caller brings. The others lie in the arenas."""
+    tensors = (each for each in arguments if isinstance(each, _Tensor))
+    return total_bytes(_largest_size(t) for t in tensors if not t.is_planned and not t.has_data)
+
+
+# Where the data lies
+
+
+class _Storage:
+    """Finds the bytes of constants and delegates. Making one checks that the file is whole."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._source = bundle.entry
+        flatbuffer_size, start = _read_header(bundle.entry)
+        self.flatbuffer = fb.FlatBuffer(bundle.data, Extent(0, flatbuffer_size))
+        self.root = root = self.flatbuffer.root(_Root)
+        self._inline_constants = [buffer.data.extent for buffer in root.inline_constants]
+        self._inline_delegates = [buffer.data.extent for buffer in root.inline_delegates]
+        inline = {*self._inline_constants, *self._inline_delegates}
+        self._graph_bytes = max(flatbuffer_size - sum(extent.size for extent in inline), 0)
+        self._segments = [Extent(start + each.offset, each.size) for each in root.segments]
+        if ends := [segment.end for segment in self._segments if segment.size]:
+            if start < flatbuffer_size:
+                raise DamagedFileError("its header does not say where its segments lie")
+            self._source.require(0, max(ends))
+        # Each of these is a segment's index, and the offsets of the tensors in that segment.
+        self._constants = (table.segment, table.offsets) if (table := root.constants) else (0, ())
+        self._initial_values = [(each.segment, each.offsets) for each in root.initial_values]
+        self._xnnpack_keys: dict[Extent, list[str]] = {}
+
+    def constant_offset(self, tensor: _Tensor, size: int) -> int:
+        """Return where a constant lies, or the initial value of a mutable tensor."""
+        index, (segment, offsets) = tensor.data_index, self._constants
+        if tensor.initial_list is not None and self._initial_values:
+            segment, offsets = fb.item_at(self._initial_values, tensor.initial_list)
+        if offsets:
+            data, offset = fb.item_at(self._segments, segment), fb.item_at(offsets, index)
+        else:
+            data, offset = fb.item_at(self._inline_constants, index), 0
+        if offset + size > data.size:
+            raise DamagedFileError(f"constant {index} is larger than its data")
+        return data.offset + offset
+
+    def named_data(self) -> list[Weight]:
+        """Return what delegates store by key, which is mostly their weights."""
+        weights = []
+        for entry in self.root.named_data:
+            offset, size = fb.item_at(self._segments, entry.segment)
+            weights.append(blob_weight(entry.key or "", size, offset))
+        return weights
+
+    def kernel_bytes(self, delegates: Sequence[_Delegate]) -> int:
+        """Return the bytes of the FlatBuffer without its data, and of these delegates' programs."""
+        programs = set(map(self._program, delegates))
+        return self._graph_bytes + sum(program.size for program in programs)
+
+    def keys_needed(self, delegate: _Delegate) -> list[str]:
+        """Return the keys by which a delegate finds its weights. Only XNNPACK's form is known."""
+        if delegate.backend != "XnnpackBackend":
+            return []
+        start, size = self._program(delegate)
+        head = self._source.read(start, min(size, _XNNPACK_HEADER.size))
+        magic, offset, length = _XNNPACK_HEADER.unpack(head.ljust(_XNNPACK_HEADER.size))
+        if magic != b"XH00":
+            return []
+        if (extent := Extent(start + offset, length)) not in self._xnnpack_keys:
+            graph = fb.FlatBuffer(self.flatbuffer.data, extent).root(_XnnpackGraph)
+            self._xnnpack_keys[extent] = [key for each in graph.constants if (key := each.key)]
+        self.flatbuffer.charge(sum(4 + len(key) // 8 for key in self._xnnpack_keys[extent]))
+        return self._xnnpack_keys[extent]
+
+    def _program(self, delegate: _Delegate) -> Extent:
+        if (reference := delegate.program) is None:
+            return Extent(0, 0)
+        extents = self._segments if reference.is_in_segment else self._inline_delegates
+        return fb.item_at(extents, reference.index)
+
+
+def _read_header(source: Source) -> tuple[int, int]:
+    """Return the FlatBuffer's length, and the offset of the segments or 0 if there are none."""
+    head = source.read(0, _HEADER_OFFSET + 4)
+    identifier = head[4:_HEADER_OFFSET].decode("ascii", "backslashreplace")
+    if identifier != _IDENTIFIER:
+        raise UnsupportedFileError(
+            f"this ExecuTorch file has version {identifier!r}, and only {_IDENTIFIER!r} is known; "
+            "`modelfmt pack --spec` can wrap it"
+        )
+    if not head.startswith(_HEADER_MAGIC, _HEADER_OFFSET):
+        return source.size, 0
+    header_size, flatbuffer_size, start = _HEADER.unpack(source.read(_HEADER_OFFSET, _HEADER.size))
+    end, is_end_known = max(flatbuffer_size, start), start == 0
+    if start and header_size >= _HEADER.size + _SEGMENTS_LENGTH.size:
+        field = source.read(_HEADER_OFFSET + _HEADER.size, _SEGMENTS_LENGTH.size)
+        end, is_end_known = end + _SEGMENTS_LENGTH.unpack(field)[0], True
+    if source.size < end:
+        raise TruncatedFileError(source.size, end, at_least=not is_end_known)
+    return flatbuffer_size, start
+
+
+def _ptd_size(ptd: Source | None) -> int | None:
+    """Return the size that a `.ptd` file should have, or None if it is missing or is not one."""
+    if ptd is None:
+        return None
+    if ptd.size < _PTD_HEADER.size:
+        return _PTD_HEADER.size
+    magic, start, length = _PTD_HEADER.unpack(ptd.head(_PTD_HEADER.size))
+    return start + length if magic == _PTD_MAGIC else None
+
+
+# The schema: schema/program.fbs, schema/scalar_type.fbs and backends/xnnpack/serialization/
+# schema.fbs in github.com/pytorch/executorch, at release 1.6.0. A comment gives a table's name
+# there, if ours differs.
+
+_DTYPES = {
+    0: "UINT8", 1: "INT8", 2: "INT16", 3: "INT32", 4: "INT64", 5: "FLOAT16", 6: "FLOAT32",
+    7: "FLOAT64", 9: "COMPLEX64", 10: "COMPLEX128", 11: "BOOL", 12: "INT8", 13: "UINT8",
+    14: "INT32", 15: "BFLOAT16", 16: "QUINT4X2", 17: "QUINT2X4", 22: "BITS16", 23: "FLOAT8_E5M2",
+    24: "FLOAT8_E4M3FN", 25: "FLOAT8_E5M2FNUZ", 26: "FLOAT8_E4M3FNUZ", 27: "UINT16", 28: "UINT32",
+    29: "UINT64",
+}  # fmt: skip
+_STATIC, _BOUNDED = 0, 1  # TensorShapeDynamism
+
+
+class _TensorExtra(fb.Table):  # ExtraTensorInfo
+    initial_list = fb.u64(0)
+    name = fb.string(1)
+    is_external = fb.boolean(2)
+
+
+class _Tensor(fb.Table):
+    type_code = fb.u8(0)
+    sizes = fb.vector(2, fb.i32)
+    dim_order = fb.vector(3, fb.u8)
+    data_index = fb.u32(5)
+    is_planned = fb.present(6)  # it has a place in one of the method's arenas
+    dynamism = fb.u8(8)
+    extra = fb.table(9, _TensorExtra)
+
+    @property
+    def name(self) -> str | None:
+        return extra.name if (extra := self.extra) else None
+
+    @property
+    def dtype(self) -> str:
+        return _DTYPES.get(self.type_code, f"EXECUTORCH_{self.type_code}")
+
+    @property
+    def is_external(self) -> bool:
+        """Whether its data lies in a `.ptd` file."""
+        return extra.is_external if (extra := self.extra) else False
+
+    @property
+    def has_data(self) -> bool:
+        """Whether it is a constant or, if it is planned, a mutable tensor with an initial value."""
+        return self.data_index > 0 or self.is_external
+
+    @property
+    def initial_list(self) -> int | None:
+        """For a mutable tensor, which list of initial values `data_index` refers to."""
+        if not self.is_planned:
+            return None
+        return extra.initial_list if (extra := self.extra) else 0
+
+
+class _Int(fb.Table):
+    content = fb.i64(0)
+
+
+class _Bool(fb.Table):
+    content = fb.boolean(0)
+
+
+class _Double(fb.Table):
+    content = fb.f64(0)
+
+
+class _String(fb.Table):
+    content = fb.string(0)
+
+
+class _DoubleList(fb.Table):
+    content = fb.vector(0, fb.f64)
+
+
+class _BoolList(fb.Table):
+    content = fb.vector(0, fb.boolean)
+
+
+_SCALAR_DTYPES = {_Int: "INT64", _Bool: "BOOL", _Double: "FLOAT64", _String: "STRING"}
+
+
+class _Value(fb.Table):  # EValue. Its lists of integers are left out: they only hold indices.
+    body = fb.union(
+        0, {2: _Int, 3: _Bool, 4: _Double, 5: _Tensor, 6: _String, 8: _DoubleList, 9: _BoolList}
+    )
+
+
+class _Option(fb.Table):  # CompileSpec
+    key = fb.string(0)
+    value = fb.lazy_vector(1, fb.u8)
+
+
+class _ProgramReference(fb.Table):  # BackendDelegateDataReference
+    is_in_segment = fb.boolean(0)
+    index = fb.u32(1)
+
+
+class _Delegate(fb.Table):  # BackendDelegate
+    backend = fb.string(0)
+    program = fb.table(1, _ProgramReference)
+    options = fb.tables(2, _Option)
+
+
+class _Chain(fb.Table):
+    instructions = fb.tables(2, fb.Table)
+
+
+class _Method(fb.Table):  # ExecutionPlan
+    name = fb.string(0)
+    values = fb.tables(2, _Value)
+    inputs = fb.vector(3, fb.i32)
+    outputs = fb.vector(4, fb.i32)
+    chains = fb.tables(5, _Chain)
+    delegates = fb.tables(7, _Delegate)
+    arena_sizes = fb.vector(8, fb.i64)
+
+
+class _Buffer(fb.Table):  # Buffer and BackendDelegateInlineData
+    data = fb.lazy_vector(0, fb.u8)
+
+
+class _Segment(fb.Table):  # DataSegment
+    offset = fb.u64(0)
+    size = fb.u64(1)
+
+
+class _SubsegmentOffsets(fb.Table):
+    segment = fb.u32(0)
+    offsets = fb.vector(1, fb.u64)
+
+
+class _NamedData(fb.Table):
+    key = fb.string(0)
+    segment = fb.u32(1)
+
+
+class _Root(fb.Table):  # Program
+    methods = fb.tables(1, _Method)
+    inline_constants = fb.tables(2, _Buffer)
+    inline_delegates = fb.tables(3, _Buffer)
+    segments = fb.tables(4, _Segment)
+    constants = fb.table(5, _SubsegmentOffsets)
+    initial_values = fb.tables(6, _SubsegmentOffsets)
+    named_data = fb.tables(7, _NamedData)
+
+
+class _XnnpackConstant(fb.Table):  # ConstantDataOffset
+    key = fb.string(2)
+
+
+class _XnnpackGraph(fb.Table):  # XNNGraph
+    constants = fb.tables(8, _XnnpackConstant)
