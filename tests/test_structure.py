@@ -3,6 +3,7 @@
 import ast
 import graphlib
 
+from modelfmt.runtime.profiles import PARSER_MODULES
 from modelfmt.vendors.registry import FORMATS
 from tests.support import ROOT
 
@@ -12,7 +13,7 @@ MODULES = {
     for path in (ROOT / package).rglob("*.py")
 }
 TREES = {name: ast.parse(path.read_text("utf-8")) for name, path in MODULES.items()}
-MAY_NAME_FORMATS = ("modelfmt.vendors", "modelfmt.runtime")
+MAY_NAME_FORMATS = ("modelfmt.vendors", "modelfmt.runtime.engines", *PARSER_MODULES)
 
 
 def test_only_readers_and_engines_name_a_format():

@@ -1,4 +1,4 @@
-"""`modelfmt bench`."""
+"""`modelfmt bench`: time models, and print how they compare with the first."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options
 from modelfmt.errors import UsageError, warn
-from modelfmt.runtime.benching.benchmark import benchmark
-from modelfmt.runtime.benching.plan import Plan
-from modelfmt.runtime.benching.results import Benchmark, Result
-from modelfmt.runtime.benching.samples import parse_shape
-from modelfmt.runtime.engines.session import DEFAULT_BACKEND
-from modelfmt.runtime.timing import LOOPS, WARMUP
+from modelfmt.runtime.bench import Benchmark, Plan, Result, benchmark
+from modelfmt.runtime.engines import DEFAULT_BACKEND
+from modelfmt.runtime.inputs import parse_shape
+from modelfmt.runtime.timing import DEFAULT_LOOPS, DEFAULT_WARMUP
 from modelfmt.terminal import (
     BAD_FILE,
     OK,
@@ -30,8 +28,10 @@ _VERDICTS = {True: "exceeds the noise", False: "within the noise", None: "too fe
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE-OR-DIR", help="the first is what the rest are held to")
-    add("--warmup", type=int, default=WARMUP, metavar="N", help="untimed calls (default: 5)")
-    add("--loops", type=int, default=LOOPS, metavar="N", help="timed calls (default: 50)")
+    add(
+        "--warmup", type=int, default=DEFAULT_WARMUP, metavar="N", help="untimed calls (default: 5)"
+    )
+    add("--loops", type=int, default=DEFAULT_LOOPS, metavar="N", help="timed calls (default: 50)")
     add("--threads", type=int, metavar="N", help="the engine's threads (default: 1)")
     add("--backend", default=DEFAULT_BACKEND, metavar="NAME[,NAME]", help="(default: cpu)")
     add("--fusion", metavar="on,off", help="time with the engine's graph fusion on, off or both")
@@ -53,70 +53,72 @@ def run(args: Namespace) -> int:
         loops=args.loops,
         warmup=args.warmup,
         threads=args.threads,
-        backends=_words(args.backend),
-        fusions=None if args.fusion is None else _fusions(args.fusion),
+        backends=_split_commas(args.backend),
+        fusions=None if args.fusion is None else _parse_fusions(args.fusion),
         layers=args.layers,
         shapes=dict(map(parse_shape, args.shape)),
         model=args.model,
         into=args.into,
     )
     with progress_bar("bench", counts_bytes=False) as progress:
-        found = benchmark(args.files, plan, progress)
-    for warning in found.warnings:
+        outcome = benchmark(args.files, plan, progress)
+    for warning in outcome.warnings:
         warn(warning)
-    failures = [entry for entry in found.skipped if entry.was_named or not found.results]
+    failures = [entry for entry in outcome.skipped if entry.was_named or not outcome.results]
     for failure in failures:
         complain("modelfmt", f"{failure.file}: {failure.reason}")
     if args.json:
-        print_json(found.to_json())
-    elif found.results:
-        _print_benchmark(found, plan)
+        print_json(outcome.to_json())
+    elif outcome.results:
+        _print_benchmark(outcome, plan)
     return BAD_FILE if failures else OK
 
 
-def _words(listing: str) -> list[str]:
+def _split_commas(listing: str) -> list[str]:
     return list(dict.fromkeys(word.strip().lower() for word in listing.split(",")))
 
 
-def _fusions(listing: str) -> list[bool]:
-    if not _SWITCH.keys() >= set(_words(listing)):
+def _parse_fusions(listing: str) -> list[bool]:
+    if not all(word in _SWITCH for word in _split_commas(listing)):
         raise UsageError(f"--fusion takes on, off or on,off, not {listing!r}")
-    return [_SWITCH[word] for word in _words(listing)]
+    return [_SWITCH[word] for word in _split_commas(listing)]
 
 
-def _print_benchmark(found: Benchmark, plan: Plan) -> None:
+def _print_benchmark(outcome: Benchmark, plan: Plan) -> None:
     times = (f"{statistic} ms" for statistic in ("mean", "min", "max", "median", "p95"))
     headers = ["model", "engine", *times, "FPS"]
-    rows = [_row(result) for result in found.results]
+    rows = [_row(result) for result in outcome.results]
     if len(rows) > 1:
         headers += ["speed-up", ""]
-        rows = [[*row, *_verdict(found, r)] for row, r in zip(rows, found.results, strict=True)]
+        rows = [[*row, *_verdict(outcome, r)] for row, r in zip(rows, outcome.results, strict=True)]
     print_table(headers, rows, right=range(2, 9))
     threads = pluralize(plan.threads or 1, "thread")
     print_line(f"{pluralize(plan.loops, 'loop')} after {plan.warmup} to warm up, on {threads}")
-    for note in found.notes:
+    for note in outcome.notes:
         print_line(note)
-    for entry in found.skipped:
+    for entry in outcome.skipped:
         if not entry.was_named:
             print_line(f"skipped {entry.file}: {entry.reason}")
-    for result in found.results:
+    for result in outcome.results:
         if result.layers:
             print_line()
             _print_layers(result)
     if plan.into is not None:
-        print_line(f"{plan.into}: stored {pluralize(len(found.results), 'profile')}")
+        print_line(f"{plan.into}: stored {pluralize(len(outcome.results), 'profile')}")
 
 
 def _row(result: Result) -> list[object]:
     timing = result.timing
     times = (timing.mean_us, timing.min_us, timing.max_us, timing.median_us, timing.p95_us)
-    fps = timing.fps and f"{timing.fps:,.1f}"
-    return [result.name, result.context["engine"], *(f"{us / 1000:,.3f}" for us in times), fps]
+    fps = None if timing.fps is None else f"{timing.fps:,.1f}"
+    engine = result.runnable.engine.name
+    return [result.name, engine, *(f"{us / 1000:,.3f}" for us in times), fps]
 
 
-def _verdict(found: Benchmark, result: Result) -> list[str | None]:
-    ratio, is_real = found.against_first(result)
-    verdict = None if result is found.results[0] else _VERDICTS[is_real]
+def _verdict(outcome: Benchmark, result: Result) -> list[str | None]:
+    """Return the two cells that compare a result with the first."""
+    ratio, is_significant = outcome.against_baseline(result)
+    verdict = None if result is outcome.results[0] else _VERDICTS[is_significant]
     return [None if ratio is None else f"{ratio:.{2 if ratio >= 0.1 else 4}f}x", verdict]
 
 

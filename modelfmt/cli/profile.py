@@ -33,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
 
     summary = "explain the difference between two runs"
     comparing = actions.add_parser("compare", help=summary, description=summary)
-    comparing.add_argument("a", metavar="A", help="a log or a container")
+    comparing.add_argument("a", metavar="A", help="a log, a container or a report")
     # With nargs="?", argparse would refuse a flag between A and B.
     second = comparing.add_argument("b", metavar="[B]", help="another; without it, A has both runs")
     second.required = False

@@ -1,11 +1,13 @@
-"""`modelfmt quantize`."""
+"""`modelfmt quantize`: calibrate a float model to int8, and print what that cost."""
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options
-from modelfmt.runtime.quantizing.quantization import Quantization, quantize
+from modelfmt.runtime.engines.calibration import CONFIG_HELP
+from modelfmt.runtime.engines.catalog import QUANTIZING_ENGINES, list_formats
+from modelfmt.runtime.quantize import Quantization, quantize
 from modelfmt.terminal import (
     GATE_SAID_NO,
     OK,
@@ -20,9 +22,11 @@ from modelfmt.wording import format_size, join_names, pluralize
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SRC", help="a float ONNX or MNN model, or a container of one")
-    add("destination", metavar="DST", help="a container, unless it ends in .mnn or .onnx")
-    add("config", metavar="CONFIG", help="JSON, as MNN's quantizer takes it")
+    formats = list_formats(QUANTIZING_ENGINES.values(), "or")
+    suffixes = " or ".join(sorted(QUANTIZING_ENGINES))
+    add("source", metavar="SRC", help=f"a float {formats} model, or a container of one")
+    add("destination", metavar="DST", help=f"a container, unless it ends in {suffixes}")
+    add("config", metavar="CONFIG", help=CONFIG_HELP)
     add(
         "--min-cosine",
         type=float,

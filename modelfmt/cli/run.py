@@ -1,4 +1,4 @@
-"""`modelfmt run`."""
+"""`modelfmt run`: run a model on photos or arrays, and print or save its outputs."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
 from modelfmt.cli import options
-from modelfmt.runtime.running.inference import Inference, infer
-from modelfmt.runtime.running.outputs import Output
+from modelfmt.runtime.engines.catalog import ENGINES, list_formats
+from modelfmt.runtime.run import Inference, Output, infer
 from modelfmt.terminal import OK, print_json, print_line, print_table
 
 _MAX_PRINTED_VALUES = 10
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a container, or an ONNX, TFLite or MNN file")
+    formats = list_formats(ENGINES, "or")
+    parser.add_argument("file", metavar="FILE", help=f"a container, or an {formats} file")
     parser.add_argument(
         "inputs",
         nargs="*",
@@ -65,21 +66,26 @@ def _print_inference(inference: Inference) -> None:
 
 
 def _summary(output: Output) -> str:
+    """Return a line with an output's type, and its values if they are few, or else their range."""
     values = output.values
     if values.size <= _MAX_PRINTED_VALUES and not output.top:
-        facts = [_shown(value) for value in values.ravel().tolist()]
+        details = [_format_value(value) for value in values.ravel().tolist()]
     else:
         statistics = output.statistics().items()
-        facts = [f"{key} {_shown(value)}" for key, value in statistics if value is not None]
+        details = [
+            f"{key} {_format_value(value)}" for key, value in statistics if value is not None
+        ]
     head = f"{output.name}: {output.dtype} {list(values.shape)}"
-    return f"{head}  {', '.join(facts)}".rstrip()
+    return f"{head}  {', '.join(details)}".rstrip()
 
 
 def _print_top(output: Output) -> None:
-    columns = 3 if any(guess.label for guess in output.top) else 2
-    rows = [(guess.number, _shown(guess.score), guess.label)[:columns] for guess in output.top]
+    columns = 3 if any(best.label for best in output.top) else 2
+    rows = [
+        (best.class_index, _format_value(best.score), best.label)[:columns] for best in output.top
+    ]
     print_table(("class", "score", "label")[:columns], rows, right=(0, 1))
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)

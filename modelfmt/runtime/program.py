@@ -1,12 +1,17 @@
-"""From a model in any file to a program on disk and the engine for it, or why there is none."""
+"""From a model in any file to a program on disk and the engine that runs it.
+
+An engine opens a program by its path. A vendor's file is used where it lies, if it can be. Any
+other program is copied to a temporary folder, with its data files.
+"""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,143 +22,143 @@ from modelfmt.model.contents import StoredFile
 from modelfmt.model.model import Model
 from modelfmt.model.names import check_file_names
 from modelfmt.model.tensor import Tensors
-from modelfmt.runtime.engines.catalog import ENGINE_BY_FORMAT, Engine
+from modelfmt.runtime.engines.catalog import ENGINES, Engine, list_formats
 from modelfmt.vendors import registry
 
-_WHAT_RUNS = "only ONNX, TFLite and MNN programs for a CPU run here"
+_WHAT_RUNS = f"only {list_formats(ENGINES, 'and')} programs for a CPU run here"
 
 
 class Runnable(NamedTuple):
+    """A model that is ready to be handed to its engine.
+
+    Attributes:
+        file: The name of its file in messages.
+        model: Its full description, with the tensors in the order in which the engine takes them.
+        program_model: What the program itself says, without what a container or a spec adds.
+        engine: The engine that runs it, which is installed.
+        path: The path of the program. Its data files are beside it.
+        size: The bytes of the program and its data files.
+    """
+
     file: str
-    """What the user calls it."""
     model: Model
-    own: Model
-    """What the program itself says, without what a container or a spec adds."""
-    format: str
+    program_model: Model
     engine: Engine
     path: str
-    """Of the program, with its data files beside it."""
     size: int
-    """Of the program and its data files."""
 
 
 @contextmanager
 def open_runnable(store: Store, name: str, stated: Model | None = None) -> Iterator[Runnable]:
-    """The model `name`, which `stated` describes where a spec has added to it."""
-    file, stated = store.name, stated or store.model(name)
-    files = [f for f in store.files(name).values() if f.role in ("program", "data")]
+    """Prepare the model `name` to be run. `stated` is its description, if a spec has changed it."""
+    stated = stated or store.model(name)
+    files = [file for file in store.files(name).values() if file.role in ("program", "data")]
     with tempfile.TemporaryDirectory(prefix="modelfmt-") as folder:
-        with in_file(file):
-            format_ = _program_format(stated, files)
-            path = _in_place(store, files) or _copied(store, files, Path(folder))
-            own = _own_description(store, name, path)
-            # The program's own word counts: a container may set a target on any model.
-            if chip := _chip(own):
-                raise _for_another_chip(chip)
-            engine = ENGINE_BY_FORMAT[format_]
-            engine.require()
-        size = sum(f.size or 0 for f in files)
-        yield Runnable(file, _as_called(stated, own), own, format_, engine, path, size)
+        with in_file(store.name):
+            engine = _choose_engine(stated, files)
+            path = _path_in_place(store, files)
+            if path is None:
+                write_files(store, files, Path(folder))
+                path = str(Path(folder, files[0].name))
+            program_model = store.program_model(name) or _read_program(path, store.model(name))
+            # Only the program's own target counts, since a container may set one on any model.
+            _refuse_chip(_target_chip(program_model))
+            if find_spec(engine.package) is None:
+                raise engine.not_installed()
+        size = sum(file.size or 0 for file in files)
+        yield Runnable(store.name, _merge(stated, program_model), program_model, engine, path, size)
 
 
-def write_files(store: Store, names: Iterable[str], folder: Path) -> None:
-    names = list(names)
-    check_file_names(names)
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with open(folder / name, "wb") as file:
-            file.writelines(store.file_blocks(name))
+def write_files(store: Store, files: Sequence[StoredFile], folder: Path) -> None:
+    """Copy these files out of a store into a folder, under their stored names."""
+    check_file_names([file.name for file in files])
+    for file in files:
+        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        with open(folder / file.name, "wb") as stream:
+            stream.writelines(store.file_blocks(file.name))
 
 
-def companions(store: Store, name: str) -> list[StoredFile]:
-    """The model's own files, then those that belong to no model."""
+def related_files(store: Store, name: str) -> list[StoredFile]:
+    """Return a model's own files, and then the attachments that belong to no model."""
     owned = {file for model in store.names for file in store.files(model)}
     attached = [file for file in store.files().values() if file.name not in owned]
     return [*store.files(name).values(), *attached]
 
 
-def _program_format(model: Model, files: list[StoredFile]) -> str:
+def _choose_engine(model: Model, files: Sequence[StoredFile]) -> Engine:
+    """Return the engine for a model's files, or raise the reason why there is none."""
     if not files or files[0].role != "program" or registry.traits(files[0].format).weights_only:
         raise UnsupportedFileError(f"model {model.name!r} has no program to run; {_WHAT_RUNS}")
-    program = files[0]
-    if program.format in ENGINE_BY_FORMAT:
-        return program.format
-    if chip := _chip(model) or registry.traits(program.format).chip:
-        raise _for_another_chip(chip)
-    kind = f"of format {program.format!r}" if program.format else "of an unknown format"
-    raise UnsupportedFileError(f"its program is {kind}, and names no chip; {_WHAT_RUNS}")
+    label = files[0].format
+    for engine in ENGINES:
+        if engine.format == label:
+            return engine
+    _refuse_chip(_target_chip(model) or registry.traits(label).chip)
+    described = f"of format {label!r}" if label else "of an unknown format"
+    raise UnsupportedFileError(f"its program is {described}, and names no chip; {_WHAT_RUNS}")
 
 
-def _chip(model: Model) -> str | None:
+def _target_chip(model: Model) -> str | None:
     words = [model.info.get(key) for key in ("target_vendor", "target")]
     return " ".join(map(str, filter(None, words))) or model.info.get("execution_provider")
 
 
-def _for_another_chip(chip: str) -> UnsupportedFileError:
-    return UnsupportedFileError(
-        f"it is compiled for {chip}, which is not here; give the model it was compiled from"
-    )
+def _refuse_chip(chip: str | None) -> None:
+    if chip:
+        raise UnsupportedFileError(
+            f"it is compiled for {chip}, which is not here; give the model it was compiled from"
+        )
 
 
-def _in_place(store: Store, files: list[StoredFile]) -> str | None:
-    """A vendor's file needs no copy, unless an engine would stumble over how it lies."""
+def _path_in_place(store: Store, files: Sequence[StoredFile]) -> str | None:
+    """Return the path of a vendor's file, if every engine can open it without a copy."""
     if store.source.path is None or store.source.path not in store.unpacked_paths():
         return None
     path = os.path.abspath(store.source.path)
     data = [Path(path).parent / file.name for file in files[1:]]
-    # Not every engine can open a folder of any name, and onnxruntime follows no link to data.
+    # Some engines cannot open a path that is not ASCII, or refuse a link to a data file.
     is_plain = path.isascii() and all(file.is_file() and not file.is_symlink() for file in data)
     return path if is_plain else None
 
 
-def _copied(store: Store, files: list[StoredFile], folder: Path) -> str:
-    write_files(store, (file.name for file in files), folder)
-    return str(folder / files[0].name)
+def _read_program(path: str, stored: Model) -> Model:
+    """Return what a program says of the model that a container describes as `stored`.
 
-
-def _own_description(store: Store, name: str, path: str) -> Model:
-    """What the program says of the model. A container may say less, or list it in another order."""
-    if model := store.program_model(name):
-        return model
+    The container may say less than the program, or list the tensors in another order.
+    """
     try:
         with open_store(path) as program:
             if missing := [file.name for file in program.files().values() if file.size is None]:
                 raise UnsupportedFileError(f"its program needs {missing[0]!r}; pack that with it")
-            return _submodel(program, store.model(name))
+            by_entry = {model.entry: model for model in map(program.model, program.names)}
+            if stored.entry in by_entry:
+                return by_entry[stored.entry]
+            if stored.entry is not None and None not in by_entry:
+                raise UnsupportedFileError(str(unknown_name("entry", stored.entry, program.names)))
+            return program.model(stored.name if stored.name in program.names else program.names[0])
     except ModelError as error:
-        error.file = None  # which is that of our copy
+        error.file = None  # It names our temporary copy. The caller will name the user's file.
         raise
 
 
-def _submodel(program: Store, stated: Model) -> Model:
-    by_entry = {model.entry: model for model in map(program.model, program.names)}
-    if stated.entry in by_entry:
-        return by_entry[stated.entry]
-    if stated.entry is not None and None not in by_entry:
-        raise UnsupportedFileError(str(unknown_name("entry", stated.entry, program.names)))
-    return program.model(stated.name if stated.name in program.names else program.names[0])
-
-
-def _as_called(stated: Model, own: Model) -> Model:
-    """The stated model, with the program's own entry and its tensors in their order."""
-    info = {**own.info, **stated.info, "entry": own.entry}
-    inputs, outputs = _tensors(own.inputs, stated.inputs), _tensors(own.outputs, stated.outputs)
+def _merge(stated: Model, program_model: Model) -> Model:
+    """Return the stated model, with the program's own entry and its tensors in their order."""
     return replace(
         stated,
-        info=info,
-        entry=own.entry,
-        inputs=inputs,
-        outputs=outputs,
-        quant_info=stated.quant_info,  # which may give a scale that only a spec states
+        info={**program_model.info, **stated.info, "entry": program_model.entry},
+        entry=program_model.entry,
+        inputs=_fill_shapes(program_model.inputs, stated.inputs),
+        outputs=_fill_shapes(program_model.outputs, stated.outputs),
+        quant_info=stated.quant_info,  # This may hold a scale that only a spec states.
     )
 
 
-def _tensors(own: Tensors, stated: Tensors) -> Tensors:
-    """A spec may know a shape or a dtype that the program does not state."""
+def _fill_shapes(tensors: Tensors, stated: Tensors) -> Tensors:
+    """Return a program's tensors. One that has no shape takes its shape and dtype from `stated`."""
     by_name = {tensor.name: tensor for tensor in stated}
     return Tensors(
         replace(tensor, dtype=tensor.dtype or other.dtype, shape=other.shape)
         if tensor.shape is None and (other := by_name.get(tensor.name))
         else tensor
-        for tensor in own
+        for tensor in tensors
     )

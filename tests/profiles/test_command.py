@@ -1,13 +1,22 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
 
 import modelfmt
 from tests.http_server import Server
-from tests.support import FIXTURES, assert_refused, modelfmt_cli, readmodel, report, run_process
+from tests.support import (
+    FIXTURES,
+    assert_refused,
+    command_line,
+    modelfmt_cli,
+    readmodel,
+    report,
+    run_process,
+)
 
 SIMULATOR, BOARD, TOOLKIT_2 = (
     FIXTURES / f"logs/{name}.log" for name in ("simulator", "board", "toolkit2")
@@ -137,6 +146,32 @@ def test_a_cut_container_is_not_read_as_a_log(container):
 def test_a_log_from_a_pipe():
     arguments = ("profile", "compare", SIMULATOR, "/dev/stdin", "--json")
     assert run_process("modelfmt", *arguments, input=BOARD.read_text()).json["ratio"] == 4.5
+
+
+def compare_with_piped(data, *flags, name="-"):
+    command = command_line("modelfmt", "profile", "compare", SIMULATOR, name, *flags)
+    return subprocess.run(command, input=data, capture_output=True)
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdin"] if os.path.exists("/dev/stdin") else ["-"])
+def test_a_log_a_container_or_a_report_from_a_pipe(name, container):
+    assert profile("import", BOARD, "--into", container).code == 0
+    as_report = json.dumps(report(container, "--all")).encode("utf-16")
+    for data in (BOARD.read_text().encode("utf-16"), container.read_bytes(), as_report):
+        assert json.loads(compare_with_piped(data, "--json", name=name).stdout)["ratio"] == 4.5
+
+
+def test_errors_name_the_pipe(container):
+    for data, flags, code, words in [
+        (container.read_bytes()[:-9], [], 3, "-: truncated"),
+        (container.read_bytes(), [], 3, "-: it holds no timings"),
+        (container.read_bytes(), ["--model", "third"], 2, "no model of - is named 'third'"),
+        (b"", [], 3, "-: the file is empty"),
+        (b"hello", [], 3, "-: found no timings"),
+    ]:
+        done = compare_with_piped(data, *flags)
+        assert done.returncode == code
+        assert words in done.stderr.decode()
 
 
 def test_only_the_slowest_unmatched_layers_are_printed(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from onnx import helper
 
 import modelfmt
-from modelfmt.runtime.benching.samples import input_shapes, sample_inputs
 from modelfmt.runtime.engines.process import EngineProcess
+from modelfmt.runtime.inputs import input_shapes, sample_inputs
 from tests.runtime.models import PHOTOS, assert_one_line, mixer_mnn, mixer_onnx, save_onnx
 from tests.support import FIXTURES, modelfmt_cli, report, shared
 
@@ -21,8 +21,8 @@ def test_models_take_turns_and_are_held_to_the_first(monkeypatch):
     turns = []
 
     def time(process, loops, warmup):
-        turns.append((process.runnable.format, loops, warmup))
-        return [400 if process.runnable.format == "onnx" else 100] * loops
+        turns.append((process.runnable.engine.format, loops, warmup))
+        return [400 if process.runnable.engine.format == "onnx" else 100] * loops
 
     monkeypatch.setattr(EngineProcess, "time", time)
     first, second = bench(ONNX, TFLITE, "--warmup", 3, "--json").json["results"]
@@ -32,12 +32,12 @@ def test_models_take_turns_and_are_held_to_the_first(monkeypatch):
 
 
 def test_a_signature_is_timed_without_copying_its_tensors():
-    from modelfmt.runtime.engines import litert, session
+    from modelfmt.runtime.engines import Settings, litert
 
     file = shared("cases/engines/tflite_sig.tflite")
     with modelfmt.open(file) as opened:
         model = opened.model
-    engine = litert.open_session(str(file), model, session.Settings())
+    engine = litert.open_session(str(file), model, Settings())
     engine.feed(sample_inputs(model, input_shapes(model, {})[0]))
     engine._native = native = Mock(wraps=engine._native)
     engine.time(loops=2, warmup=0)

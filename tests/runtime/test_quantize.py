@@ -9,11 +9,9 @@ from PIL import Image
 
 import modelfmt
 from modelfmt import buffers
-from modelfmt.runtime.quantizing import quantization
-from modelfmt.runtime.quantizing.config import read_config
-from modelfmt.runtime.quantizing.entropy import entropy_ranges
-from modelfmt.runtime.quantizing.photos import split
-from modelfmt.runtime.quantizing.similarity import Cosine
+from modelfmt.runtime.engines.calibration import read_config, split_photos
+from modelfmt.runtime.engines.onnx_quantizer import entropy_ranges
+from modelfmt.runtime.quantize import Cosine
 from tests.runtime.models import (
     PHOTOS,
     assert_one_line,
@@ -40,7 +38,7 @@ def quantize(tmp_path):
 
 @pytest.fixture
 def no_engine(monkeypatch):
-    monkeypatch.delattr(quantization, "start_engine")
+    monkeypatch.delattr("modelfmt.runtime.quantize.start_engine")
 
 
 @pytest.mark.parametrize(("format_", "ratio"), [("mnn", 3.2), ("onnx", 2.7)])
@@ -324,9 +322,9 @@ def test_a_misspelt_key_gets_a_hint(tmp_path):
 
 
 def test_one_photo_in_five_is_held_out():
-    assert split(range(11), None) == ([0, 1, 2, 3, 5, 6, 7, 8, 10], [4, 9])
-    assert split(range(3), None) == ([0, 1], [2])
-    assert split(range(100), 5) == ([0, 1, 2, 3, 5], [4, 9])
+    assert split_photos(range(11), None) == ([0, 1, 2, 3, 5, 6, 7, 8, 10], [4, 9])
+    assert split_photos(range(3), None) == ([0, 1], [2])
+    assert split_photos(range(100), 5) == ([0, 1, 2, 3, 5], [4, 9])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -8,8 +10,7 @@ import pytest
 from onnx import helper
 
 import modelfmt
-from modelfmt.runtime.running.labels import MAX_LABELS_BYTES, parse_labels
-from modelfmt.runtime.running.saving import safe_stems
+from modelfmt.runtime.run import MAX_LABELS_BYTES, parse_labels, safe_stems
 from tests.runtime.models import (
     PHOTOS,
     assert_one_line,
@@ -249,6 +250,46 @@ def test_bad_arrays_are_named(tmp_path):
         file.write_bytes(whole[:length])
         assert_one_line(modelfmt_cli("run", ONNX, file), 3, file)
     assert_one_line(modelfmt_cli("run", ONNX, LABELS), 3, LABELS, "not a photo")
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_every_version_of_npy_is_read(version, tmp_path):
+    image = noise(1, 3, 16, 16)
+    with open(tmp_path / "x.npy", "wb") as stream:
+        np.lib.format.write_array(stream, image, version)
+    found = values(mixer_onnx(tmp_path / "m.onnx"), tmp_path / "x.npy")["mixed"]
+    np.testing.assert_allclose(found, mixed(image), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((1 << 28,), "<f4"), ((1 << 62, 1 << 62), "<f4"), ((-1,), "<f4"), ((1 << 40,), "<U0")],
+)
+def test_a_header_that_lies_allocates_nothing(shape, dtype, tmp_path):
+    with open(file := tmp_path / "x.npy", "wb") as stream:
+        header = {"descr": dtype, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(stream, header)
+        stream.write(bytes(64))
+    tracemalloc.start()
+    try:
+        assert_one_line(modelfmt_cli("run", ONNX, file), 3, file, "truncated or damaged")
+        assert tracemalloc.get_traced_memory()[1] < 1 << 27
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_array_that_is_cut_while_it_is_read_is_refused(tmp_path, monkeypatch):
+    file, fstat = save_array(tmp_path / "x.npy", noise(1, 3, 256, 256)), os.fstat
+
+    def cut_once_measured(descriptor):
+        status = fstat(descriptor)
+        if os.path.samestat(status, file.stat()):
+            os.truncate(file, 20_000)
+        return status
+
+    model = mixer_onnx(tmp_path / "m.onnx", (1, 3, 256, 256))
+    monkeypatch.setattr(os, "fstat", cut_once_measured)
+    assert_one_line(modelfmt_cli("run", model, file), 3, file, "found 19872 bytes", "786432")
 
 
 def test_unknown_preprocessing_gets_a_spec_that_works():

@@ -1,46 +1,202 @@
-"""What we know of each engine without importing it."""
+"""What the parent process knows about each engine and its quantizer, without importing them."""
 
 from __future__ import annotations
 
-from importlib.util import find_spec
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from modelfmt.errors import UnsupportedFileError, missing_extra
+from modelfmt.errors import SpecError, UnsupportedFileError, in_file, missing_extra, warn
+from modelfmt.runtime.engines.calibration import (
+    FEATURE_METHOD,
+    SKIPPED_OPS,
+    Config,
+    Method,
+    Samples,
+)
+from modelfmt.vendors import registry
+
+# A quantizer that ignores one of these options behaves as if it had this value.
+_IMPLIED_OPTIONS = {
+    "weight_quantize_method": "MAX_ABS",
+    "weight_clamp_value": 127,
+    "feature_clamp_value": 127,
+    "quant_bits": 8,
+    "winogradOpt": False,
+}
 
 
 class Engine(NamedTuple):
+    """An engine, with all that code outside this package needs to know about it.
+
+    Attributes:
+        format: The name of the format that it runs.
+        name: Its name in reports.
+        title: Its name in messages.
+        extra: The extra that installs it. This is also the name of its module in this package.
+        package: The top-level package that the extra installs.
+        quantizer: Its quantizer, or None if it has none that we can call.
+        can_disable_fusion: Whether it can run a graph without optimizing it.
+        times_layers: Whether it can report the time of each layer.
+        resizes_fixed_inputs: Whether it accepts another shape than the one that a model states.
+        threads_need_cpu: Whether a thread count applies only to its CPU backend.
+        may_append_labels: Whether its programs may be followed by a ZIP that holds their labels.
+    """
+
+    format: str
     name: str
     title: str
     extra: str
-    """The extra that installs it, and the name of its module in this package."""
     package: str
-    can_unfuse: bool = False
+    quantizer: Quantizer | None = None
+    can_disable_fusion: bool = False
     times_layers: bool = False
     resizes_fixed_inputs: bool = False
     threads_need_cpu: bool = False
     may_append_labels: bool = False
-    """Its programs may be followed by a ZIP that holds their labels."""
 
-    def require(self) -> None:
-        if find_spec(self.package) is None:
-            raise self.missing()
-
-    def missing(self) -> UnsupportedFileError:
+    def not_installed(self) -> UnsupportedFileError:
         return missing_extra(self.extra, f"running it on {self.title}")
 
 
-ENGINE_BY_FORMAT = {
-    "onnx": Engine(
-        "onnxruntime", "onnxruntime", "onnx", "onnxruntime", can_unfuse=True, times_layers=True
+class Quantizer(ABC):
+    """The parent's side of an engine's quantizer: what to ask of it, and how to read its log.
+
+    Attributes:
+        module: The module in this package whose `quantize` function the child calls.
+        suffix: The suffix of the programs that it writes.
+        reads_data_files: Whether it can quantize a program whose weights are in another file.
+    """
+
+    module: str
+    suffix: str
+    reads_data_files = True
+
+    @abstractmethod
+    def choose_method(self, config: Config) -> Method:
+        """Return the method that a config asks for, and warn of the options that do not apply."""
+
+    def batch_size(self, method: Method, photo_count: int) -> int:
+        """Return how many photos it calibrates on at once, whichever batch the model states."""
+        return 1
+
+    def find_failure(self, log: str, samples: Samples, method: Method) -> str | None:
+        """If its log shows a failure, return words for it that follow the engine's name."""
+        return None
+
+    def method_used(self, reported: Method, log: str, config: Config, file: str) -> Method:
+        """Return the method that it really used on `file`, and warn of a change to the plan."""
+        return reported
+
+
+class _OnnxQuantizer(Quantizer):
+    module, suffix = "onnx_quantizer", ".onnx"
+
+    def choose_method(self, config: Config) -> Method:
+        equivalents = {"KL": "Entropy", "EMA": "MovingAverage"}
+        method = Method("MinMax", config.options)
+        if name := equivalents.get(config.options.get(FEATURE_METHOD, "")):
+            method = Method(name, config.options).without(FEATURE_METHOD)
+        return _drop_options(method, method.options.keys() - {SKIPPED_OPS}, "onnxruntime", config)
+
+
+class _MnnQuantizer(Quantizer):
+    module, suffix = "mnn_quantizer", ".mnn"
+    reads_data_files = False
+
+    def choose_method(self, config: Config) -> Method:
+        options = {"weight_quantize_method": "MAX_ABS", **config.options}
+        name = options.pop(FEATURE_METHOD, "KL")
+        if (bits := options.get("quant_bits", 8)) != 8:
+            with in_file(config.file):
+                raise SpecError(
+                    "quant_bits",
+                    f"expected 8, found {bits}: with fewer bits, MNN's quantizer writes a model "
+                    "that computes wrong values. To narrow the weights, set weight_clamp_value "
+                    "instead",
+                )
+        if name == "ADMM":
+            warn(f"{config.file}: MNN's ADMM takes its ranges from only some of the photos")
+        return self._drop_unused_options(Method(name, options), config)
+
+    def batch_size(self, method: Method, photo_count: int) -> int:
+        if method.name == "ADMM":
+            return photo_count
+        return min(int(method.options.get("batch_size", 1)), photo_count)
+
+    def find_failure(self, log: str, samples: Samples, method: Method) -> str | None:
+        # MNN goes on, and reports success, after it has failed to run the model.
+        errors = r"Compute Shape Error|Reshape error|Broad cast error|code=\d+ in onForward"
+        if not re.search(errors, log):
+            return None
+        needed = max(samples.frame.length("N"), 1)
+        batch = 1 if needed > 1 else self.batch_size(method, len(samples.files))
+        if batch == needed:
+            return "cannot quantize it"
+        return f"calibrates at batch {batch}, and this model needs {needed}"
+
+    def method_used(self, reported: Method, log: str, config: Config, file: str) -> Method:
+        if reported.name == "EMA":
+            if "batch_size" in config.options and "batch_size" not in reported.options:
+                problem = "MNN cannot batch this model's input"
+                warn(f"{config.file}: {problem}, so batch_size is ignored")
+        elif "use EMA quantize method instead" in log:
+            warn(f"{file}: it has batch norms, so MNN took EMA in place of {reported.name}")
+            return self._drop_unused_options(reported._replace(name="EMA"), config)
+        return reported
+
+    def _drop_unused_options(self, method: Method, config: Config) -> Method:
+        unused = ["batch_size", "winogradOpt"]
+        if method.name == "EMA":
+            unused = ["weight_quantize_method", "feature_clamp_value", "weight_clamp_value"]
+        return _drop_options(method, unused, f"the method {method.name}", config)
+
+
+def _drop_options(method: Method, keys: Collection[str], subject: str, config: Config) -> Method:
+    """Return the method without these options, and warn of each that would have mattered."""
+    for key, value in method.options.items():
+        if key in keys and value != _IMPLIED_OPTIONS.get(key):
+            warn(f"{config.file}: {key} {value} does not apply to {subject}, and is ignored")
+    return method.without(*keys)
+
+
+ENGINES = (
+    Engine(
+        format="onnx",
+        name="onnxruntime",
+        title="onnxruntime",
+        extra="onnx",
+        package="onnxruntime",
+        quantizer=_OnnxQuantizer(),
+        can_disable_fusion=True,
+        times_layers=True,
     ),
-    "tflite": Engine("litert", "LiteRT", "litert", "ai_edge_litert", may_append_labels=True),
-    "mnn": Engine(
-        "mnn",
-        "MNN",
-        "mnn",
-        "MNN",
+    Engine(
+        format="tflite",
+        name="litert",
+        title="LiteRT",
+        extra="litert",
+        package="ai_edge_litert",
+        may_append_labels=True,
+    ),
+    Engine(
+        format="mnn",
+        name="mnn",
+        title="MNN",
+        extra="mnn",
+        package="MNN",
+        quantizer=_MnnQuantizer(),
         times_layers=True,
         resizes_fixed_inputs=True,
         threads_need_cpu=True,
     ),
-}
+)
+# The engines that can quantize, by the suffix of the programs that they write.
+QUANTIZING_ENGINES = {engine.quantizer.suffix: engine for engine in ENGINES if engine.quantizer}
+
+
+def list_formats(engines: Iterable[Engine], conjunction: str) -> str:
+    """Return the formats of two or more engines for a message, as in "ONNX, TFLite or MNN"."""
+    *others, last = (registry.traits(engine.format).title for engine in engines)
+    return f"{', '.join(others)} {conjunction} {last}"

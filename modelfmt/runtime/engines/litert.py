@@ -1,4 +1,4 @@
-"""LiteRT."""
+"""TFLite models on LiteRT. This module is imported only in the child process."""
 
 from __future__ import annotations
 
@@ -13,24 +13,25 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from modelfmt.buffers.elements import Array, dtype_name, numpy_dtype
 from modelfmt.model import dtypes
 from modelfmt.model.model import Model
-from modelfmt.runtime.engines.session import Session, Settings, no_such_backend
+from modelfmt.runtime.engines import Settings
+from modelfmt.runtime.engines.worker import Session, no_such_backend
 
 VERSION = version("ai-edge-litert")
 
-_KERNELS = {
-    "cpu": OpResolverType.AUTO,  # XNNPACK, wherever it applies
+_RESOLVER_BY_BACKEND = {
+    "cpu": OpResolverType.AUTO,  # This uses XNNPACK wherever it applies.
     "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "reference": OpResolverType.BUILTIN_REF,
 }
 
 
 def open_session(path: str, model: Model, settings: Settings) -> Session:
-    session = CompiledSession if model.info.get("external_weights") else InterpreterSession
-    return session(path, model, settings)
+    session_class = CompiledSession if model.info.get("external_weights") else InterpreterSession
+    return session_class(path, model, settings)
 
 
 class InterpreterSession(Session):
-    """Calls a subgraph through the interpreter's native object.
+    """A session that calls a subgraph through the interpreter's native object.
 
     The public way to call a signature also resizes, allocates and copies every tensor on each
     call, and that would be timed with it.
@@ -38,12 +39,12 @@ class InterpreterSession(Session):
 
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
         super().__init__(path, model, settings)
-        if settings.backend not in _KERNELS:
-            raise no_such_backend("LiteRT", settings.backend, _KERNELS)
+        if settings.backend not in _RESOLVER_BY_BACKEND:
+            raise no_such_backend("LiteRT", settings.backend, _RESOLVER_BY_BACKEND)
         interpreter = Interpreter(
             model_path=path,
             num_threads=settings.threads,
-            experimental_op_resolver_type=_KERNELS[settings.backend],
+            experimental_op_resolver_type=_RESOLVER_BY_BACKEND[settings.backend],
         )
         self._native, self._subgraph = interpreter._interpreter, 0
         self._inputs = interpreter.get_input_details()
@@ -73,15 +74,17 @@ class InterpreterSession(Session):
         self._native.Invoke(self._subgraph)
 
     def outputs(self) -> list[Array | None]:
-        arrays = (d and self._native.GetTensor(d["index"], self._subgraph) for d in self._outputs)
-        return [
-            array.view(numpy_dtype(t.dtype)) if array is not None and _is_float8(t.dtype) else array
-            for t, array in zip(self.model.outputs, arrays, strict=True)
-        ]
+        arrays = []
+        for tensor, details in zip(self.model.outputs, self._outputs, strict=True):
+            array = self._native.GetTensor(details["index"], self._subgraph) if details else None
+            if array is not None and _is_float8(tensor.dtype):
+                array = array.view(numpy_dtype(tensor.dtype))
+            arrays.append(array)
+        return arrays
 
 
 class CompiledSession(Session):
-    """For a model with data files, which only LiteRT's `CompiledModel` loads."""
+    """A session for a model with data files, which only LiteRT's `CompiledModel` loads."""
 
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
         from ai_edge_litert.compiled_model import CompiledModel

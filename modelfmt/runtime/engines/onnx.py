@@ -1,4 +1,4 @@
-"""onnxruntime."""
+"""ONNX models on onnxruntime. This module is imported only in the child process."""
 
 from __future__ import annotations
 
@@ -19,20 +19,21 @@ from modelfmt.model.dtypes import BITS, ONNX_DTYPES
 from modelfmt.model.measurements import Layer
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
-from modelfmt.runtime.engines.session import Session, Settings, no_such_backend
+from modelfmt.runtime.engines import Settings
+from modelfmt.runtime.engines.worker import Session, no_such_backend
 
 VERSION = onnxruntime.__version__
 
-_ERRORS, _FATAL_ONLY = 3, 4
+_LOG_ERRORS, _LOG_FATAL_ONLY = 3, 4
 _KERNEL_SUFFIX = "_kernel_time"
 _CODE_BY_DTYPE = {dtype: code for code, dtype in ONNX_DTYPES.items()}
 # onnxruntime names a type as in `tensor(float8e4m3fn)`.
 _DTYPE_BY_TYPE = {f"tensor({dtype.lower().replace('_', '')})": dtype for dtype in _CODE_BY_DTYPE}
 _DTYPE_BY_TYPE |= {"tensor(float)": "FLOAT32", "tensor(double)": "FLOAT64"}
 
-# For Windows, whose builds do not read the variable that the child process is given.
+# Builds for Windows do not read the variable that turns telemetry off elsewhere.
 onnxruntime.disable_telemetry_events()
-onnxruntime.set_default_logger_severity(_ERRORS)  # such as why a backend did not start
+onnxruntime.set_default_logger_severity(_LOG_ERRORS)  # These say why a backend did not start.
 
 
 class OnnxSession(Session):
@@ -77,7 +78,7 @@ class OnnxSession(Session):
         for _ in range(warmup + loops):
             self._run(session)
         trace = Path(session.end_profiling()).read_text("utf-8", "surrogateescape")
-        return _layers(json.loads(trace), warmup)
+        return _layers_in_trace(json.loads(trace), warmup)
 
     def _run(self, session: Any) -> list[Any]:
         run = session.run_with_ort_values if self._has_raw_outputs else session.run
@@ -86,12 +87,12 @@ class OnnxSession(Session):
 
     def _load(self, *, profiling: bool) -> Any:
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = _LOG_FATAL_ONLY
         options.intra_op_num_threads = self.settings.threads
         options.enable_profiling = profiling
         if not self.settings.fusion:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # Else the file's name would decide, and idle threads would spin through another's turn.
+        # Otherwise the suffix picks the format, and idle threads spin through other models' turns.
         options.add_session_config_entry("session.load_model_format", "ONNX")
         options.add_session_config_entry("session.force_spinning_stop", "1")
         backend, providers = self.settings.backend, _providers()
@@ -105,7 +106,7 @@ class OnnxSession(Session):
 
 
 def _numpy_lacks(dtype: str | None) -> bool:
-    """True of bfloat16, the 8-bit floats and the types of less than a byte."""
+    """Return True for bfloat16, the 8-bit floats and the types of less than a byte."""
     return dtype in BITS and not hasattr(np, dtype.lower())
 
 
@@ -130,37 +131,38 @@ def _from_ort_value(value: Any) -> Array:
 
 
 def _providers() -> dict[str, str]:
-    providers = {_backend(name): name for name in onnxruntime.get_available_providers()}
-    providers.pop("azure", None)  # it calls a service on the network
+    """Return the execution providers that are available, by our names for them."""
+    providers = {_backend_name(name): name for name in onnxruntime.get_available_providers()}
+    providers.pop("azure", None)  # It calls a service on the network.
     return providers
 
 
-def _backend(provider: str) -> str:
+def _backend_name(provider: str) -> str:
     return provider.removesuffix("ExecutionProvider").lower()
 
 
-def _layers(events: Sequence[dict[str, Any]], warmup: int) -> list[Layer]:
-    """From a trace, in which each run's event follows those of its nodes."""
-    facts: dict[tuple[str, object], dict[str, Any]] = {}
+def _layers_in_trace(events: Sequence[dict[str, Any]], warmup: int) -> list[Layer]:
+    """Return each node with its median time. In a trace, a run's event follows its nodes'."""
+    args_by_node: dict[tuple[str, object], dict[str, Any]] = {}
     runs: list[dict[tuple[str, object], float]] = [defaultdict(float)]
     for event in events:
         if event["name"] == "model_run":
             runs.append(defaultdict(float))
         elif event["cat"] == "Node" and event["name"].endswith(_KERNEL_SUFFIX):
             node = event["name"].removesuffix(_KERNEL_SUFFIX), event["args"].get("node_index")
-            facts[node] = event["args"]
-            runs[-1][node] += event["dur"]  # a node in a loop runs many times
+            args_by_node[node] = event["args"]
+            runs[-1][node] += event["dur"]  # A node in a loop runs many times.
     timed = runs[warmup:-1]
     return [
         Layer(
             id=index,
-            name=node[0].encode(errors="surrogateescape").decode(errors="backslashreplace"),
+            name=name.encode(errors="surrogateescape").decode(errors="backslashreplace"),
             op=args.get("op_name"),
-            time_us=statistics.median(run[node] for run in timed) if timed else None,
-            target=_backend(args.get("provider", "")).upper() or None,
+            time_us=statistics.median(run[name, number] for run in timed) if timed else None,
+            target=_backend_name(args.get("provider", "")).upper() or None,
             details={"output_bytes": int(args["output_size"]) if "output_size" in args else None},
         )
-        for index, (node, args) in enumerate(facts.items())
+        for index, ((name, number), args) in enumerate(args_by_node.items())
     ]
 
 

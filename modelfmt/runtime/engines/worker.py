@@ -1,72 +1,57 @@
-"""The child process: it answers requests until its parent goes, or until one of them fails."""
+"""The child process. It answers requests until its parent goes away, or until one of them fails.
+
+Each engine's module defines `VERSION`, and `open_session(path, model, settings)`, which returns a
+`Session`. Each quantizer's module defines `quantize(source, target, samples, method)`.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import pickle
 import signal
 import sys
 import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from queue import SimpleQueue
-from typing import Any, BinaryIO, NamedTuple, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
+from modelfmt.buffers.elements import Array
 from modelfmt.errors import UsageError
+from modelfmt.model.measurements import Layer
+from modelfmt.model.model import Model
+from modelfmt.model.tensor import Tensor
+from modelfmt.runtime.engines import Failure, Request, Settings
+from modelfmt.runtime.timing import measure
 
 _PR_SET_PDEATHSIG = 1
 
 
-class Request(NamedTuple):
-    name: str
-    """A method of `_Host`, or else of the session that it has loaded."""
-    arguments: tuple[Any, ...]
-
-
-class Failure(NamedTuple):
-    """An exception as text, since its class may be one that the parent must not import."""
-
-    kind: str
-    message: str
-
-
-class _Host:
-    session: object = None
-
-    def load(self, module: str, *arguments: Any) -> str:
-        engine = import_module(module)
-        self.session = engine.open_session(*arguments)
-        return str(engine.VERSION)
-
-    def quantize(self, module: str, *arguments: Any) -> Any:
-        return import_module(module).quantize(*arguments)
-
-
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends us
-    _die_with_parent()
-    # Engines print to descriptor 1, so the replies move out of their way.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and then kills us.
+    # `_listen` notices on every system that the parent has gone, but not while an engine holds the
+    # interpreter's lock. Linux can kill us even then.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    # Engines print to standard output, so the pipes move to other descriptors.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    sys.excepthook = partial(_fail, replies)
+    sys.excepthook = partial(_report_failure, replies)
     inbox: SimpleQueue[Request] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
-    host = _Host()
+    worker = _Worker()
     while True:
-        name, arguments = inbox.get()
-        _reply(replies, getattr(host if hasattr(host, name) else host.session, name)(*arguments))
-
-
-def _die_with_parent() -> None:
-    """`_listen` sees the parent go on every system, but not while an engine holds Python's lock."""
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        request = inbox.get()
+        receiver = worker if hasattr(worker, request.method) else worker.session
+        _reply(replies, getattr(receiver, request.method)(*request.arguments))
 
 
 def _listen(requests: BinaryIO, inbox: SimpleQueue[Request]) -> None:
+    """Queue each request, and end the process as soon as the parent closes the pipe."""
     try:
         while True:
             inbox.put(pickle.load(requests))
@@ -79,13 +64,73 @@ def _reply(replies: BinaryIO, value: object) -> None:
     replies.flush()
 
 
-def _fail(replies: BinaryIO, kind: type[BaseException], error: BaseException, _: object) -> None:
-    if kind is SystemError:  # how Python passes on an error that an extension raised carelessly
+def _report_failure(replies: BinaryIO, _type: object, error: BaseException, _trace: object) -> None:
+    """Send an uncaught exception to the parent, and end the process."""
+    if type(error) is SystemError:  # Python wraps an error that an extension raised carelessly.
         error = error.__cause__ or error
-    ours = (known for known in (ImportError, UsageError) if isinstance(error, known))
-    name = next(ours, type(error)).__name__
+    known_bases = (base for base in (ImportError, UsageError) if isinstance(error, base))
     message = str(error)
-    if isinstance(error, UnicodeDecodeError):  # the engine's message, or a string that it gave
+    if isinstance(error, UnicodeDecodeError):  # The bytes are the engine's message, or a name.
         message = f"{error.object.decode(errors='backslashreplace')} (which is not UTF-8)"
-    _reply(replies, Failure(name, message))
+    _reply(replies, Failure(next(known_bases, type(error)).__name__, message))
     os._exit(1)
+
+
+class _Worker:
+    """The requests that need no loaded model. `module` names a module of this package."""
+
+    session: Session | None = None
+
+    def load(self, module: str, *arguments: Any) -> str:
+        engine = import_module(f"{__package__}.{module}")
+        self.session = engine.open_session(*arguments)
+        return str(engine.VERSION)
+
+    def quantize(self, module: str, *arguments: Any) -> Any:
+        return import_module(f"{__package__}.{module}").quantize(*arguments)
+
+
+class Session(ABC):
+    """A loaded model. Arrays are in the order of its tensors, and have their logical shapes."""
+
+    def __init__(self, path: str, model: Model, settings: Settings) -> None:
+        self.path, self.model, self.settings = path, model, settings
+        self.overrides: dict[str, Array] = {}
+
+    @abstractmethod
+    def feed(self, arrays: Sequence[Array]) -> None:
+        """Set the inputs of every later call."""
+
+    @abstractmethod
+    def call(self) -> None:
+        """Run the model once. This is what gets timed, so it must do as little else as it can."""
+
+    @abstractmethod
+    def outputs(self) -> list[Array | None]:
+        """Return the outputs of the last call, with None for one that is not an array."""
+
+    def optional_inputs(self) -> list[Tensor]:
+        """Return the inputs that have a default value, which the model's description omits."""
+        return []
+
+    def override(self, arrays: Mapping[str, Array]) -> None:
+        """Give optional inputs their values, by name, for every later `feed`."""
+        self.overrides.update(arrays)
+
+    def layers(self, loops: int, warmup: int) -> list[Layer]:
+        """Return each layer with its median time, if the engine can report that."""
+        return []
+
+    def run(self, arrays: Sequence[Array]) -> list[Array | None]:
+        """Run the model once on these inputs, and return its outputs."""
+        self.feed(arrays)
+        self.call()
+        return self.outputs()
+
+    def time(self, loops: int, warmup: int) -> Sequence[float]:
+        """Return the microseconds of each of `loops` calls, which follow `warmup` untimed ones."""
+        return measure(self.call, loops=loops, warmup=warmup).samples_us
+
+
+def no_such_backend(engine: str, backend: str, available: Iterable[str]) -> UsageError:
+    return UsageError(f"{engine} has no backend {backend!r} here; it has {', '.join(available)}")

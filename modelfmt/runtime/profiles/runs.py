@@ -8,7 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from modelfmt.errors import UnknownFormatError, UnsupportedFileError, UsageError, in_file, warn
+from modelfmt.container.header import looks_like_container
+from modelfmt.errors import (
+    ModelError,
+    UnknownFormatError,
+    UnsupportedFileError,
+    UsageError,
+    in_file,
+    warn,
+)
+from modelfmt.limits import MAX_TEXT_BYTES
 from modelfmt.loading.detection import open_store
 from modelfmt.model.measurements import Profile
 from modelfmt.model.memory import PARTS, MemUsage, declared_total
@@ -16,8 +25,9 @@ from modelfmt.model.model import Model
 from modelfmt.packing.editing import update_model
 from modelfmt.runtime.profiles import Log, parse_log, tool_titles
 from modelfmt.runtime.profiles.times import run_us
-from modelfmt.wire.locations import display_name, is_url
-from modelfmt.wire.text import read_text
+from modelfmt.wire.locations import STDIN, display_name, is_url, open_stream
+from modelfmt.wire.source import HEAD_BYTES
+from modelfmt.wire.text import check_text_size, decode, read_text
 from modelfmt.wording import join_names, pluralize
 
 
@@ -31,9 +41,13 @@ class Additions:
 
 def read_log(path: str | os.PathLike[str]) -> Log:
     """Read a log from a file or a pipe, and issue its warnings. Its runs take the file's name."""
+    return _parse_log_of(path, read_text(path, lenient=True))
+
+
+def _parse_log_of(path: str | os.PathLike[str], text: str) -> Log:
     name = os.fsencode(Path(path).name).decode(errors="backslashreplace")
     with in_file(os.fspath(path)):
-        log = parse_log(read_text(path, lenient=True), name)
+        log = parse_log(text, name)
     for warning in log.warnings:
         warn(f"{path}: {warning}")
     return log
@@ -109,11 +123,29 @@ def _timed_runs(location: str, model: str | None) -> list[Profile]:
 
 
 def _read_profiles(location: str, model: str | None) -> Sequence[Profile]:
-    # A pipe can be read only once, so it is always taken to be a log.
-    if is_url(location) or os.path.isfile(location):
-        with suppress(UnknownFormatError), open_store(location) as store, in_file(store.name):
-            return store.model(store.choose(model)).profiles
+    if location == "-" or not (is_url(location) or os.path.isfile(location)):
+        return _read_piped_profiles(location, model)
+    with suppress(UnknownFormatError), open_store(location) as store, in_file(store.name):
+        return store.model(store.choose(model)).profiles
     return read_log(location).profiles
+
+
+def _read_piped_profiles(path: str, model: str | None) -> Sequence[Profile]:
+    """Read a pipe into memory, since it may have to be tried as a model and then as a log."""
+    try:
+        with open_stream(STDIN, path, "rb") if path == "-" else open(path, "rb") as stream:
+            data = stream.read(MAX_TEXT_BYTES + 1)
+            if looks_like_container(data[:HEAD_BYTES]):
+                data += stream.read()
+            else:
+                check_text_size(len(data))
+        with suppress(UnknownFormatError), open_store(data) as store:
+            store.name = path
+            return store.model(store.choose(model)).profiles
+        return _parse_log_of(path, decode(data, lenient=True, name=path)).profiles
+    except ModelError as error:
+        error.file = path  # Bytes have no name of their own.
+        raise
 
 
 def _run_by_number(location: str, runs: Sequence[Profile], number: int) -> Profile:

@@ -1,4 +1,4 @@
-"""MNN's quantizer, for a child process: it aborts on whatever it dislikes.
+"""MNN's quantizer, which aborts on whatever it dislikes. It is imported only in the child.
 
 `_tools` is the wheel's native module. `MNN.tools` wraps it, installs packages and uploads usage
 data, so it is never imported.
@@ -14,39 +14,38 @@ import _tools
 import numpy as np
 
 from modelfmt.model.names import check_file_name
-from modelfmt.runtime.quantizing.config import FEATURE_METHOD, SKIPPED_OPS
-from modelfmt.runtime.quantizing.methods import Method
-from modelfmt.runtime.quantizing.photos import Samples
+from modelfmt.runtime.engines.calibration import FEATURE_METHOD, SKIPPED_OPS, Method, Samples
 from modelfmt.vendors.mnn.schema import Net, Op
 from modelfmt.wire.flatbuffer import FlatBuffer
 
 
 def quantize(source: str, target: str, samples: Samples, method: Method) -> Method:
-    frame, step = samples.frame, samples.preprocess
+    """Write the quantized `source` to `target`, and return the method with the options it used."""
+    frame, preprocess = samples.frame, samples.preprocess
     shape = [1 if axis == "N" else frame.length(axis) for axis in frame.axes]
     inputs = [{"name": frame.tensor.name, "shape": shape}]
     config: dict[str, Any] = {
         **method.options,
         FEATURE_METHOD: method.name,
-        SKIPPED_OPS: method.skipped(_operator_names(source)),
-        "format": step.color,
-        "mean": step.mean,
-        "normal": step.scale,
+        SKIPPED_OPS: method.skipped_operators(_operator_names(source)),
+        "format": preprocess.color,
+        "mean": preprocess.mean,
+        "normal": preprocess.scale,
         "height": frame.length("H"),
         "width": frame.length("W"),
         "inputs": inputs,
         "path": str(samples.files[0].parent),
     }
-    if not _reads_photos_rightly(samples, method):
-        if method.options.get("batch_size", 1) > 1:  # it would fill one item of each batch
+    if not _can_read_photos(samples, method):
+        if method.options.get("batch_size", 1) > 1:  # From text, it fills one item of each batch.
             del config["batch_size"]
             method = method.without("batch_size")
-        if method.name == "ADMM":  # it would use only the last photo, so make that the best
+        if method.name == "ADMM":  # It uses only the last photo, so put the most detailed there.
             samples = samples._replace(files=samples.files[::-1])
-        config |= {"input_type": "sequence", "path": _written_as_text(samples, inputs)}
+        config |= {"input_type": "sequence", "path": _write_as_text(samples, inputs)}
     Path("config.json").write_text(json.dumps(config))
     _tools.mnnquant(["quantized.out", source, target, "config.json"])
-    if not Path(target).exists():  # its errors are printed, not raised
+    if not Path(target).exists():  # MNN prints its errors, and raises none.
         raise RuntimeError("it wrote no model")
     return method
 
@@ -56,10 +55,11 @@ def _operator_names(source: str) -> list[str]:
     return [operator.text(Op.NAME) or "" for operator in net.tables(Net.OPS)]
 
 
-def _reads_photos_rightly(samples: Samples, method: Method) -> bool:
-    """MNN takes an input's format for its layout.
+def _can_read_photos(samples: Samples, method: Method) -> bool:
+    """Return whether MNN's own reader of photos would fill this input correctly.
 
-    ADMM also overruns an unpadded NCHW input, and EMA one whose batch is more than one.
+    It takes an input's format for its layout. ADMM also overruns an unpadded NCHW input, and EMA
+    overruns an input whose batch is more than one.
     """
     frame = samples.frame
     if frame.length("N") > 1:
@@ -69,8 +69,8 @@ def _reads_photos_rightly(samples: Samples, method: Method) -> bool:
     return frame.tensor.format != "FMT_ND"
 
 
-def _written_as_text(samples: Samples, inputs: list[dict[str, Any]]) -> str:
-    """A folder for each photo, with the input's values in a file of the input's name."""
+def _write_as_text(samples: Samples, inputs: list[dict[str, Any]]) -> str:
+    """Write a folder for each photo, with its values in a text file. Return the parent folder."""
     name = f"{samples.frame.tensor.name}.txt"
     check_file_name(name)
     for file in samples.files:

@@ -1,1 +1,0 @@
-"""`modelfmt bench`: models timed in turns."""

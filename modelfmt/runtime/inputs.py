@@ -1,0 +1,237 @@
+"""The arrays that a model is fed: read from the user's files, or made up in order to time it.
+
+On the command line, an input is given as `FILE` or `NAME=FILE`. The file is a photo, or a `.npy` of
+real values. Either way it is converted to what the engine takes, and quantized if the input is.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from tokenize import TokenError
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from modelfmt import buffers
+from modelfmt.buffers.elements import Array, check_shape, dtype_name, integer_range, numpy_dtype
+from modelfmt.buffers.photos import load_photos, possible_frames
+from modelfmt.buffers.preparation import example_spec, likely_color, photo_inputs
+from modelfmt.buffers.quantization import is_quantized
+from modelfmt.errors import (
+    DamagedFileError,
+    SpecError,
+    UnsupportedFileError,
+    UsageError,
+    in_file,
+    unknown_name,
+    warn,
+)
+from modelfmt.limits import MAX_RANK
+from modelfmt.model import dtypes
+from modelfmt.model.model import Model
+from modelfmt.model.preprocess import Preprocess
+from modelfmt.model.tensor import Tensor, Tensors
+
+Shape = tuple[int, ...]
+
+MAX_SAMPLE_ELEMENTS = 1 << 28  # This limits all the made-up inputs of a model together.
+_DEFAULT_IMAGE_SIZE = (224, 224)
+_NPY_HEAD_BYTES = 1 << 14  # numpy refuses a header of more than 10,000 bytes.
+_DIMENSIONS = re.compile(r"\[?\s*(\d{1,10}(?:\s*[,x]\s*\d{1,10})*)?\s*\]?", re.I | re.A)
+
+
+class Feed(NamedTuple):
+    """The array for one input, as the engine takes it, and the file that it was read from."""
+
+    name: str
+    file: str
+    array: Array
+
+
+def read_overrides(
+    model: Model, optional: Sequence[Tensor], arguments: Sequence[str]
+) -> tuple[list[Feed], list[str]]:
+    """Return the feeds of the `optional` inputs that arguments name, and the other arguments."""
+    tensors = Tensors([*model.inputs, *optional])
+    feeds: dict[str, Feed] = {}
+    remaining = []
+    for argument in arguments:
+        name, file = _parse_argument(tensors, argument)
+        if name is None or tensors[name] not in optional:
+            remaining.append(argument)
+        elif name in feeds:
+            raise UsageError(f"input {name!r} is given twice")
+        else:
+            feeds[name] = Feed(name, file, _read_file(model, tensors[name], file)[name])
+    return list(feeds.values()), remaining
+
+
+def read_inputs(model: Model, arguments: Sequence[str]) -> list[Feed]:
+    """Return a feed for each input, in order. Files without a name fill the inputs left over."""
+    feeds: dict[str, Feed] = {}
+    parsed = (_parse_argument(model.inputs, argument) for argument in arguments)
+    for name, file in sorted(parsed, key=lambda pair: pair[0] is None):  # The named go first.
+        if name in feeds:
+            raise UsageError(f"input {name!r} is given twice")
+        name = name or next((t.name for t in model.inputs if t.name not in feeds), None)
+        if name is None:
+            raise UsageError(f"{file} is one file too many: {_describe_inputs(model)}")
+        arrays = _read_file(model, model.inputs[name], file)
+        feeds |= {key: Feed(key, file, array) for key, array in arrays.items()}
+    if missing := [tensor.name for tensor in model.inputs if tensor.name not in feeds]:
+        raise UsageError(f"no file is given for input {missing[0]!r}: {_describe_inputs(model)}")
+    return [feeds[tensor.name] for tensor in model.inputs]
+
+
+def _parse_argument(inputs: Tensors, argument: str) -> tuple[str | None, str]:
+    """Split `NAME=FILE`, or return None and the file. Both may hold '=', so each one is tried."""
+    known = {key for tensor in inputs for key in (tensor.name, tensor.alias)}
+    for equals in re.finditer("=", argument):
+        if (name := argument[: equals.start()]) in known:
+            return inputs[name].name, argument[equals.end() :]
+    name, _, file = argument.partition("=")
+    if os.path.isfile(file) and not os.path.exists(argument):
+        raise unknown_name("input", name, (tensor.alias or tensor.name for tensor in inputs))
+    return None, argument
+
+
+def _describe_inputs(model: Model) -> str:
+    inputs = [
+        f"{t.name!r} {'' if t.shape is None else list(t.shape)}".strip() for t in model.inputs
+    ]
+    return f"model {model.name!r} takes {', '.join(inputs) or 'no input'}"
+
+
+def _read_file(model: Model, tensor: Tensor, file: str) -> dict[str, Array]:
+    """Return arrays by their inputs' names. A photo may fill several, such as the planes of YUV."""
+    with open(file, "rb") as stream, in_file(file):
+        head = stream.read(_NPY_HEAD_BYTES)
+        if head.startswith(npy.MAGIC_PREFIX):
+            return {tensor.name: _convert_array(tensor, _read_npy(stream, head), file)}
+        if head.startswith(b"PK") or file.lower().endswith((".npy", ".npz")):
+            raise UnsupportedFileError("not a .npy file; save one array with numpy.save")
+    photos = load_photos(file)
+    for target in photo_inputs(model):
+        if tensor in target.tensors:
+            return target.arrays(photos)
+    if likely_color(tensor) is None:
+        problem = f"input {tensor.name!r} does not have an image's shape"
+        raise SpecError("", f"{problem}; give a .npy, not {file}")
+    raise SpecError(
+        "",
+        f"the preprocessing of input {tensor.name!r} is unknown, so {file} cannot be prepared. "
+        "Give a .npy, or the values that the model was trained with, as in "
+        f"--spec '{example_spec(tensor)}'",
+    )
+
+
+def _read_npy(stream: io.BufferedReader, head: bytes) -> Array:
+    """Read the array in a `.npy` file that begins with `head`.
+
+    `numpy.load` cannot serve. It either allocates whatever size the header claims, or maps the
+    file, and touching a mapping of a file that has been cut kills the process.
+    """
+    header = io.BytesIO(head)
+    try:
+        # Version 3 differs from version 2 only in how it encodes the names of a record's fields.
+        version = npy.read_magic(header)
+        if version not in ((1, 0), (2, 0), (3, 0)):
+            raise ValueError(f"its format has the unknown version {version}")
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(header)
+        if dtype.hasobject:
+            raise UnsupportedFileError("it holds pickled objects; save plain numbers")
+        if not dtype.itemsize or any(length < 0 for length in shape):
+            raise ValueError(f"no array has the shape {list(shape)} and the type {dtype}")
+        start = stream.seek(header.tell())
+        size = math.prod(shape) * dtype.itemsize
+        data = bytearray(min(size, max(os.fstat(stream.fileno()).st_size - start, 0)))
+        if (found := stream.readinto(data)) < size:
+            raise ValueError(f"found {found} bytes of values, expected {size}")
+        return np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
+    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
+        raise DamagedFileError(f"the array is truncated or damaged: {error}") from error
+
+
+def _convert_array(tensor: Tensor, array: Array, file: str) -> Array:
+    """Return an array as the engine takes it. A batch dimension of one may have been left out."""
+    if tensor.shape and array.ndim == len(tensor.shape) - 1 and tensor.shape[0] in (1, -1):
+        lengths = zip(tensor.shape[1:], array.shape, strict=True)
+        if all(expected in (-1, found) for expected, found in lengths):
+            array = array[np.newaxis]
+    elif tensor.shape == () and array.size == 1:
+        array = array.reshape(())
+    check_shape(tensor, array.shape)
+    if tensor.dtype == "STRING" and array.dtype.kind in "SU":
+        return array
+    if is_quantized(tensor) and dtype_name(array.dtype) == tensor.dtype:
+        warn(
+            f"{file} is {tensor.dtype}, as input {tensor.name!r} is, so it is taken as quantized "
+            "already; save real values as floats"
+        )
+        return array.astype(array.dtype.newbyteorder("="), order="C")
+    return np.asarray(buffers.quantize(tensor, array), order="C")
+
+
+def parse_shape(argument: str) -> tuple[str, Shape]:
+    """Return the name and the shape in an argument like `NAME=1,3,224,224`."""
+    name, _, dimensions = argument.rpartition("=")
+    match = _DIMENSIONS.fullmatch(dimensions)
+    shape = tuple(map(int, re.findall(r"\d+", dimensions))) if match else ()
+    if not name or not match or 0 in shape or len(shape) > MAX_RANK:
+        raise UsageError(f"{argument!r} is not a shape; write --shape NAME=1,3,224,224")
+    return name, shape
+
+
+def input_shapes(model: Model, given: Mapping[str, Shape]) -> tuple[dict[str, Shape], list[str]]:
+    """Return each input's shape, and the names of the inputs whose shape we had to guess."""
+    shapes, guessed = {}, []
+    for tensor in model.inputs:
+        shape = given.get(tensor.name, given.get(tensor.alias or tensor.name))
+        if shape is None:
+            shape = _default_shape(tensor, model.preprocess.get(tensor.name, Preprocess()))
+            if shape != tensor.shape:
+                guessed.append(tensor.name)
+        try:
+            check_shape(tensor, shape)
+        except SpecError as error:
+            raise UsageError(f"--shape does not fit {error.cause}") from error
+        shapes[tensor.name] = shape
+    if (count := sum(map(math.prod, shapes.values()))) > MAX_SAMPLE_ELEMENTS:
+        raise UnsupportedFileError(f"its inputs have {count} elements, over {MAX_SAMPLE_ELEMENTS}")
+    return shapes, guessed
+
+
+def _default_shape(tensor: Tensor, preprocess: Preprocess) -> Shape:
+    """Fill the dynamic dimensions: an image gets its stated or a usual size, and the rest get 1."""
+    if tensor.shape is None:
+        raise UsageError(f"input {tensor.name!r} states no shape; give --shape {tensor.name}=...")
+    rank = len(tensor.shape)
+    frames = possible_frames(tensor, preprocess.color, preprocess.layout) if rank == 4 else []
+    sides = dict(zip("HW", preprocess.size or _DEFAULT_IMAGE_SIZE, strict=True))
+    defaults = [sides.get(axis, 1) for axis in frames[0].axes] if frames else [1] * rank
+    lengths = zip(tensor.shape, defaults, strict=True)
+    return tuple(length if length >= 0 else default for length, default in lengths)
+
+
+def sample_inputs(model: Model, shapes: Mapping[str, Shape]) -> list[Array]:
+    """Return made-up values for each input. They are the same on every call."""
+    random = np.random.default_rng(0)
+    return [_sample(tensor, shapes[tensor.name], random) for tensor in model.inputs]
+
+
+def _sample(tensor: Tensor, shape: Shape, random: np.random.Generator) -> Array:
+    if tensor.dtype == "STRING":
+        return np.full(shape, "text")
+    dtype = numpy_dtype(tensor.dtype)
+    if dtypes.is_float(tensor.dtype):
+        return np.asarray(random.random(shape, np.float32)).astype(dtype, copy=False)
+    if dtypes.is_integer(tensor.dtype) and (is_quantized(tensor) or dtype.itemsize == 1):
+        low, high = integer_range(tensor.dtype or "")
+        return np.asarray(random.integers(low, high, shape, endpoint=True)).astype(dtype)
+    return np.ones(shape, dtype)  # A one is valid as an index, as a length and in a mask.

@@ -1,1 +1,0 @@
-"""`modelfmt quantize`: int8 calibration by the engines' own quantizers."""

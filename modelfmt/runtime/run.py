@@ -1,0 +1,324 @@
+"""`modelfmt run`: run one model on photos or arrays, and report its outputs as real values.
+
+`infer` drives the engine. The rest of this module ranks a classifier's scores, finds the labels of
+its classes, and saves the outputs.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import zipfile
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from modelfmt import buffers
+from modelfmt.buffers.elements import Array, dtype_name, widened
+from modelfmt.errors import ModelError, UsageError, in_file, warn
+from modelfmt.loading.detection import open_store
+from modelfmt.loading.store import Store
+from modelfmt.model.contents import role_of
+from modelfmt.model.model import Model
+from modelfmt.report.spec import Spec
+from modelfmt.runtime.engines import Settings
+from modelfmt.runtime.engines.process import start_engine
+from modelfmt.runtime.inputs import Feed, read_inputs, read_overrides
+from modelfmt.runtime.program import Runnable, open_runnable, related_files
+from modelfmt.wire import text
+from modelfmt.wire.atomic import atomic_write
+from modelfmt.wire.bundle import ZipBundle
+from modelfmt.wire.locations import first_among
+from modelfmt.wire.source import FileSource
+
+MAX_LABELS_BYTES = 1 << 22
+_MAX_LABEL_FILES = 16
+_MAX_THREADS = 4
+_TOP_CLASSES = 5
+_MAX_STEM_CHARS = 100
+_NUMBERED_LABEL = re.compile(r"(\d{1,9})(?:\s*[:,]\s*|\s+)(.+)", re.A)
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)
+_STAYS_IN_FOLDER = re.compile(r"(?![A-Za-z]:)\w[^/\\\0]*(/\w[^/\\\0]*)*")
+
+
+def infer(
+    file: str,
+    inputs: Sequence[str],
+    *,
+    model: str | None = None,
+    spec: str | None = None,
+    labels: str | None = None,
+    output: str | None = None,
+) -> Generator[Inference, None, None]:
+    """Run a model, and yield the result of each run.
+
+    A model with one input runs once for each of `inputs`. Any other runs once, on all of them.
+
+    Args:
+        file: The path or URL of a container or of a bare program.
+        inputs: The files to feed it, each as `FILE` or `NAME=FILE`.
+        model: The name of the model to run, or None for the default.
+        spec: A path, or the JSON itself, that adds to the model's description.
+        labels: The path of the classes' names. Without it, those stored with the model are used.
+        output: The `.npz`, `.npy` or folder in which to save the outputs.
+    """
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(open_store(file))
+        name = store.choose(model)
+        stated = None if spec is None else _apply_spec(store, name, Spec.load(spec))
+        runnable = cleanup.enter_context(open_runnable(store, name, stated))
+        label_sets = _find_labels(labels, store, name, runnable)
+        process = cleanup.enter_context(start_engine(runnable))
+        version = process.load(Settings(threads=min(os.cpu_count() or 1, _MAX_THREADS)))
+        with in_file(runnable.file):
+            overrides, inputs = read_overrides(runnable.model, process.optional_inputs(), inputs)
+        process.override({feed.name: feed.array for feed in overrides})
+        runs = [inputs]
+        if len(runnable.model.inputs) == 1 and inputs:
+            runs = [[argument] for argument in inputs]
+        if output is not None and len(runs) > 1:
+            raise UsageError(f"-o saves one run, and these inputs make {len(runs)}")
+        for arguments in runs:
+            with in_file(runnable.file):
+                feeds = read_inputs(runnable.model, arguments)
+                outputs = _real_outputs(runnable.model, process.run([f.array for f in feeds]))
+                outputs = [_rank(each, label_sets, is_only=len(outputs) == 1) for each in outputs]
+            if labels and not any(each.top for each in outputs):
+                warn(f"{labels} is not used: no output is a row of {label_sets[0].classes} scores")
+            feeds += overrides
+            sources = [file, *store.local_paths(), spec, labels, *(feed.file for feed in feeds)]
+            saved = [] if output is None else _save(outputs, output, sources)
+            engine, is_one_of_several = runnable.engine.name, len(runs) > 1
+            yield Inference(
+                runnable.file, name, engine, version, feeds, outputs, saved, is_one_of_several
+            )
+
+
+class Inference(NamedTuple):
+    """The result of one run. `saved` lists the files to which its outputs were written."""
+
+    file: str
+    model: str
+    engine: str
+    engine_version: str
+    inputs: Sequence[Feed]
+    outputs: Sequence[Output]
+    saved: Sequence[str]
+    is_one_of_several: bool
+
+    def to_json(self) -> dict[str, Any]:
+        inputs = [{"name": f.name, "file": f.file, "shape": [*f.array.shape]} for f in self.inputs]
+        return {
+            **{key: getattr(self, key) for key in ("file", "model", "engine", "engine_version")},
+            "inputs": inputs,
+            "outputs": [output.to_json() for output in self.outputs],
+            "saved": list(self.saved),
+        }
+
+
+class Output(NamedTuple):
+    """An output's real values. `top` has a classifier's best classes for the batch's first item."""
+
+    name: str
+    values: Array
+    top: Sequence[Prediction] = ()
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self.values.dtype) or "STRING"
+
+    def statistics(self) -> dict[str, float | None]:
+        """Return the least, the greatest and the mean of the finite values."""
+        numbers = self.values if self.values.dtype.kind in "biuf" else np.empty(0)
+        finite = numbers[np.isfinite(numbers)]
+        if not finite.size:
+            return dict.fromkeys(("min", "max", "mean"))
+        mean = _finite_or_none(finite.mean(dtype=np.float64).item())
+        return {"min": finite.min().item(), "max": finite.max().item(), "mean": mean}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "dtype": self.dtype,
+            "shape": list(self.values.shape),
+            **self.statistics(),
+            "top": [prediction.to_json() for prediction in self.top] or None,
+            "values": _json_values(self.values),
+        }
+
+
+class Prediction(NamedTuple):
+    class_index: int
+    label: str | None
+    score: float
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "index": self.class_index,
+            "label": self.label,
+            "score": _finite_or_none(self.score),
+        }
+
+
+class Labels(NamedTuple):
+    """The names in a file of labels. It covers `classes` classes, but may leave some unnamed."""
+
+    file: str
+    by_index: Mapping[int, str]
+    classes: int
+
+
+def _apply_spec(store: Store, name: str, spec: Spec) -> Model:
+    known = [store.model(each) for each in store.names]
+    described = dict(spec.describe(known, store.described_by_programs(), name).models)
+    if name not in described:
+        raise UsageError(f"the spec does not describe model {name!r}")
+    return described[name]
+
+
+def _real_outputs(model: Model, arrays: Sequence[Array | None]) -> list[Output]:
+    """Return the engine's arrays dequantized, and in types that a `.npy` file can hold."""
+    outputs = []
+    for tensor, array in zip(model.outputs, arrays, strict=True):
+        if array is None:
+            warn(f"output {tensor.name!r} is not an array, and is left out")
+        elif dtype_name(array.dtype) is None:  # Engines give strings as Python objects.
+            strings = [_to_str(item) for item in array.flat]
+            outputs.append(Output(tensor.name, np.array(strings, dtype=str).reshape(array.shape)))
+        else:
+            outputs.append(Output(tensor.name, widened(buffers.dequantize(tensor, array))))
+    return outputs
+
+
+def _to_str(item: object) -> str:
+    return item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item)
+
+
+def _finite_or_none(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+def _json_values(values: Array) -> Any:
+    """Return nested lists for strict JSON: NaN and infinity become null, and a complex a pair."""
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag], axis=-1)
+    if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+        values = values.astype(object)
+        values[~finite] = None
+    return values.tolist()
+
+
+def _rank(output: Output, label_sets: Sequence[Labels], *, is_only: bool) -> Output:
+    """Return an output with its best classes, if it is a classifier's.
+
+    A row of scores is taken for a classifier's if it is the only output, or if labels fit it.
+    """
+    scores = _first_row_of_scores(output.values)
+    if scores is None:
+        return output
+    # Labels of another count could name every class wrongly.
+    labels = next((each for each in label_sets if each.classes == len(scores)), None)
+    if labels is None and not is_only:
+        return output
+    if labels is None and label_sets:
+        unfit = label_sets[0]
+        is_one_short = unfit.classes == len(scores) - 1
+        hint = "; is a first line for the background missing?" if is_one_short else ""
+        warn(
+            f"{unfit.file} has {unfit.classes} labels and output {output.name!r} has "
+            f"{len(scores)} classes, so they are not used{hint}"
+        )
+    names = labels.by_index if labels else {}
+    order = np.argsort(-scores.astype(np.float64), kind="stable")  # NaN sorts last.
+    top = [Prediction(i, names.get(i), scores[i].item()) for i in order[:_TOP_CLASSES].tolist()]
+    return output._replace(top=top)
+
+
+def _first_row_of_scores(values: Array) -> Array | None:
+    """Accept floats or bytes of shape [classes] or [batch, classes], ignoring dimensions of one."""
+    if values.dtype.kind not in "iuf" or not values.size:
+        return None
+    row: Array = (values[0] if values.ndim > 1 else values).squeeze()
+    return row if row.ndim == 1 and (row.dtype.kind == "f" or row.itemsize == 1) else None
+
+
+def _find_labels(path: str | None, store: Store, name: str, runnable: Runnable) -> list[Labels]:
+    """Return the labels at `path`, or else the container's and those appended to the program."""
+    if path:
+        return [parse_labels(path, text.read_text(path, lenient=True))]
+    files = [file for file in related_files(store, name) if file.role == "labels"]
+    files = [file for file in files if (file.size or 0) <= MAX_LABELS_BYTES][:_MAX_LABEL_FILES]
+    found = [(file.name, bytes(store.file(file.name).read())) for file in files]
+    if runnable.engine.may_append_labels and zipfile.is_zipfile(runnable.path):
+        try:
+            found += _read_appended_labels(runnable.path)
+        except ModelError as error:
+            warn(f"{runnable.file}: the labels in its ZIP cannot be read: {error.cause}")
+    return [parse_labels(file, text.decode(data, lenient=True, name=file)) for file, data in found]
+
+
+def _read_appended_labels(path: str) -> list[tuple[str, bytes]]:
+    """Return the name and the bytes of each file of labels in the ZIP that follows a program."""
+    with closing(FileSource(path)) as source:
+        archive = ZipBundle(source)
+        texts = [name for name in archive.names() if name.lower().endswith(".txt")]
+        names = [name for name in texts if role_of(name) == "labels"] or texts
+        return [(name, archive.read(name, MAX_LABELS_BYTES)) for name in names[:_MAX_LABEL_FILES]]
+
+
+def parse_labels(file: str, source: str) -> Labels:
+    """Parse a text that has one name on each line. Every name may follow its index."""
+    lines = [line.strip() for line in re.split(r"\r\n?|\n", source.rstrip())]
+    matches = [_NUMBERED_LABEL.fullmatch(line) for line in lines if line]
+    numbered = {int(match[1]): match[2] for match in matches if match}
+    # Indices start at 0, so "20 km/h" and "30 km/h" are whole names.
+    if len(numbered) == len(matches) and 0 in numbered:
+        return Labels(file, numbered, max(numbered) + 1)
+    return Labels(file, {index: line for index, line in enumerate(lines) if line}, len(lines))
+
+
+def _save(outputs: Sequence[Output], target: str, sources: Iterable[object]) -> list[str]:
+    """Write an `.npz`, a `.npy` or a folder, but never over one of `sources`. Return the paths."""
+    path = Path(target)
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if suffix == ".npy" and len(outputs) != 1:
+        raise UsageError(f"{target} cannot hold {len(outputs)} outputs; give an .npz or a folder")
+    stems = safe_stems(output.name for output in outputs)
+    paths = [path] if suffix in (".npy", ".npz") else [path / f"{stem}.npy" for stem in stems]
+    if clash := first_among(paths, sources):
+        raise UsageError(f"{clash} is one of the inputs; choose another output")
+    for index, file in enumerate(paths):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(file, sync=False) as stream:
+            if suffix == ".npz":
+                _write_npz(stream, outputs)
+            else:
+                np.save(stream, outputs[index].values, allow_pickle=False)
+    return list(map(str, paths))
+
+
+def _write_npz(stream: BinaryIO, outputs: Sequence[Output]) -> None:
+    """Write what `numpy.savez` would, which mistakes an output named "file" for its argument."""
+    keys = [output.name for output in outputs]
+    if not all(_STAYS_IN_FOLDER.fullmatch(key.lstrip("#")) for key in keys):
+        keys = safe_stems(keys)  # One of the names would lead `unzip` out of its folder.
+    with zipfile.ZipFile(stream, "w") as archive:
+        for key, output in zip(keys, outputs, strict=True):
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.save(member, output.values, allow_pickle=False)
+
+
+def safe_stems(names: Iterable[str]) -> list[str]:
+    """Return file names that stay in their folder, and differ from each other, on every system."""
+    by_lower_case: dict[str, str] = {}
+    for name in names:
+        stem = re.sub(r"[^\w.-]|^[.-]", "_", name, flags=re.A)[:_MAX_STEM_CHARS] or "_"
+        stem = f"_{stem}" if _WINDOWS_DEVICE.match(stem) else stem
+        while stem.lower() in by_lower_case:
+            stem = f"{stem}_{len(by_lower_case)}"
+        by_lower_case[stem.lower()] = stem
+    return list(by_lower_case.values())

@@ -1,1 +1,0 @@
-"""`modelfmt run`: from photos and arrays to real-valued outputs."""
