@@ -177,11 +177,12 @@ def merge_value(annotation: Any, known: Any, stated: Any) -> Any:
                 merged[key] = merge_value(item_type, merged.get(key), item)
         return FrozenMap(merged)
     if container is Sequence and isinstance(stated, list):
-        items = list(stated)
+        if item_type in (int, float):  # There may be millions, and each is already what it must be.
+            return tuple(stated)
+        items = []
         for index, item in enumerate(stated):
-            if isinstance(item, (dict, list)):
-                with at_json_path(f"[{index}]"):
-                    items[index] = merge_value(item_type, None, item)
+            with at_json_path(f"[{index}]"):
+                items.append(merge_value(item_type, None, item))
         return tuple(items)
     if isinstance(stated, dict) and isinstance(item_type, type) and is_dataclass(item_type):
         changes = _with_our_spelling(item_type, _without_nulls(stated))
