@@ -66,6 +66,25 @@ def test_telemetry_is_off_before_the_engine_is_imported(tmp_path):
     assert_one_line(run_process("modelfmt", *RUN, env=environment), 3, "off=1")
 
 
+def test_the_parent_imports_no_engine(tmp_path):
+    model, config = mixer_mnn(tmp_path / "m"), save_config(tmp_path / "config.json")
+    commands = [
+        RUN,
+        ("bench", FIXTURES / "colors.tflite", "--loops", 1),
+        ("quantize", model, tmp_path / "q.bin", config),
+    ]
+    code = (
+        "import sys; from modelfmt.cli.main import main\n"
+        f"assert not any(map(main, {[list(map(str, command)) for command in commands]}))\n"
+        "print(*sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    imported = set(done.stdout.split())
+    assert "modelfmt.runtime.engines.process" in imported
+    assert not imported & {"onnx", "onnxruntime", "ai_edge_litert", "MNN", "_tools"}
+    assert "modelfmt.runtime.engines.worker" not in imported
+
+
 def test_chatter_reaches_neither_stream(tmp_path):
     image = save_array(tmp_path / "x.npy", noise(1, 3, 16, 16))
     outcome = run_process("modelfmt", "run", mixer_mnn(tmp_path / "m.mnn"), image, "--json")
