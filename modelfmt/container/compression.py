@@ -1,30 +1,33 @@
-"""Byte-plane zstd, in independent chunks.
+"""Compression of segments: zstd on byte planes, in independent chunks.
 
-The exponent bytes of trained weights take few values, while the mantissa bytes are noise. Parted
-into planes, the first get a short entropy code and the second cost no time at all.
+Plane k of a chunk holds byte k of each of its elements. The exponent bytes of trained weights take
+few values, while the mantissa bytes are noise. In separate planes, the former get a short entropy
+code, and the latter are stored as they are and cost no time. `Codec` in the schema has the layout.
 """
 
 from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
 
 from modelfmt.container.indexes import ZSTD_PLANES, ZSTD_ROTATED_PLANES, Segment
+from modelfmt.container.workers import parallel_map
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_CHUNK_BYTES
 from modelfmt.model import dtypes
 from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import Stream
 
 _LENGTH = struct.Struct("<I")
 _WIDTHS = (1, 2, 4, 8)
 _LARGEST_CHUNK, _SMALLEST_CHUNK = 1 << 20, 128 << 10
-_BEST_RATIO = 1 << 15  # zstd's: a block of 128 KiB in four bytes
-_WORTHWHILE = 0.98  # a plane that shrinks less is not worth the time to decode
+_BEST_RATIO = 1 << 15  # At best, zstd stores a block of 128 KiB in four bytes.
+_WORTHWHILE = 0.98  # A plane that shrinks less is not worth the time to decode it.
 
 # Planes have no long matches to find, so the search is cut to almost nothing.
 _FOR_FLOATS = zstandard.ZstdCompressionParameters(
@@ -34,6 +37,8 @@ _FOR_OTHERS = zstandard.ZstdCompressionParameters.from_level(3)
 
 
 class _Contexts(threading.local):
+    """zstd's contexts are slow to make and cannot be shared, so each thread keeps its own."""
+
     def __init__(self) -> None:
         self.floats = zstandard.ZstdCompressor(compression_params=_FOR_FLOATS)
         self.others = zstandard.ZstdCompressor(compression_params=_FOR_OTHERS)
@@ -44,14 +49,17 @@ _contexts = _Contexts()
 
 
 class Scheme(NamedTuple):
+    """How a segment is compressed. `width` is the size of an element, and the number of planes."""
+
     codec: int
     chunk_size: int
-    element_width: int
+    width: int
 
 
-class Chunk(NamedTuple):
+class _Chunk(NamedTuple):
+    """A chunk's stored planes, and the range of the decoded segment that they stand for."""
+
     start: int
-    """Where it belongs in the decoded segment."""
     size: int
     planes: list[Buffer]
 
@@ -62,14 +70,15 @@ def choose_scheme(dtype: str | None, size: int) -> Scheme:
         width = 1
     # Equal chunks, and at least two where they would not be tiny, keep the cores evenly busy.
     count = max(-(-size // _LARGEST_CHUNK), min(size // _SMALLEST_CHUNK, 2), 1)
-    count += count % 2 if count > 1 else 0
+    if count > 1:
+        count += count % 2
     chunk_size = -(-size // (count * 64)) * 64
     rotated = width > 1 and dtypes.is_float(dtype)
     return Scheme(ZSTD_ROTATED_PLANES if rotated else ZSTD_PLANES, chunk_size, width)
 
 
 def encode_chunk(data: Buffer, scheme: Scheme) -> bytes:
-    width, rotated = scheme.element_width, scheme.codec == ZSTD_ROTATED_PLANES
+    width, rotated = scheme.width, scheme.codec == ZSTD_ROTATED_PLANES
     elements = np.frombuffer(data, f"<u{width}")
     if rotated:
         elements = (elements << 1) | (elements >> (8 * width - 1))
@@ -83,8 +92,29 @@ def encode_chunk(data: Buffer, scheme: Scheme) -> bytes:
     return b"".join(parts)
 
 
-def scheme_of(segment: Segment) -> Scheme:
-    """A compressed segment's scheme, once its numbers are seen to be possible."""
+def decode_segment(segment: Segment, stored: Buffer) -> memoryview:
+    """Return a compressed segment's decoded bytes, all at once."""
+    scheme = _scheme_of(segment)
+    chunks = list(_split_chunks(segment, scheme, Stream([stored])))
+    whole = allocate(segment.size)
+
+    def decode(chunk: _Chunk) -> None:
+        _decode_chunk(chunk, scheme, whole[chunk.start : chunk.start + chunk.size])
+
+    list(parallel_map(decode, chunks) if len(chunks) > 1 else map(decode, chunks))
+    return whole.toreadonly()
+
+
+def decode_blocks(segment: Segment, stored: Iterable[Buffer]) -> Iterator[Buffer]:
+    """Yield a compressed segment's decoded bytes chunk by chunk, in bounded memory."""
+    scheme, stream = _scheme_of(segment), Stream(stored)
+    chunks = _split_chunks(segment, scheme, stream)
+    yield from parallel_map(lambda c: _decode_chunk(c, scheme, allocate(c.size)), chunks)
+    stream.finish()
+
+
+def _scheme_of(segment: Segment) -> Scheme:
+    """Return a compressed segment's scheme, after checking that its numbers are possible."""
     assert segment.encoding is not None
     codec, stored_size, chunk_size, width, _ = segment.encoding
     if codec not in (ZSTD_PLANES, ZSTD_ROTATED_PLANES):
@@ -100,34 +130,33 @@ def scheme_of(segment: Segment) -> Scheme:
     return Scheme(codec, chunk_size, width)
 
 
-def split_chunks(segment: Segment, take: Callable[[int], Buffer]) -> Iterator[Chunk]:
-    """A segment's chunks, not yet decoded. `take(n)` gives the next n of its stored bytes."""
-    _, chunk_size, width = scheme_of(segment)
-    remaining = segment.stored_size
+def _split_chunks(segment: Segment, scheme: Scheme, stored: Stream) -> Iterator[_Chunk]:
+    """Yield a segment's chunks, checked but not yet decoded."""
+    chunk_size, width, remaining = scheme.chunk_size, scheme.width, segment.stored_size
     for start in range(0, segment.size, chunk_size):
         size = min(chunk_size, segment.size - start)
         planes = []
         for _ in range(width):
-            length = _LENGTH.unpack(take(_LENGTH.size))[0] if remaining >= _LENGTH.size else 0
-            remaining -= _LENGTH.size + length
+            remaining -= _LENGTH.size
+            length = _LENGTH.unpack(stored.take(_LENGTH.size))[0] if remaining >= 0 else 0
+            remaining -= length
             if remaining < 0 or length > size // width:
                 raise DamagedFileError("a compressed chunk is longer than it can be")
-            planes.append(take(length))
+            planes.append(stored.take(length))
             _check_frame(planes[-1], size // width)
-        yield Chunk(start, size, planes)
+        yield _Chunk(start, size, planes)
     if remaining:
         raise DamagedFileError("bytes follow its last compressed chunk")
 
 
-def decode_chunk(chunk: Chunk, scheme: Scheme, into: memoryview | None = None) -> memoryview:
-    width = scheme.element_width
-    into = allocate(chunk.size) if into is None else into
+def _decode_chunk(chunk: _Chunk, scheme: Scheme, into: memoryview) -> memoryview:
+    width = scheme.width
     planes = [_decode_plane(plane, chunk.size // width) for plane in chunk.planes]
     elements = np.frombuffer(into, f"<u{width}")
     if width == 1:
         elements[:] = planes[0]
     else:
-        _join(planes, elements)
+        _join_planes(planes, elements)
     if scheme.codec == ZSTD_ROTATED_PLANES:
         signs = elements << (8 * width - 1)
         elements >>= 1
@@ -136,25 +165,25 @@ def decode_chunk(chunk: Chunk, scheme: Scheme, into: memoryview | None = None) -
 
 
 def allocate(size: int) -> memoryview:
-    """Memory that is not touched, and so not paid for, until it is written."""
+    """Return memory that is not touched, and so costs nothing, until it is written."""
     try:
         return np.empty(size, np.uint8).data
     except (MemoryError, ValueError) as error:
         raise UnsupportedFileError(f"its {size} bytes do not fit in memory") from error
 
 
-def _join(planes: Sequence[Any], into: Any = None) -> Any:
-    """Elements from their bytes, half by half: quicker than numpy's strided copy of each byte."""
+def _join_planes(planes: Sequence[Any], into: Any = None) -> Any:
+    """Return the elements that planes make up. Joining halves beats a strided copy of each."""
     if len(planes) == 1:
         return planes[0]
     half = len(planes) // 2
-    joined = np.multiply(_join(planes[half:]), 256**half, dtype=f"<u{len(planes)}", out=into)
-    joined |= _join(planes[:half])
+    joined = np.multiply(_join_planes(planes[half:]), 256**half, dtype=f"<u{len(planes)}", out=into)
+    joined |= _join_planes(planes[:half])
     return joined
 
 
 def _check_frame(plane: Buffer, count: int) -> None:
-    """zstd allocates what a frame declares, and refuses to decode more."""
+    """Raise unless a plane is raw or declares `count` bytes. zstd allocates what it declares."""
     try:
         if len(plane) != count and zstandard.frame_content_size(plane) != count:
             raise DamagedFileError("a compressed chunk does not decode to its declared size")

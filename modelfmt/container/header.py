@@ -1,4 +1,4 @@
-"""The fixed header, which says where the metadata is and proves it."""
+"""The fixed header, which says where the metadata is and holds its digest."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from zlib import crc32
 from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_METADATA_BYTES
 
-# As in PNG: a byte with the top bit, both line endings and DOS's end of file, so that a transfer
-# that treats the file as text changes it.
+# Like PNG's, the magic has a byte with the top bit set, both line endings and DOS's end of file.
+# Any transfer that treats the file as text therefore changes it.
 MAGIC = b"\x89MFT\r\n\x1a\n"
 MAJOR = 1
 BLAKE3 = 1
 LENGTH = 128
-MAX_LENGTH = 512  # one sector, so that an edit replaces it in one write
+MAX_LENGTH = 512  # This is one sector, so that an edit replaces the header in one write.
 ALIGNMENT = 64
 
 TEXT_MODE = (
@@ -24,12 +24,16 @@ TEXT_MODE = (
     "copy it again as binary (in Git, mark it 'binary' in .gitattributes)"
 )
 
+# The magic, major and minor version, length, checksum, digest algorithm and required features are
+# followed by the first four fields of `Header`.
 _FIELDS = struct.Struct("<8sHHIIIQQQQ32s")
-_CHECKSUM = slice(16, 20)
+_CHECKSUM, _FILE_LENGTH = slice(16, 20), slice(32, 40)
 _MAGIC_AS_TEXT = rb"(?s).{0,5}M\0?F\0?T[\0\r\n]+(\x1a[\0\r\n]+|\Z)"
 
 
 class Header(NamedTuple):
+    """The fields that differ between containers. `length` is that of the header itself."""
+
     file_length: int
     metadata_offset: int
     metadata_length: int
@@ -40,19 +44,14 @@ class Header(NamedTuple):
 
 def encode_header(header: Header) -> bytes:
     data = bytearray(header.length)
-    _FIELDS.pack_into(
-        data,
-        0,
-        *(MAGIC, MAJOR, header.minor, header.length, 0, BLAKE3, 0),
-        *(header.file_length, header.metadata_offset, header.metadata_length),
-        header.metadata_digest,
-    )
+    *variable, minor, length = header
+    _FIELDS.pack_into(data, 0, MAGIC, MAJOR, minor, length, 0, BLAKE3, 0, *variable)
     data[_CHECKSUM] = _checksum(data)
     return bytes(data)
 
 
 def looks_like_container(head: bytes) -> bool:
-    """Whether a file starts as ours do, or as one of ours would after damage."""
+    """Return whether a file starts as a container does, or as a damaged one would."""
     return (
         MAGIC.startswith(head[: len(MAGIC)])
         or sum(ours == found for ours, found in zip(MAGIC, head, strict=False)) >= len(MAGIC) - 1
@@ -61,13 +60,13 @@ def looks_like_container(head: bytes) -> bool:
 
 
 def decode_header(head: bytes, file_size: int) -> Header:
-    """The header in `head`, the first `MAX_LENGTH` bytes of a file of `file_size`."""
+    """Decode and check the header. `head` is the first `MAX_LENGTH` bytes of the file."""
     if not MAGIC.startswith(head[: len(MAGIC)]):
         if re.match(_MAGIC_AS_TEXT, head):
             raise DamagedFileError(TEXT_MODE, part="the file")
         raise DamagedFileError("its magic is wrong", part="the header")
     if len(head) < LENGTH:
-        stated = _FIELDS.unpack_from(head)[7] if len(head) >= _FIELDS.size else 0
+        stated = int.from_bytes(head[_FILE_LENGTH], "little") if len(head) >= _FIELDS.size else 0
         raise TruncatedFileError(len(head), max(stated, LENGTH), at_least=stated < LENGTH)
     _, major, minor, length, _, algorithm, features, *fields = _FIELDS.unpack_from(head)
     if not LENGTH <= length <= len(head) or head[_CHECKSUM] != _checksum(head[:length]):

@@ -99,6 +99,10 @@ class SegmentIndex:
         offset = columns["offset"][row]
         return Segment(offset, self.sizes[row], bytes(columns["digests"][digest]), encoding)
 
+    def is_filled_by(self, weight: WeightLocation) -> bool:
+        """Return whether a weight has a segment, and is all that the segment holds."""
+        return weight.segment < self._count and self.sizes[weight.segment] == weight.size
+
 
 class WeightLocation(NamedTuple):
     """Where a weight lies in a segment's decoded bytes, and in a stored file if it is in one."""

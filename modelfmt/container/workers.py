@@ -1,4 +1,8 @@
-"""The threads that compress, decompress and hash. Each of those releases the GIL."""
+"""Work on other cores: a pool of threads, BLAKE3 digests, and reading ahead.
+
+Hashing, compressing and decompressing all release the GIL, so threads are enough. A forked child
+has none of its parent's threads, so everything here starts afresh after a fork.
+"""
 
 from __future__ import annotations
 
@@ -19,95 +23,83 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_NAME = "modelfmt-worker"
-_MOST_WORKERS = 16  # memory is the limit well before this, and each holds chunks of its own
+DIGEST_BYTES = 32
+PARALLEL_FROM_BYTES = 256 << 10  # For less, handing over to a thread costs more than it saves.
+_THREAD_NAME = "modelfmt-worker"
+_MAX_WORKERS = 16  # Memory is the bottleneck well before this, and each worker holds its chunks.
+_ROWS_AHEAD = 256
+_SPARE_JOBS = 6  # These keep the other cores busy while one works on a large weight.
 
 
 @cache
-def core_count() -> int:
+def _core_count() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, _MOST_WORKERS)
+    return min(usable or 1, _MAX_WORKERS)
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(core_count(), thread_name_prefix=_NAME)
+    return ThreadPoolExecutor(_core_count(), thread_name_prefix=_THREAD_NAME)
+
+
+_this_process = cache(object)  # It returns a token, which a forked child does not inherit.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_this_process.cache_clear)
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def submit(work: Callable[[Item], Result], item: Item) -> Callable[[], Result]:
-    """Start `work(item)` on another core, and give a function that waits for its result."""
+    """Start `work(item)` on another core, and return a function that waits for its result."""
     try:
         return _pool().submit(work, item).result
     except RuntimeError as error:
-        # Pools take no work once the main thread ends, though a save may be running beside it.
+        # A pool takes no work once the main thread has ended, but another may still be saving.
         if "shutdown" not in str(error):
             raise
         return partial(work, item)
 
 
-def on_worker() -> bool:
-    """Work there is one of several already, and must not wait on the pool that it occupies."""
-    return threading.current_thread().name.startswith(_NAME)
-
-
-def in_order(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` on all cores, with a bounded number of items under way."""
-    if on_worker():
+def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Do as `map` does, on all cores. Only a bounded number of items are under way at once."""
+    if _is_worker():  # A worker must not wait on the pool that it occupies.
         yield from map(work, items)
         return
     pending: deque[Callable[[], Result]] = deque()
     for item in items:
         pending.append(submit(work, item))
-        if len(pending) > 2 * core_count():
+        if len(pending) > 2 * _core_count():
             yield pending.popleft()()
     while pending:
         yield pending.popleft()()
 
 
-def after_fork(forget: Callable[[], object]) -> None:
-    """A forked child has none of its parent's threads, and would wait on them for ever."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=forget)
-
-
-after_fork(_pool.cache_clear)
-
-
-DIGEST_BYTES = 32
-_PARALLEL_FROM = 256 << 10
-
-
-class _ParallelHasher:
-    """A hasher with threads of its own, kept because starting them costs more than a digest.
-
-    BLAKE3's shared pool would be simpler, but it hangs in a forked child.
-    """
-
-    def __init__(self) -> None:
-        self.in_use = threading.Lock()
-        self._hasher: blake3 | None = None
-
-    def digest(self, data: Buffer) -> bytes:
-        self._hasher = self._hasher or blake3(max_threads=core_count())
-        self._hasher.reset()
-        return self._hasher.update(data).digest()
-
-
-# Only the last is used. A parent's is never freed, since that would wait for its threads.
-_hashers = [_ParallelHasher()]
-after_fork(lambda: _hashers.append(_ParallelHasher()))
+def _is_worker() -> bool:
+    return threading.current_thread().name.startswith(_THREAD_NAME)
 
 
 def digest(data: Buffer) -> bytes:
-    hasher = _hashers[-1]
-    if len(data) < _PARALLEL_FROM or on_worker() or not hasher.in_use.acquire(blocking=False):
-        return blake3(data).digest()
-    try:
-        return hasher.digest(data)
-    finally:
-        hasher.in_use.release()
+    """Return the BLAKE3 of these bytes. Many bytes are hashed on all cores, if those are free."""
+    if len(data) >= PARALLEL_FROM_BYTES and not _is_worker():
+        hasher, lock = _parallel_hasher(_this_process())
+        if lock.acquire(blocking=False):
+            try:
+                hasher.reset()
+                return hasher.update(data).digest()
+            finally:
+                lock.release()
+    return blake3(data).digest()
+
+
+@cache
+def _parallel_hasher(process: object) -> tuple[blake3, threading.Lock]:
+    """Return a process's hasher, which has threads of its own, and the lock for using it.
+
+    It is kept because starting the threads costs more than a digest. BLAKE3's shared pool would
+    hang in a forked child. So would freeing the parent's hasher, which is why that stays cached.
+    """
+    return blake3(max_threads=_core_count()), threading.Lock()
 
 
 def digest_of_blocks(blocks: Iterable[Buffer]) -> bytes:
@@ -118,48 +110,47 @@ def digest_of_blocks(blocks: Iterable[Buffer]) -> bytes:
 
 
 def hashed(blocks: Iterable[Buffer], hasher: blake3) -> Iterator[Buffer]:
-    """The same blocks, each given to `hasher` as it passes."""
+    """Yield the same blocks, and give each to `hasher` as it passes."""
     for block in blocks:
         hasher.update(block)
         yield block
 
 
-_ROWS_LOOKED_AT = 256
-_SPARE_JOBS = 6  # beyond one a core, so that a large weight does not leave the others idle
-
-
 class ReadAhead:
+    """Reads the next weights on other cores, once a caller is seen to take them in order.
+
+    Most weights are too small to split between cores, so decompressing a whole model is parallel
+    only if several are decoded at once. Only the thread that created this object is served. Other
+    threads bring their own cores, and a forked child has no worker to finish what is pending.
+    """
+
     def __init__(
-        self,
-        count: int,
-        read: Callable[[int], memoryview | None],
-        is_worth_it: Callable[[int], bool],
+        self, count: int, read: Callable[[int], memoryview], is_worthwhile: Callable[[int], bool]
     ) -> None:
         self._count = count
         self._read = read
-        self._is_worth_it = is_worth_it
-        self._pending: dict[int, Callable[[], memoryview | None]] = {}
-        self._last = self._next = -2
-        # Only the thread that began is served: others bring their own cores, and a forked child
-        # has no worker to finish what is pending.
+        self._is_worthwhile = is_worthwhile
+        self._pending: dict[int, Callable[[], memoryview]] = {}
+        self._last_row = self._next_row = -2  # Not even row 0 follows this.
         self._owner = (os.getpid(), threading.get_ident())
 
-    def read(self, row: int) -> memoryview | None:
+    def take(self, row: int) -> Callable[[], memoryview] | None:
+        """Note that `row` is wanted. If it is being read, return a function that waits for it."""
         if self._owner != (os.getpid(), threading.get_ident()):
-            return self._read(row)
+            return None
         started = self._pending.pop(row, None)
-        if row == self._last + 1:
-            self._start_more(row)
+        if row == self._last_row + 1:
+            self._start_after(row)
         else:
             self._pending.clear()
-            self._next = row + 1
-        self._last = row
-        return started() if started else self._read(row)
+            self._next_row = row + 1
+        self._last_row = row
+        return started
 
-    def _start_more(self, row: int) -> None:
-        self._next = max(self._next, row + 1)
-        end = min(self._count, row + _ROWS_LOOKED_AT)
-        while self._next < end and len(self._pending) < core_count() + _SPARE_JOBS:
-            if self._is_worth_it(self._next):
-                self._pending[self._next] = submit(self._read, self._next)
-            self._next += 1
+    def _start_after(self, row: int) -> None:
+        self._next_row = max(self._next_row, row + 1)
+        end = min(self._count, row + _ROWS_AHEAD)
+        while self._next_row < end and len(self._pending) < _core_count() + _SPARE_JOBS:
+            if self._is_worthwhile(self._next_row):
+                self._pending[self._next_row] = submit(self._read, self._next_row)
+            self._next_row += 1

@@ -1,46 +1,52 @@
-"""Writes a container: segments as they come, then the metadata, then the header."""
+"""Writing a container, and replacing its metadata in place.
+
+`ContainerWriter` writes segments as they come, then the metadata, and the header last.
+
+`revise` appends new metadata and syncs it. One write then points the header at it. Before that
+write the file has its old content and a tail that readers ignore, and after it the new content.
+"""
 
 from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from blake3 import blake3
 
-from modelfmt.container import header
-from modelfmt.container.header import ALIGNMENT, MAX_LENGTH, Header, encode_header
+from modelfmt.container import workers
+from modelfmt.container.header import ALIGNMENT, LENGTH, MAX_LENGTH, Header, encode_header
 from modelfmt.container.indexes import (
     NO_INDEX,
     Encoding,
+    Segment,
     SegmentIndex,
     WeightIndexBuilder,
     WeightLocation,
 )
 from modelfmt.container.integrity import check_structure
-from modelfmt.container.metadata import (
-    FileRecord,
-    ModelRecord,
-    Superseded,
-    encode_metadata,
-)
+from modelfmt.container.metadata import FileRecord, ModelRecord, Superseded, encode_metadata
 from modelfmt.container.reader import Container
-from modelfmt.container.workers import digest, digest_of_blocks, hashed, in_order, submit
 from modelfmt.errors import ModelError, SpecError, TruncatedFileError, UsageError
-from modelfmt.limits import MAX_SEGMENTS, repeats_too_much
+from modelfmt.limits import repeats_too_much
 from modelfmt.model.contents import Overview, StoredFile
 from modelfmt.model.model import Model
 from modelfmt.model.names import check_file_name, check_file_names
 from modelfmt.wire.atomic import blaming_disk, locked
-from modelfmt.wire.locations import Buffer
+from modelfmt.wire.locations import Buffer, PathLike
 from modelfmt.wire.source import FileSource, Stream
+
+_PAGE_ALIGNMENT = 16 << 10  # This is the largest page in common use.
+_LARGE_SEGMENT = 1 << 20  # From this size, a segment starts on a page.
+_COMPRESS_FROM_BYTES = 256
+_MIN_BYTES_SAVED = 2 << 10
+_ZEROS = bytes(_PAGE_ALIGNMENT)
 
 
 class Piece(NamedTuple):
-    """A range of a file that becomes a segment."""
+    """A range of a file that becomes a segment. Its dtype helps to compress it."""
 
     offset: int
     size: int
@@ -48,14 +54,16 @@ class Piece(NamedTuple):
 
 
 class ContainerWriter:
+    """Writes a container to a new file. Add a model's files and weights before the model."""
+
     def __init__(self, file: BinaryIO, *, compress: bool) -> None:
         self.segments = SegmentWriter(file, compress=compress)
         self.overview: Overview | None = None
         self._file = file
         self._models: dict[str, ModelRecord] = {}
         self._files: list[FileRecord] = []
-        self._file_numbers: dict[str, int] = {}
-        self._piece_starts: list[list[int]] = []  # for each file, where each segment begins in it
+        self._file_indices: dict[str, int] = {}
+        self._piece_offsets: list[list[int]] = []  # For each file, where its segments begin in it.
 
     def require_new_model(self, name: str) -> None:
         if name in self._models:
@@ -68,10 +76,10 @@ class ContainerWriter:
         weights: WeightIndexBuilder,
         described_by_program: bool | None = None,
     ) -> None:
-        """Add a model whose files, given by name, and weights have been stored."""
+        """Add a model. `files` are the names under which its files were added."""
         self.require_new_model(model.name)
-        numbers = [self._file_numbers[name] for name in files]
-        record = ModelRecord(model, numbers, weights.to_columns(), described_by_program)
+        indices = [self._file_indices[name] for name in files]
+        record = ModelRecord(model, indices, weights.to_columns(), described_by_program)
         self._models[model.name] = record
 
     def add_file(
@@ -79,56 +87,52 @@ class ContainerWriter:
     ) -> None:
         """Store a file. Each of `cuts` gets a segment of its own, which other files can share.
 
-        One name may come again with the same bytes: models then share the file. It keeps the cuts
-        of the first time, so those must already serve all of its weights.
+        A name may come again with the same bytes, and the models then share the file. It keeps the
+        cuts that it was first given, so those must already serve all of its weights.
         """
         check_file_name(file.name)
-        if file.name in self._file_numbers:
-            self._require_same(file, blocks)
+        if file.name in self._file_indices:
+            self._require_same_file(file, blocks)
             return
         size = file.size or 0
-        pieces = list(_pieces(size, cuts))
+        pieces = _pieces(size, cuts)
         if len(pieces) == 1:
-            stream, mapped = Stream(blocks), file.role == "program"
-            only = self.segments.add_blocks(
-                stream.blocks(size), size, pieces[0].dtype, mapped=mapped
-            )
+            stream, is_program = Stream(blocks), file.role == "program"
+            index = self.segments.add_blocks(stream.blocks(size), size, pieces[0].dtype, is_program)
             stream.finish()
-            segments, whole = [only], self.segments.digest(only)
+            segments, digest = [index], self.segments.digest(index)
         else:
-            segments, whole = self._add_pieces(file.name, blocks, pieces)
-        self._file_numbers[file.name] = len(self._files)
-        self._files.append(
-            FileRecord(file.name, file.role, file.format or None, size, whole, segments)
-        )
-        self._piece_starts.append([piece.offset for piece in pieces])
+            segments, digest = self._add_pieces(file.name, blocks, pieces)
+        record = FileRecord(file.name, file.role, file.format or None, size, digest, segments)
+        self._file_indices[file.name] = len(self._files)
+        self._files.append(record)
+        self._piece_offsets.append([piece.offset for piece in pieces])
 
     def locate(self, file: str, offset: int | None, size: int) -> WeightLocation:
-        """Return where a range of a stored file went. No cut may run through it."""
-        number = self._file_numbers[file]
+        """Return where a range of a stored file went. No cut may run through the range."""
+        index = self._file_indices[file]
         if offset is None:
-            return WeightLocation(NO_INDEX, size, file=number)
-        starts = self._piece_starts[number]
+            return WeightLocation(NO_INDEX, size, file=index)
+        starts = self._piece_offsets[index]
         piece = bisect_right(starts, offset) - 1
-        segment = self._files[number].segments[piece]
-        return WeightLocation(segment, size, offset - starts[piece], number, offset)
+        segment = self._files[index].segments[piece]
+        return WeightLocation(segment, size, offset - starts[piece], index, offset)
 
     def finish(self) -> int:
-        """Complete the file, and give its length."""
-        check_file_names(self._file_numbers)
-        models = list(self._models.values())
-        metadata, minor = encode_metadata(models, self._files, self.segments.index(), self.overview)
-        offset = self.segments.align(ALIGNMENT)
-        length = offset + self._file.write(metadata)
-        self._file.truncate(length)  # a repeat that was taken back may have reached further
+        """Write the metadata and the header, and return the file's length."""
+        check_file_names(self._file_indices)
+        models, segments = list(self._models.values()), SegmentIndex.of(self.segments.rows)
+        metadata, minor = encode_metadata(models, self._files, segments, self.overview)
+        header = _header_for(metadata, self.segments.align(ALIGNMENT), minor)
+        self._file.write(metadata)
+        self._file.truncate()  # A duplicate that was taken back may have reached further.
         self._file.seek(0)
-        header = Header(length, offset, len(metadata), digest(metadata), minor)
         self._file.write(encode_header(header))
-        return length
+        return header.file_length
 
-    def _require_same(self, file: StoredFile, blocks: Iterable[Buffer]) -> None:
-        first = self._files[self._file_numbers[file.name]]
-        if digest_of_blocks(blocks) != first.digest:
+    def _require_same_file(self, file: StoredFile, blocks: Iterable[Buffer]) -> None:
+        first = self._files[self._file_indices[file.name]]
+        if workers.digest_of_blocks(blocks) != first.digest:
             raise name_clash(file.name)
         if file.role == "program" and first.role != "program":
             raise UsageError(f"{file.name!r} is a program, but was added as {first.role!r} before")
@@ -136,11 +140,12 @@ class ContainerWriter:
     def _add_pieces(
         self, name: str, blocks: Iterable[Buffer], pieces: Sequence[Piece]
     ) -> tuple[list[int], bytes]:
+        """Store a file that is cut, and return its segments and the digest of the whole."""
         hasher = blake3()
-        stream = Stream(hashed(blocks, hasher))
+        stream = Stream(workers.hashed(blocks, hasher))
         segments = [
             self.segments.add(stream.take(size), dtype)
-            if size <= 1 << 20
+            if size <= _LARGE_SEGMENT
             else self.segments.add_blocks(stream.blocks(size), size, dtype)
             for _, size, dtype in pieces
         ]
@@ -155,166 +160,153 @@ def name_clash(name: str) -> UsageError:
     return UsageError(f"two different files are named {name!r}; rename one")
 
 
-def _pieces(size: int, cuts: Iterable[Piece]) -> Iterator[Piece]:
-    """The cuts and what lies between them. Cuts that overlap become one."""
-    current = Piece(0, 0)
-    for cut in sorted((cut for cut in cuts if cut.size), key=lambda cut: cut[:2]):
-        end = current.offset + current.size
-        if cut.offset < end:
-            current = current._replace(size=max(end, cut.offset + cut.size) - current.offset)
-            continue
-        yield from (piece for piece in (current, Piece(end, cut.offset - end)) if piece.size)
-        current = cut
-    end = current.offset + current.size
-    if current.size:
-        yield current
-    if end < size or size == 0:
-        yield Piece(end, size - end)
+def _pieces(file_size: int, cuts: Iterable[Piece]) -> list[Piece]:
+    """Return the cuts and the ranges between them, in order. Cuts that overlap become one."""
+    pieces: list[Piece] = []
+    end = 0
+    for cut in sorted((cut for cut in cuts if cut.size), key=lambda cut: (cut.offset, cut.size)):
+        if cut.offset > end:
+            pieces.append(Piece(end, cut.offset - end))
+        if cut.offset >= end:
+            pieces.append(cut)
+        elif cut.offset + cut.size > end:
+            pieces[-1] = pieces[-1]._replace(size=cut.offset + cut.size - pieces[-1].offset)
+        end = max(end, cut.offset + cut.size)
+    if end < file_size or file_size == 0:
+        pieces.append(Piece(end, file_size - end))
+    return pieces
 
 
-PAGE_ALIGNMENT = 16 << 10  # the largest page in common use
-_PAGE_ALIGNED_FROM = 1 << 20
-_HASH_BESIDE_FROM = 256 << 10  # below it, handing over to a thread costs more than it saves
-_COMPRESS_FROM = 256
-_LEAST_SAVING = 2 << 10
-_ZEROS = bytes(PAGE_ALIGNMENT)
+def _header_for(metadata: memoryview, offset: int, minor: int, length: int = LENGTH) -> Header:
+    size = len(metadata)
+    return Header(offset + size, offset, size, workers.digest(metadata), minor, length)
 
 
 class SegmentWriter:
+    """Appends segments to the file: aligned, hashed, and each content only once."""
+
     def __init__(self, file: BinaryIO, *, compress: bool) -> None:
+        self.rows: list[tuple[int, int, bytes, Encoding | None]] = []  # The fields of `Segment`.
         self._file = file
         self._compress = compress
-        self._streamed_from = _COMPRESS_FROM if compress else _HASH_BESIDE_FROM
-        self._segments: list[tuple[int, int, bytes, Encoding | None]] = []
-        self._by_digest: dict[bytes, int] = {}
-        self._end = file.write(bytes(header.LENGTH))
+        self._small_below = _COMPRESS_FROM_BYTES if compress else workers.PARALLEL_FROM_BYTES
+        self._index_by_digest: dict[bytes, int] = {}
+        self._end = file.write(bytes(LENGTH))
 
     def add(self, data: Buffer, dtype: str | None = None) -> int:
-        """The index of a segment with these bytes. `dtype` helps to compress them."""
+        """Return the index of a segment with these bytes. `dtype` helps to compress them."""
         size = len(data)
-        if size >= self._streamed_from:
+        if size >= self._small_below:
             return self.add_blocks([data], size, dtype)
-        # A model may have 100,000 weights, so this path makes no call that it can spare.
-        digest = blake3(data).digest()
-        index = self._by_digest.setdefault(digest, count := len(self._segments))
+        # A model may have 100,000 small weights, so this path makes as few calls as it can.
+        digest, count = blake3(data).digest(), len(self.rows)
+        index = self._index_by_digest.setdefault(digest, count)
         if index == count:
-            offset = self._end
-            if padding := -offset % header.ALIGNMENT:
-                offset += self._file.write(_ZEROS[:padding])
-            self._end = offset + self._file.write(data)
-            self._segments.append((offset, size, digest, None))
+            offset = self.align(ALIGNMENT) if self._end % ALIGNMENT else self._end
+            self._end += self._file.write(data)
+            self.rows.append((offset, size, digest, None))
         return index
 
     def add_blocks(
-        self, blocks: Iterable[Buffer], size: int, dtype: str | None = None, *, mapped: bool = False
+        self, blocks: Iterable[Buffer], size: int, dtype: str | None, page_aligned: bool = False
     ) -> int:
-        """The same for bytes that come piece by piece. A `mapped` segment starts on a page.
+        """Do as `add` does, for bytes that come block by block.
 
-        Whether they are a repeat is known only after the last, so they are written, and taken back.
+        Their digest is known only after the last, so a duplicate is written and then taken back.
         """
-        start = self._end
-        alignment = PAGE_ALIGNMENT if mapped or size >= _PAGE_ALIGNED_FROM else header.ALIGNMENT
-        offset = self.align(alignment)
+        alignment = _PAGE_ALIGNMENT if page_aligned or size >= _LARGE_SEGMENT else ALIGNMENT
+        previous_end, offset = self._end, self.align(alignment)
         hasher, encoding = blake3(), None
-        if self._compress and size >= _COMPRESS_FROM:
-            encoding = self._write_compressed(blocks, size, dtype, hasher)
+        if self._compress and size >= _COMPRESS_FROM_BYTES:
+            encoding = self._write_compressed(Stream(blocks), size, dtype, hasher)
         else:
             for block in blocks:
                 self._write_and_hash(block, hasher)
         digest = hasher.digest()
-        index = self._by_digest.get(digest)
-        if index is not None and self._segments[index][0] % alignment == 0:
-            self._end = self._file.seek(start)
+        index = self._index_by_digest.get(digest)
+        if index is not None and Segment(*self.rows[index]).offset % alignment == 0:
+            self._end = self._file.seek(previous_end)
             return index
-        self._by_digest[digest] = len(self._segments)
-        self._segments.append((offset, size, digest, encoding))
-        return len(self._segments) - 1
+        index = self._index_by_digest[digest] = len(self.rows)
+        self.rows.append((offset, size, digest, encoding))
+        return index
 
     def digest(self, index: int) -> bytes:
-        return self._segments[index][2]
+        return Segment(*self.rows[index]).digest
 
     def align(self, alignment: int) -> int:
+        """Pad the file to a multiple of `alignment`, and return its length."""
         self._end += self._file.write(_ZEROS[: -self._end % alignment])
         return self._end
 
-    def index(self) -> SegmentIndex:
-        if len(self._segments) > MAX_SEGMENTS:
-            raise SpecError("", f"expected at most {MAX_SEGMENTS} distinct weights and files")
-        return SegmentIndex.of(self._segments)
-
     def _write_and_hash(self, block: Buffer, hasher: blake3) -> None:
-        if len(block) < _HASH_BESIDE_FROM:
+        if len(block) < workers.PARALLEL_FROM_BYTES:
             hasher.update(block)
             self._end += self._file.write(block)
         else:
-            finish_hashing = submit(hasher.update, block)
+            finish_hashing = workers.submit(hasher.update, block)
             self._end += self._file.write(block)
             finish_hashing()
 
     def _write_compressed(
-        self, blocks: Iterable[Buffer], size: int, dtype: str | None, hasher: blake3
+        self, stream: Stream, size: int, dtype: str | None, hasher: blake3
     ) -> Encoding | None:
-        from modelfmt.container import compression
+        """Write a segment, and return its encoding, or None if it was better left raw."""
+        from modelfmt.container.compression import choose_scheme, encode_chunk
 
-        scheme = compression.choose_scheme(dtype, size)
-        stream, start, stored = Stream(blocks), self._end, blake3()
-
-        def chunks() -> Iterator[Buffer]:
-            for done in range(0, size, scheme.chunk_size):
-                chunk = stream.take(min(scheme.chunk_size, size - done))
-                hasher.update(chunk)
-                yield chunk
-
-        encode = partial(compression.encode_chunk, scheme=scheme)
-        encoded: Iterable[bytes]
-        if size > scheme.chunk_size:
-            encoded = in_order(encode, chunks())
+        scheme = choose_scheme(dtype, size)
+        step = scheme.chunk_size
+        lengths = (min(step, size - done) for done in range(0, size, step))
+        chunks = workers.hashed(map(stream.take, lengths), hasher)
+        encoded: Iterable[Buffer]
+        if size > step:
+            encoded = workers.parallel_map(lambda chunk: encode_chunk(chunk, scheme), chunks)
         else:
-            (only,) = chunks()
-            encoded = [small := encode(only)]
-            # Raw, a small weight is a view, and a model's many biases cost no time to decode.
-            if size - len(small) < min(_LEAST_SAVING, size // 3):
-                self._end += self._file.write(only)
+            (raw,) = chunks
+            encoded = [compressed := encode_chunk(raw, scheme)]
+            # A raw weight can be a view, and a model's many biases then cost no time to decode.
+            if size - len(compressed) < min(_MIN_BYTES_SAVED, size // 3):
+                self._end += self._file.write(raw)
                 return None
-        for data in encoded:
-            stored.update(data)
-            self._end += self._file.write(data)
-        codec, chunk_size, width = scheme
-        return Encoding(codec, self._end - start, chunk_size, width, stored.digest())
+        stored_hasher = blake3()
+        stored_size = sum(map(self._file.write, workers.hashed(encoded, stored_hasher)))
+        self._end += stored_size
+        return Encoding(scheme.codec, stored_size, step, scheme.width, stored_hasher.digest())
 
 
 Revision = tuple[Mapping[str, Model], Overview | None]
 """The models that change, by their present names, and the overview that the file is to have."""
 
 
-def revise(path: str | os.PathLike[str], change: Callable[[Container], Revision]) -> None:
-    """Store what `change` makes of the container as it stands once it is locked."""
+def revise(path: PathLike, change: Callable[[Container], Revision]) -> None:
+    """Lock a container, and store what `change` makes of it as it then stands."""
     with locked(path), open(path, "r+b", buffering=0) as file, blaming_disk(path):
         with closing(FileSource(path)) as source:
             if not os.path.samestat(os.fstat(file.fileno()), os.fstat(source.fileno())):
                 raise ModelError("it was replaced as it was being opened; try again")
-            header, metadata = _revised(Container(source, source.head(MAX_LENGTH)), change)
-        if (size := os.fstat(file.fileno()).st_size) < header.file_length:  # cut meanwhile
-            raise TruncatedFileError(size, header.file_length)
-        if size > header.file_length:
-            file.truncate(header.file_length)
-        if metadata is not None:
-            _commit(file, header, metadata)
+            container = Container(source, source.head(MAX_LENGTH))
+            container.require_current_version()
+            check_structure(container)
+            revised = _revised_metadata(container, *change(container))
+        size, stated_size = os.fstat(file.fileno()).st_size, container.header.file_length
+        if size < stated_size:  # It was cut in the meantime.
+            raise TruncatedFileError(size, stated_size)
+        if size > stated_size:  # An interrupted edit left a tail.
+            file.truncate(stated_size)
+        if revised:
+            _commit(file, container.header, *revised)
 
 
-def _revised(
-    container: Container, change: Callable[[Container], Revision]
-) -> tuple[Header, memoryview | None]:
-    """The present header, and the new metadata; None where nothing would change."""
-    container.require_current_version()
-    check_structure(container)
+def _revised_metadata(
+    container: Container, models: Mapping[str, Model], overview: Overview | None
+) -> tuple[memoryview, int] | None:
+    """Return the new metadata and its minor version, or None if nothing would change."""
     old, header = container.metadata, container.header
-    models, overview = change(container)
-    # Compared as text, since 1, 1.0 and True are equal as values.
+    # They are compared as text, since 1, 1.0 and True are equal as values.
     before = ({name: old.model(name) for name in models}, old.overview)
     if repr(before) == repr((dict(models), overview)):
-        return header, None
-    entries = [
+        return None
+    records = [
         ModelRecord(
             models.get(name) or old.model(name),
             old.files_by_model[name],
@@ -324,30 +316,22 @@ def _revised(
         for name in old.names
     ]
     replaced = Superseded(header.metadata_offset, header.metadata_length, header.metadata_digest)
-    superseded = [*old.superseded, replaced]
-    metadata, minor = encode_metadata(entries, old.files, old.segments, overview, superseded)
-    return header._replace(minor=minor), metadata
+    return encode_metadata(records, old.files, old.segments, overview, [*old.superseded, replaced])
 
 
-def _commit(file: BinaryIO, old: Header, metadata: memoryview) -> None:
+def _commit(file: BinaryIO, old: Header, metadata: memoryview, minor: int) -> None:
     padding = bytes(-old.file_length % ALIGNMENT)
-    offset = old.file_length + len(padding)
     try:
-        _write_at(file, old.file_length, padding + metadata)
+        _write_and_sync(file, old.file_length, padding + metadata)
     except BaseException:
         with suppress(OSError):
             file.truncate(old.file_length)
         raise
-    new = old._replace(
-        file_length=offset + len(metadata),
-        metadata_offset=offset,
-        metadata_length=len(metadata),
-        metadata_digest=digest(metadata),
-    )
-    _write_at(file, 0, encode_header(new))
+    header = _header_for(metadata, old.file_length + len(padding), minor, old.length)
+    _write_and_sync(file, 0, encode_header(header))
 
 
-def _write_at(file: BinaryIO, offset: int, data: bytes) -> None:
+def _write_and_sync(file: BinaryIO, offset: int, data: bytes) -> None:
     file.seek(offset)
     rest = memoryview(data)
     while rest:

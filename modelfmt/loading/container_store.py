@@ -1,4 +1,4 @@
-"""Our own container, as a `Store`."""
+"""Our own container as a `Store`, which is how commands and the library see any open file."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
-from modelfmt.container.indexes import METADATA, NO_INDEX, WeightIndex
+from modelfmt.container.indexes import METADATA, NO_INDEX, WeightIndex, WeightLocation
 from modelfmt.container.metadata import FileRecord
 from modelfmt.container.reader import Container
-from modelfmt.container.workers import ReadAhead
 from modelfmt.errors import DamagedFileError, ModelError, in_file, in_part
 from modelfmt.loading.store import (
     CONTAINER,
@@ -68,7 +67,7 @@ class ContainerStore(Store):
         return self.was_read_by_release_1_0(self.program(model)) if recorded is None else recorded
 
     def check_structure(self, *, to_rewrite: bool = False) -> None:
-        from modelfmt.container import integrity  # which inspection does not need
+        from modelfmt.container import integrity  # Inspection does not need it.
 
         with in_file(self.name):
             if to_rewrite:
@@ -84,7 +83,7 @@ class ContainerStore(Store):
         result = Verification(file=self.name, format=self.format)
         try:
             integrity.check_structure(self._container, with_block_types=True)
-            meter = Meter(integrity.bytes_to_check(self._container), progress)
+            meter = Meter(integrity.bytes_to_check(self._metadata), progress)
             problems = tuple(integrity.find_damage(self._container, meter.advance))
         except DamagedFileError as error:
             return replace(result, problems=(error.cause,))
@@ -109,10 +108,10 @@ class ContainerStore(Store):
             for index in file.segments
         }
         inner_weights = []
-        for index in metadata.weights.values():
-            for name, row in index.rows().items():
-                location = index.locate(row)
-                if location.segment >= len(segments):  # it is not stored plainly
+        for weights in metadata.weights.values():
+            for name, row in weights.rows().items():
+                location = weights.locate(row)
+                if location.segment >= len(segments):  # It is not stored plainly.
                     continue
                 if location.size == segments[location.segment].size:
                     purposes[location.segment] = ("weights", name)
@@ -124,8 +123,8 @@ class ContainerStore(Store):
             Region(header.metadata_offset, header.file_length, "metadata"),
             Region(header.file_length, self.source.size, "unlisted", "after the stated end"),
         ]
-        for number, segment in enumerate(segments):
-            purpose, name = purposes.get(number, ("unlisted", ""))
+        for index, segment in enumerate(segments):
+            purpose, name = purposes.get(index, ("unlisted", ""))
             end = segment.offset + segment.stored_size
             parts.append(Region(segment.offset, end, purpose, name))
         parts += (
@@ -172,11 +171,8 @@ class _ContainerWeights(WeightTable):
         super().__init__(container.source.name)
         self._container = container
         self._index = index
-        self._read_ahead = ReadAhead(
-            len(index),
-            partial(_read_weight, container, index),
-            lambda row: container.is_worth_reading_ahead(index.locate(row)),
-        )
+        self._read_ahead = container.read_ahead(index)
+        self._last_found: tuple[str, int, WeightLocation] | None = None
 
     def __len__(self) -> int:
         return len(self._index)
@@ -187,35 +183,40 @@ class _ContainerWeights(WeightTable):
 
     def __getitem__(self, name: str) -> Weight:
         try:
-            row = self._index.row(name)
-            location, file = self._index.locate(row), None
+            _, row, location = self._find(name)
+            file = None
             if location.file != NO_INDEX:
                 files = self._container.metadata.files
                 file = files[checked_index(location.file, len(files))].name
             offset = None if location.segment == NO_INDEX else location.file_offset
             return Weight(self._index.description(row), location.size, offset, file)
-        except ModelError:
+        except ModelError:  # The context is entered only now, since lookups may number millions.
             with in_file(self._file), in_part(METADATA):
                 raise
 
     def digest(self, name: str) -> bytes | None:
-        location = self._index.locate(self._index.row(name))
-        if location.segment < len(self._container.metadata.segments):
-            segment = self._container.metadata.segments[location.segment]
-            if segment.size == location.size:  # its digest is known without reading it
-                return segment.digest
+        _, _, location = self._find(name)
+        segments = self._container.metadata.segments
+        if segments.is_filled_by(location):  # Its digest is then known without reading it.
+            return segments[location.segment].digest
         return super().digest(name)
 
     def _read(self, name: str) -> memoryview | None:
-        return self._read_ahead.read(self._index.row(name))
+        _, row, location = self._find(name)
+        if self._read_ahead and (wait := self._read_ahead.take(row)):
+            return wait()
+        return None if location.segment == NO_INDEX else self._container.read_weight(location)
+
+    def _find(self, name: str) -> tuple[str, int, WeightLocation]:
+        """Look a weight up. The result is kept, as callers describe a weight and then read it."""
+        found = self._last_found
+        if found is None or found[0] != name:
+            row = self._index.row(name)
+            found = self._last_found = (name, row, self._index.locate(row))
+        return found
 
 
-# These two are not methods, so that no reference cycle keeps a file open once its user drops it.
 def _read_file(container: Container, record: FileRecord) -> memoryview:
+    """This is not a method, so that no reference cycle keeps a file open once it is dropped."""
     with in_file(container.source.name), in_part(f"file {record.name!r}"):
         return container.read_file(record)
-
-
-def _read_weight(container: Container, index: WeightIndex, row: int) -> memoryview | None:
-    location = index.locate(row)
-    return None if location.segment == NO_INDEX else container.read_weight(location)
