@@ -12,91 +12,77 @@ from modelfmt.version import VERSION
 if TYPE_CHECKING:
     from modelfmt import buffers as buffers
     from modelfmt.errors import (
-        DamagedFileError,
-        ModelError,
-        ModelWarning,
-        SpecError,
-        UnsupportedFileError,
+        DamagedFileError as DamagedFileError,
+        ModelError as ModelError,
+        ModelWarning as ModelWarning,
+        SpecError as SpecError,
+        UnsupportedFileError as UnsupportedFileError,
     )
-    from modelfmt.gates.check import check
-    from modelfmt.gates.diff import diff
-    from modelfmt.gates.fit import fit
-    from modelfmt.gates.opening import verify
-    from modelfmt.loading.model_file import ModelFile, open
-    from modelfmt.loading.reporting import from_report, to_report
-    from modelfmt.model.measurements import Calibration, Layer, Profile
-    from modelfmt.model.memory import MemUsage
-    from modelfmt.model.model import Model
-    from modelfmt.model.preprocess import Preprocess
-    from modelfmt.model.quant import Quant
-    from modelfmt.model.tensor import Tensor
-    from modelfmt.packing.editing import edit
-    from modelfmt.packing.extract import extract
-    from modelfmt.packing.pack import pack
-    from modelfmt.packing.parts import Part
-    from modelfmt.packing.writer import Writer
-    from modelfmt.runtime.timing import measure
+    from modelfmt.gates.changes import Change as Change
+    from modelfmt.gates.check import Check as Check, FileCheck as FileCheck, check as check
+    from modelfmt.gates.diff import Diff as Diff, diff as diff
+    from modelfmt.gates.fit import (
+        Deployed as Deployed,
+        DeviceFit as DeviceFit,
+        Fit as Fit,
+        Footprint as Footprint,
+        fit as fit,
+    )
+    from modelfmt.gates.policy import Failure as Failure
+    from modelfmt.gates.verify import verify as verify
+    from modelfmt.loading.model_file import ModelFile as ModelFile, Weights as Weights, open as open
+    from modelfmt.loading.reporting import from_report as from_report, to_report as to_report
+    from modelfmt.loading.store import CheckedDigest as CheckedDigest, Verification as Verification
+    from modelfmt.model.contents import StoredFile as StoredFile
+    from modelfmt.model.measurements import (
+        Calibration as Calibration,
+        Layer as Layer,
+        Profile as Profile,
+    )
+    from modelfmt.model.memory import MemUsage as MemUsage
+    from modelfmt.model.model import Model as Model
+    from modelfmt.model.preprocess import Preprocess as Preprocess
+    from modelfmt.model.quant import Quant as Quant
+    from modelfmt.model.tensor import Tensor as Tensor, Tensors as Tensors
+    from modelfmt.packing.editing import edit as edit
+    from modelfmt.packing.extract import Extracted as Extracted, extract as extract
+    from modelfmt.packing.pack import Packed as Packed, pack as pack
+    from modelfmt.packing.parts import Part as Part
+    from modelfmt.packing.writer import Writer as Writer
+    from modelfmt.runtime.timing import Timing as Timing, measure as measure
 
 __version__ = VERSION
 
 _NAMES_BY_MODULE = {
-    "errors": [
-        "DamagedFileError",
-        "ModelError",
-        "ModelWarning",
-        "SpecError",
-        "UnsupportedFileError",
-    ],
-    "gates.check": ["check"],
-    "gates.diff": ["diff"],
-    "gates.fit": ["fit"],
-    "gates.opening": ["verify"],
-    "loading.model_file": ["ModelFile", "open"],
-    "loading.reporting": ["from_report", "to_report"],
-    "model.measurements": ["Calibration", "Layer", "Profile"],
-    "model.memory": ["MemUsage"],
-    "model.model": ["Model"],
-    "model.preprocess": ["Preprocess"],
-    "model.quant": ["Quant"],
-    "model.tensor": ["Tensor"],
-    "packing.editing": ["edit"],
-    "packing.extract": ["extract"],
-    "packing.pack": ["pack"],
-    "packing.parts": ["Part"],
-    "packing.writer": ["Writer"],
-    "runtime.timing": ["measure"],
+    "errors": "DamagedFileError ModelError ModelWarning SpecError UnsupportedFileError",
+    "gates.changes": "Change",
+    "gates.check": "Check FileCheck check",
+    "gates.diff": "Diff diff",
+    "gates.fit": "Deployed DeviceFit Fit Footprint fit",
+    "gates.policy": "Failure",
+    "gates.verify": "verify",
+    "loading.model_file": "ModelFile Weights open",
+    "loading.reporting": "from_report to_report",
+    "loading.store": "CheckedDigest Verification",
+    "model.contents": "StoredFile",
+    "model.measurements": "Calibration Layer Profile",
+    "model.memory": "MemUsage",
+    "model.model": "Model",
+    "model.preprocess": "Preprocess",
+    "model.quant": "Quant",
+    "model.tensor": "Tensor Tensors",
+    "packing.editing": "edit",
+    "packing.extract": "Extracted extract",
+    "packing.pack": "Packed pack",
+    "packing.parts": "Part",
+    "packing.writer": "Writer",
+    "runtime.timing": "Timing measure",
 }
-_MODULE_BY_NAME = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+_MODULE_BY_NAME = {
+    name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()
+}
 
-__all__ = [
-    "Calibration",
-    "DamagedFileError",
-    "Layer",
-    "MemUsage",
-    "Model",
-    "ModelError",
-    "ModelFile",
-    "ModelWarning",
-    "Part",
-    "Preprocess",
-    "Profile",
-    "Quant",
-    "SpecError",
-    "Tensor",
-    "UnsupportedFileError",
-    "Writer",
-    "check",
-    "diff",
-    "edit",
-    "extract",
-    "fit",
-    "from_report",
-    "measure",
-    "open",
-    "pack",
-    "to_report",
-    "verify",
-]
+__all__ = sorted(_MODULE_BY_NAME)
 
 
 def __getattr__(name: str) -> object:

@@ -6,6 +6,7 @@ Code that finds a fault raises only its reason. On the way up, `in_file`, `in_pa
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -183,4 +184,8 @@ def closest_match(word: str, choices: Iterable[str], *, cutoff: float = 0.6) -> 
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, ModelWarning, stacklevel=3)
+    """Give a `ModelWarning` that points at the line which called into this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("modelfmt."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ModelWarning, stacklevel=level)

@@ -69,7 +69,7 @@ def render_page(store: Store, model: str | None = None) -> str:
     rest = _note_if_cut(len(hidden), "model", "--all")
     main = tag("main", rest, (_section(title, content) for title, content in sections.items()))
     footer = tag("footer", f"Written by readmodel {VERSION}")
-    return _document(store.source.base_name, join(header, main, footer))
+    return _document(store.base_name, join(header, main, footer))
 
 
 def _page_sections(store: Store, groups: list[ModelGroup], model: str | None) -> dict[str, Html]:
@@ -103,7 +103,7 @@ def _header(store: Store, model: Model, titles: Iterable[str]) -> Html:
         tiles.append(_tile("Time", viewmodel.total_time(latest), latest.name or ""))
     summary = tag("p.lead", " \N{MIDDLE DOT} ".join(viewmodel.file_summary(store)))
     links = tag("nav", (tag("a", title, href=f"#{_anchor(title)}") for title in titles))
-    return tag("header", tag("h1", store.source.base_name), summary, tag("dl.tiles", tiles), links)
+    return tag("header", tag("h1", store.base_name), summary, tag("dl.tiles", tiles), links)
 
 
 def _tile(label: str, figure: str, remark: str = "") -> Html:

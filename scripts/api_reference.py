@@ -24,6 +24,13 @@ and [Buffers](buffers.md) have examples, and the [glossary](glossary.md) explain
 In the signatures, a `Location` is a path, a URL or bytes. A `SpecLike` is a mapping, a path or JSON
 text. A `Progress` is called with the bytes done and the total. An `Array` is a numpy array."""
 
+# Only our own calls make these, so their constructors are no part of the promise.
+ONLY_RETURNED = {
+    *("Change", "Check", "CheckedDigest", "Deployed", "DeviceFit", "Diff", "Extracted", "Failure"),
+    *("FileCheck", "Fit", "Footprint", "ModelFile", "Packed", "StoredFile", "Tensors", "Timing"),
+    *("Verification", "Weights"),
+}
+
 _SECTION = re.compile(r"(?m)^(Args|Attributes|Returns|Yields|Raises):\n((?:(?: .*)?\n)*)")
 _ENTRY = re.compile(r"(?m)^(\S[^:\n]*): *(.*(?:\n .*)*)")
 _LINE_LENGTH = 100
@@ -107,12 +114,7 @@ def _is_error(value: object) -> bool:
 
 
 def _is_for_users_to_construct(class_: type) -> bool:
-    """Only the library makes errors, and objects whose docstring describes no argument."""
-    item = Item(class_.__name__, class_)
-    documented = item.entries("Args") | item.entries("Attributes")
-    if _is_error(class_) or not documented:
-        return False
-    return not documented.keys().isdisjoint(inspect.signature(class_).parameters)
+    return not _is_error(class_) and class_.__name__ not in ONLY_RETURNED
 
 
 def _signature(item: Item) -> str | None:

@@ -81,7 +81,6 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
-@pytest.mark.xfail(strict=False, reason="the docstrings are being written")
 def test_the_api_reference_is_current():
     assert api_reference.PAGE.read_text("utf-8") == api_reference.render(), "run `make docs`"
 
@@ -103,7 +102,6 @@ def undocumented_parts(item):
             yield "its result"
 
 
-@pytest.mark.xfail(strict=False, reason="the docstrings are being written")
 def test_every_public_docstring_names_its_arguments_and_fields():
     missing = {item.name: list(undocumented_parts(item)) for item in api_reference.public_items()}
     assert {name: parts for name, parts in missing.items() if parts} == {}

@@ -14,6 +14,7 @@ import modelfmt
 from modelfmt import buffers
 from modelfmt.cli.main import COMMANDS, command_parser
 from readmodel.main import build_parser
+from scripts.api_reference import ONLY_RETURNED
 from tests.support import FIXTURES, ROOT, modelfmt_cli, readmodel
 from tests.vendors.builders import bmodel
 
@@ -50,7 +51,7 @@ def python_lines():
             if inspect.isclass(value) and issubclass(value, Exception):
                 yield from (f"python {title} is a {base.__name__}" for base in value.__bases__)
                 continue
-            if value is not modelfmt.ModelFile:  # which only `open` makes
+            if name not in ONLY_RETURNED:
                 yield from function_lines(title, value)
             if inspect.isclass(value):
                 yield from member_lines(title, value)

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 
+import modelfmt
 from modelfmt.runtime.profiles import PARSER_MODULES
 from modelfmt.vendors.registry import FORMATS
 from tests.support import ROOT
@@ -53,3 +54,13 @@ def imported_by(tree):
 def test_there_is_no_import_cycle():
     graph = {module: MODULES.keys() & imported_by(tree) for module, tree in TREES.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
+
+
+def test_type_checkers_see_every_public_name():
+    """The package imports its names lazily, so it lists them a second time for type checkers."""
+    imports = (node for node in ast.walk(TREES["modelfmt"]) if isinstance(node, ast.ImportFrom))
+    exported = {
+        alias.asname: node.module for node in imports for alias in node.names if alias.asname
+    }
+    assert exported.pop("buffers") == "modelfmt"
+    assert exported == {name: getattr(modelfmt, name).__module__ for name in modelfmt.__all__}

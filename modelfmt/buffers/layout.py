@@ -21,8 +21,7 @@ from numpy.typing import ArrayLike
 from modelfmt.buffers import elements
 from modelfmt.buffers.elements import Array, numpy_dtype, pack_bits, tensor_error, unpack_bits
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, warn
-from modelfmt.model import dtypes
-from modelfmt.model import tensor as geometry
+from modelfmt.model import dtypes, tensor as geometry
 from modelfmt.model.tensor import INTERLEAVED_AXIS, STRIDED_FORMATS, Axis, Tensor
 from modelfmt.model.values import integers
 

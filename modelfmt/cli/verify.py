@@ -16,7 +16,7 @@ from collections.abc import Iterable
 
 from modelfmt.cli import options
 from modelfmt.errors import describe_error, warn
-from modelfmt.gates.opening import verify
+from modelfmt.gates.verify import verify
 from modelfmt.loading.store import Verification
 from modelfmt.terminal import (
     BAD_FILE,

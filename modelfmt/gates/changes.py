@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from modelfmt.gates.opening import chips
+from modelfmt.gates.verify import chips
 from modelfmt.limits import MAX_LITERAL_CHARS
 from modelfmt.model.build_options import as_json
 from modelfmt.model.memory import PARTS

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelfmt.errors import ModelError, describe_error, in_file
-from modelfmt.gates.opening import locations
 from modelfmt.gates.policy import Failure, Policy, PolicyLike
+from modelfmt.gates.verify import locations
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import CheckedDigest, Progress, Verification
 from modelfmt.wire.locations import Location, display_name

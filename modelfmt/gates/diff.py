@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelfmt.gates.changes import Address, Change, compare_section, pair_up, section_keys
-from modelfmt.gates.opening import open_verified
+from modelfmt.gates.verify import open_verified
 from modelfmt.loading.store import Progress, Store
 from modelfmt.model.contents import Weight
 from modelfmt.wire.locations import Location

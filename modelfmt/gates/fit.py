@@ -16,7 +16,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from modelfmt.errors import UsageError, closest_match
-from modelfmt.gates.opening import locations, models_of, open_verified
+from modelfmt.gates.verify import locations, models_of, open_verified
 from modelfmt.loading.store import Progress, Store
 from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
 from modelfmt.model.model import Model

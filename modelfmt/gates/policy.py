@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 from modelfmt import errors
 from modelfmt.errors import SpecError, UsageError, at_json_path, unknown_name
 from modelfmt.gates.fit import FitOptions, fit_stores
-from modelfmt.gates.opening import chips, models_of
+from modelfmt.gates.verify import chips, models_of
 from modelfmt.loading.store import Store
 from modelfmt.model.build_options import as_json
 from modelfmt.model.dtypes import is_wide_float

@@ -6,6 +6,7 @@ opaque program, or a JSON report.
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -219,6 +220,12 @@ class Store(ABC):
     def local_paths(self) -> list[str]:
         """Return all the files on this machine that it reads."""
         return self.unpacked_paths() or ([self.source.path] if self.source.path else [])
+
+    @property
+    def base_name(self) -> str:
+        """The name of its file, or of its folder if the model is one."""
+        is_folder = self.name != self.source.name
+        return os.path.basename(os.path.abspath(self.name)) if is_folder else self.source.base_name
 
     def described_by_programs(self) -> set[str]:
         """Return the names of the models whose descriptions were read from their programs."""

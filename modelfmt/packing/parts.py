@@ -117,7 +117,7 @@ def open_part(part: Part, cleanup: ExitStack) -> OpenPart:
         store = cleanup.enter_context(open_store(part.file, may_wrap=spec is not None))
         store.check_structure(to_rewrite=True)
         models: list[tuple[str | None, Model]] = [(name, store.model(name)) for name in store.names]
-        stem = PurePath(store.source.base_name).stem
+        stem = PurePath(store.base_name).stem
         opened = OpenPart(store, models, store.overview, part.name, stem)
     if spec is not None:
         _apply_spec(opened, spec)

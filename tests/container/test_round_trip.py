@@ -11,8 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from blake3 import blake3
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import modelfmt
 from modelfmt import Model, Quant, Tensor, Writer

@@ -435,3 +435,9 @@ def test_more_inputs_than_the_soft_limit_on_open_files():
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits),
     )
     assert len(outcome.json["models"]) == 40
+
+
+def test_a_warning_points_at_the_callers_line(tmp_path):
+    with pytest.warns(modelfmt.ModelWarning, match="FLAOT32") as caught:
+        modelfmt.pack([], tmp_path / "m", spec={"input": [{"name": "x", "dtype": "FLAOT32"}]})
+    assert [warning.filename for warning in caught] == [__file__]

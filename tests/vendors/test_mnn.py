@@ -15,8 +15,7 @@ import modelfmt
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.model.quant import Quant
 from tests.support import report, shared
-from tests.vendors.builders import mnn as builder
-from tests.vendors.builders import onnx as onnx_builder
+from tests.vendors.builders import mnn as builder, onnx as onnx_builder
 from tests.vendors.builders.flat import build, scalar, vector
 from tests.vendors.unmarked import Reader, lookalikes
 
