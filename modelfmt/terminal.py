@@ -1,4 +1,8 @@
-"""How a command ends: with an exit code and a line of explanation, never a traceback."""
+"""What both commands need of a terminal: arguments, exit codes, printing and progress.
+
+`run_command` ends a command with an exit code and a line of explanation, never with a traceback.
+Text from a model is untrusted, so whatever is printed here has its control codes escaped.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,6 @@ import json
 import os
 import signal
 import sys
-import textwrap
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,15 +23,19 @@ from modelfmt.loading.store import Progress
 from modelfmt.wire.locations import STDIN, descriptor_of
 
 OK, GATE_SAID_NO, USAGE, BAD_FILE = range(4)
-_BY_SIGNAL = 128
-_SIGPIPE = 13
-_MACOS_OPEN_MAX = 10240  # its hard limit is infinite, but a soft one may not be
+_BY_SIGNAL = 128  # Shells add a signal's number to this for the exit code.
+_SIGPIPE = 13  # Windows has no `signal.SIGPIPE`.
+_MACOS_OPEN_MAX = 10240  # Its hard limit is infinite, but a soft limit may not be.
 _INPUT_FLAGS = ("spec", "policy", "config", "labels")
-
+_ONE_ITEM_A_LINE_FROM = 64  # In a list of so many JSON objects, each gets a single line.
+_COLUMNS, _MIN_COLUMNS = 80, 30
 FILE_ERRORS = (ModelError, OSError, MemoryError)
+_one_line_json = json.JSONEncoder(allow_nan=False).encode
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises `UsageError` rather than exiting."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(*arguments, **{**options, "allow_abbrev": False})
@@ -38,11 +45,11 @@ class Parser(argparse.ArgumentParser):
         has_subcommands = any(action.nargs == argparse.PARSER for action in self._actions)
         in_order = has_subcommands or "--" in arguments
         args = self.parse_args(arguments) if in_order else self.parse_intermixed_args(arguments)
-        _read_stdin_once(getattr(args, name, None) for name in self._input_arguments())
+        _refuse_stdin_twice(getattr(args, name, None) for name in self._input_arguments())
         return args
 
     def _input_arguments(self) -> set[str]:
-        """The arguments that may name a file to read, also those of subcommands."""
+        """Return the arguments that may name a file to read, including those of subcommands."""
         names = set(_INPUT_FLAGS)
         for action in self._actions:
             if isinstance(action.choices, dict):
@@ -55,8 +62,8 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see '{self.prog} --help'")
 
 
-def _read_stdin_once(values: Iterable[object]) -> None:
-    """Refuse arguments that name standard input twice, be it as `-` or as `NAME=-`."""
+def _refuse_stdin_twice(values: Iterable[object]) -> None:
+    """Refuse arguments that name standard input twice, whether as `-` or as `NAME=-`."""
     words = (word for value in values for word in (value if isinstance(value, list) else [value]))
     paths = (word.rpartition("=")[2] for word in words if isinstance(word, str))
     if sum(descriptor_of(path) == STDIN for path in paths) > 1:
@@ -64,18 +71,20 @@ def _read_stdin_once(values: Iterable[object]) -> None:
 
 
 class _Terminated(BaseException):
-    pass
+    """SIGTERM arrived."""
 
 
 def run_command(program: str, work: Callable[[], int]) -> int:
+    """Run a command, and return its exit code. Errors and warnings become lines on stderr."""
     _replace_closed_streams()
     _allow_many_open_files()
+    all_warnings = warnings.catch_warnings(action="always", category=ModelWarning)
     try:
-        with _warnings_as_lines(program), _termination_as_exception():
-            try:
+        with all_warnings, _termination_as_exception():
+            warnings.showwarning = lambda text, *_, **__: complain(program, f"warning: {text}")
+            code = OK
+            with suppress(SystemExit):  # argparse exits after --help or --version.
                 code = work()
-            except SystemExit:  # after --help or --version
-                code = OK
             sys.stdout.flush()
             return code
     except BrokenPipeError:
@@ -97,6 +106,7 @@ def run_command(program: str, work: Callable[[], int]) -> int:
 
 
 def complain(program: str, message: object) -> None:
+    """Print a line on stderr, without the credentials of any URL in it."""
     from modelfmt.wire.urls import without_credentials
 
     with suppress(OSError):
@@ -104,14 +114,14 @@ def complain(program: str, message: object) -> None:
 
 
 def _replace_closed_streams() -> None:
-    """Python has None for a stream that the caller closed, as with `2>&-`."""
+    """Put the null device in place of a stream that the caller closed, as with `2>&-`."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 (for the process's life)
 
 
 def _allow_many_open_files() -> None:
-    """Every input and shard stays open, and the usual soft limit is as low as 256."""
+    """Raise the soft limit, which may be as low as 256, since every input and shard stays open."""
     if sys.platform != "win32":
         import resource
 
@@ -123,7 +133,7 @@ def _allow_many_open_files() -> None:
 
 
 def _drop_pending_output() -> None:
-    """What cannot be written now would fail again at exit, with a traceback."""
+    """Discard output that cannot be written. It would fail again at exit, with a traceback."""
     try:
         sys.stdout.flush()
     except OSError:
@@ -131,15 +141,8 @@ def _drop_pending_output() -> None:
 
 
 @contextmanager
-def _warnings_as_lines(program: str) -> Iterator[None]:
-    with warnings.catch_warnings(action="always", category=ModelWarning):
-        warnings.showwarning = lambda message, *_, **__: complain(program, f"warning: {message}")
-        yield
-
-
-@contextmanager
 def _termination_as_exception() -> Iterator[None]:
-    """So that a terminated command removes its temporary files, as an interrupted one does."""
+    """Turn SIGTERM into an exception, so that a terminated command removes its temporary files."""
 
     def terminate(*_: object) -> NoReturn:
         raise _Terminated
@@ -154,9 +157,6 @@ def _termination_as_exception() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-_ONE_ITEM_A_LINE_FROM = 64
-
-
 def printable(text: object) -> str:
     """Escape what a terminal would act on: control codes, line breaks, changes of direction."""
     text = str(text)
@@ -166,7 +166,7 @@ def printable(text: object) -> str:
 
 
 def print_line(text: object = "", *, file: TextIO | None = None) -> None:
-    """One line, whatever `text` holds and whatever the stream can encode."""
+    """Print one line, whatever `text` holds and whatever the stream can encode."""
     file = file or sys.stdout
     print(encodable(text, file), file=file)
 
@@ -174,7 +174,7 @@ def print_line(text: object = "", *, file: TextIO | None = None) -> None:
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Sequence[int] = ()
 ) -> None:
-    """Plain columns; those numbered in `right` are aligned as numbers."""
+    """Print plain columns. Those whose indices are in `right` are aligned to the right."""
     lines = [
         [encodable("" if cell is None else cell, sys.stdout) for cell in row]
         for row in (headers, *rows)
@@ -189,47 +189,42 @@ def print_table(
 
 
 def print_json(value: Any, *, one_line: bool = False) -> None:
-    sys.stdout.write(
-        (json.dumps(value, allow_nan=False) if one_line else format_json(value)) + "\n"
-    )
+    print(_one_line_json(value) if one_line else format_json(value))
 
 
 def format_json(value: Any, indent: str = "") -> str:
-    """Strict, ASCII and indented, but with a shape or a list of scales on one line."""
+    """Return strict, indented ASCII JSON. A shape or a list of scales stays on one line."""
     inner = indent + "  "
     if isinstance(value, dict) and value:
         items = [f"{json.dumps(key)}: {format_json(item, inner)}" for key, item in value.items()]
         brackets = "{}"
     elif isinstance(value, list) and value and isinstance(value[0], dict):
         is_long = len(value) >= _ONE_ITEM_A_LINE_FROM
-        items = [
-            json.dumps(v, allow_nan=False) if is_long else format_json(v, inner) for v in value
-        ]
+        items = [_one_line_json(item) if is_long else format_json(item, inner) for item in value]
         brackets = "[]"
     else:
-        return json.dumps(value, allow_nan=False)
+        return _one_line_json(value)
     body = f",\n{inner}".join(items)
     return f"{brackets[0]}\n{inner}{body}\n{indent}{brackets[1]}"
 
 
 def encodable(text: object, file: TextIO) -> str:
-    """`printable`, and with what the stream cannot encode escaped too."""
+    """Escape as `printable` does, and also escape what the stream cannot encode."""
     encoding = getattr(file, "encoding", None) or "utf-8"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _width(text: str) -> int:
+    """Return the columns that text takes in a terminal, where a Chinese character takes two."""
     return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
 
 
-_COLUMNS = 80
-_NARROWEST = 30
-
-
 def print_wrapped(head: str, text: str) -> None:
-    """`text` after `head`, continued under itself. A name is never cut, however long."""
+    """Print `text` after `head`, with a hanging indent. A word is never split, however long."""
+    import textwrap
+
     head = printable(head)
-    width = max(_COLUMNS - len(head), _NARROWEST)
+    width = max(_COLUMNS - len(head), _MIN_COLUMNS)
     lines = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
     for line in lines or [""]:
         print_line((head + line).rstrip())
@@ -238,6 +233,7 @@ def print_wrapped(head: str, text: str) -> None:
 
 @contextmanager
 def progress_bar(label: str, *, counts_bytes: bool = True) -> Iterator[Progress | None]:
+    """Yield a callback that draws a bar on stderr, or None if that is not a terminal."""
     if not sys.stderr.isatty():
         yield None
         return

@@ -1,9 +1,10 @@
-"""What users name in place of a file: paths, URLs, standard streams and bytes."""
+"""The ways to say where a file is: a path, a URL, a standard stream, or the bytes themselves."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import BinaryIO, Literal, TypeAlias
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -11,21 +12,22 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Location: TypeAlias = PathLike | Buffer
 
 STDIN, STDOUT, STDERR = range(3)
-_MAX_LINKS = 40  # Linux follows no more
+IN_MEMORY = "<bytes>"  # The name of a file that was given as bytes.
+_MAX_LINKS = 40  # Linux follows no more.
 
 
-def descriptor_of(path: str | os.PathLike[str], dash: int = STDIN) -> int | None:
-    """The open stream that a path stands for, as `/dev/stdout` and `/dev/fd/3` do; else None.
+def descriptor_of(path: PathLike, dash: int = STDIN) -> int | None:
+    """Return the open stream that a path such as `/dev/stdout` or `/dev/fd/3` names, or None.
 
     The string `-` stands for `dash`. A file of that name is `./-`, or `Path("-")`.
     """
     if path == "-":
         return dash
-    for _ in range(_MAX_LINKS):  # not `realpath`, which would go on to the file behind the stream
+    for _ in range(_MAX_LINKS):  # `realpath` would go on to the file behind the stream.
         folder, name = os.path.split(path)
         if name.isascii() and name.isdigit():
-            tables = map(os.path.realpath, ("/dev/fd", "/proc/self/fd", "/proc/thread-self/fd"))
-            if os.path.realpath(folder) in tables and os.path.lexists(path):
+            folders = map(os.path.realpath, ("/dev/fd", "/proc/self/fd", "/proc/thread-self/fd"))
+            if os.path.realpath(folder) in folders and os.path.lexists(path):
                 return int(name)
         try:
             path = os.path.join(folder, os.readlink(path))
@@ -35,7 +37,7 @@ def descriptor_of(path: str | os.PathLike[str], dash: int = STDIN) -> int | None
 
 
 def open_stream(descriptor: int, name: str, mode: Literal["rb", "wb"]) -> BinaryIO:
-    """The stream at its present position. Closing the result leaves the stream open."""
+    """Open a stream at its present position. Closing the result leaves the stream open."""
     try:
         return open(descriptor, mode, closefd=False)
     except OSError as error:
@@ -43,42 +45,40 @@ def open_stream(descriptor: int, name: str, mode: Literal["rb", "wb"]) -> Binary
 
 
 def is_inside(folder: str, path: str) -> bool:
-    """Whether one resolved path lies under another."""
+    """Return whether `path` is `folder` or lies under it. Both must be resolved already."""
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
-def is_same_file(location: object, path: str | os.PathLike[str]) -> bool:
+def is_same_file(location: object, path: PathLike) -> bool:
     return first_among([path], [location]) is not None
 
 
-def first_among(paths: Iterable[str | os.PathLike[str]], locations: Iterable[object]) -> str | None:
-    """The first of `paths` that is one of these files, by whatever name or link."""
+def first_among(paths: Iterable[PathLike], locations: Iterable[object]) -> str | None:
+    """Return the first of `paths` that is one of these files, under whatever name or link."""
     known = set(map(_identity, locations)) - {None}
     return next((os.fspath(path) for path in paths if _identity(path) in known), None)
 
 
 def _identity(location: object) -> tuple[int, int] | None:
-    if not isinstance(location, str | os.PathLike):
-        return None
-    try:
-        status = os.stat(location)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
+    if isinstance(location, str | os.PathLike):
+        with suppress(OSError):
+            status = os.stat(location)
+            return status.st_dev, status.st_ino
+    return None
 
 
 def is_url(location: object) -> bool:
     if not isinstance(location, str) or "://" not in location:
         return False
-    from modelfmt.wire import urls  # its patterns take long to compile, and few runs need them
+    from modelfmt.wire import urls  # Its patterns are slow to compile, and few runs need them.
 
     return urls.START.match(location) is not None
 
 
 def display_name(location: Location) -> str:
-    """A location as messages and reports give it: a URL loses its user, password and query."""
+    """Return a location as messages and reports give it. A URL loses its credentials and query."""
     if isinstance(location, bytes | bytearray | memoryview):
-        return "<bytes>"
+        return IN_MEMORY
     name = os.fspath(location)
     if "://" not in name:
         return name

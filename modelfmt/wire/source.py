@@ -1,4 +1,9 @@
-"""Where bytes come from: a file, a stream, memory or a URL, behind one interface."""
+"""Where bytes come from: a file, a stream, memory or a URL, behind the one interface `Source`.
+
+Parsers index a file through `Source.data`, which reads a large file page by page. Code that copies
+or hashes takes `Source.blocks`, and a `Stream` cuts such blocks at other boundaries. The source for
+a URL is in `remote`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from typing import BinaryIO, NamedTuple, Protocol, TypeAlias, overload
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias, overload
 
 from modelfmt.errors import (
     DamagedFileError,
@@ -19,20 +24,20 @@ from modelfmt.errors import (
     UnsupportedFileError,
     UsageError,
 )
-from modelfmt.wire.locations import Buffer, is_inside, open_stream
+from modelfmt.wire.locations import IN_MEMORY, Buffer, PathLike, is_inside, open_stream
 
-HEAD_BYTES = 512  # enough for every magic, and for a container's header
+HEAD_BYTES = 512  # This is enough for every magic, and for a container's header.
 BLOCK_BYTES = 4 << 20
 PAGE_BYTES = 16 << 10
 _KEPT_PAGES = 4096
-_READ_WHOLE_BELOW = 2 << 20  # reading so little takes less time than turning its pages
-
+_READ_WHOLE_BELOW = 2 << 20  # Reading such a file whole is quicker than reading it in pages.
+_MAX_READ_BYTES = 1 << 30  # Some systems refuse 2 GiB in one call.
 
 _Read: TypeAlias = Callable[[int, int], bytes]
 
 
 class Bytes(Protocol):
-    """What the parsers need of their input. Bytes have it, and so have pages read on use."""
+    """What a parser needs of its input. `bytes` provides it, and so does `Pages`."""
 
     def __len__(self) -> int: ...
     @overload
@@ -42,6 +47,8 @@ class Bytes(Protocol):
 
 
 class Extent(NamedTuple):
+    """A range of a file's bytes."""
+
     offset: int
     size: int
 
@@ -51,62 +58,61 @@ class Extent(NamedTuple):
 
 
 class Source(ABC):
-    """Random access to one file's bytes, from any thread."""
+    """Random access to one file's bytes, from any thread.
+
+    Attributes:
+        name: The file as messages name it, never with a URL's credentials.
+        size: Its length in bytes.
+        path: Where it is on this machine, or None if it is not a file here.
+        may_map: Whether `view` may map the file. Touching a mapping of a file that has been cut
+            kills the process, while a read only raises an error. So only the views that go to the
+            library's caller are mapped, and commands map nothing.
+    """
 
     name: str
-    """The file as messages name it: never with a URL's credentials."""
     size: int
     path: str | None = None
-    """Where it is on this machine, if it is."""
     may_map = False
-    """Whether `view` may map the file, which is only for views that go to the library's caller.
-
-    Touching a mapping of a file that has been cut kills the process, where a read raises an error.
-    """
 
     @property
     def base_name(self) -> str:
-        """The name under which the file is listed and packed; stray bytes become `%XX`."""
+        """The name under which the file is listed and packed. Stray bytes become `%XX`."""
         name = os.path.basename(self.name)
-        if name.isascii():
-            return name
+        if self.path is None:
+            name = {IN_MEMORY: "model", "-": "stdin"}.get(self.name, name)
         return "".join(f"%{ord(c) & 0xFF:02X}" if "\ud800" <= c <= "\udfff" else c for c in name)
 
-    @abstractmethod
     def head(self, size: int) -> bytes:
-        """Up to `size` bytes from the start, as they are now; `self.size` is taken after them."""
+        """Return up to `size` bytes from the start, as they are now."""
+        return self.read(0, min(size, self.size))
 
     @abstractmethod
     def read(self, offset: int, size: int) -> bytes:
-        """A copy of exactly these bytes."""
+        """Return a copy of exactly these bytes."""
 
     def view(self, offset: int, size: int) -> memoryview:
-        """These bytes, read-only and without a copy where allowed. The view outlives `close`."""
+        """Return these bytes read-only, without a copy if possible. The view outlives `close`."""
         return memoryview(self.read(offset, size))
 
-    def unmapped_view(self, offset: int, size: int) -> memoryview:
-        """A view that is safe to touch, whatever then happens to the file."""
-        return memoryview(self.read(offset, size)) if self.may_map else self.view(offset, size)
-
     def data(self) -> Bytes:
-        """The whole file, for a parser. Only the parts that it touches are read."""
-        return self.view(0, self.size)
+        """Return the whole file, for a parser. Only the parts that it touches are read."""
+        return Pages(self.size, self.read, self.read)
 
     def blocks(self, offset: int, size: int) -> Iterator[bytes]:
-        """These bytes piece by piece, in bounded memory."""
+        """Yield these bytes block by block, in bounded memory."""
         for start in range(offset, offset + size, BLOCK_BYTES):
             yield self.read(start, min(BLOCK_BYTES, offset + size - start))
 
     def gather(self, extents: Iterable[Extent]) -> Iterator[bytes]:
-        """Many small ranges, given in ascending order."""
+        """Read many small ranges, which must be in ascending order."""
         return (self.read(*extent) for extent in extents)
 
     def sibling(self, name: str) -> Source:
-        """The file that a model refers to by a relative name. `OSError` if it is not there."""
+        """Open the file that a model refers to by a relative name, or raise `OSError`."""
         raise FileNotFoundError(2, "the model has no folder to find it in", name)
 
     def close(self) -> None:  # noqa: B027 (not every source holds a resource)
-        """Release what is held open."""
+        """Release the file or the connection."""
 
     def require(self, offset: int, size: int) -> None:
         """Raise unless the file has these bytes."""
@@ -117,17 +123,12 @@ class Source(ABC):
 
 
 class MemorySource(Source):
-    def __init__(self, data: Buffer, name: str = "<bytes>") -> None:
+    """A file that is already in memory."""
+
+    def __init__(self, data: Buffer, name: str = IN_MEMORY) -> None:
         self._data = memoryview(data).toreadonly().cast("B") if len(data) else memoryview(b"")
         self.name = name
         self.size = len(self._data)
-
-    @property
-    def base_name(self) -> str:
-        return "model" if self.name == "<bytes>" else super().base_name
-
-    def head(self, size: int) -> bytes:
-        return bytes(self._data[:size])
 
     def read(self, offset: int, size: int) -> bytes:
         return bytes(self.view(offset, size))
@@ -136,6 +137,9 @@ class MemorySource(Source):
         self.require(offset, size)
         return self._data[offset : offset + size]
 
+    def data(self) -> Bytes:
+        return self._data
+
 
 class RangeSource(Source):
     """A file that is stored plainly inside another, such as a model in an archive."""
@@ -143,23 +147,16 @@ class RangeSource(Source):
     def __init__(self, outer: Source, extent: Extent, name: str) -> None:
         outer.require(*extent)
         self._outer = outer
-        self.start = extent.offset
-        """Where it begins in the outer file."""
-        self.name, self.size = name, extent.size
-
-    def head(self, size: int) -> bytes:
-        return self.read(0, min(size, self.size))
+        self.name = name
+        self.start, self.size = extent  # `start` is where it begins in the outer file.
 
     def read(self, offset: int, size: int) -> bytes:
         self.require(offset, size)
         return self._outer.read(self.start + offset, size)
 
-    def data(self) -> Bytes:
-        return Pages(self.size, self.read, self.read)
-
 
 class LocalSource(Source):
-    """A regular file, which may have no path."""
+    """A regular file that is open on this machine. It need not have a path."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.name = name
@@ -175,16 +172,16 @@ class LocalSource(Source):
 
     def head(self, size: int) -> bytes:
         data = self._read_some(0, size)
-        self.size = os.fstat(self._file.fileno()).st_size
+        # An edit extends the file before it replaces the header, so this size covers that header.
+        self.size = os.fstat(self.fileno()).st_size
         return data
 
     def read(self, offset: int, size: int) -> bytes:
         self.require(offset, size)
         data = self._read_some(offset, size)
         while len(data) < size:
-            more = self._read_some(offset + len(data), size - len(data))
-            if not more:
-                raise self._cut()
+            if not (more := self._read_some(offset + len(data), size - len(data))):
+                raise self._truncation()
             data += more
         return data
 
@@ -197,49 +194,50 @@ class LocalSource(Source):
             descriptor = self.fileno()
             try:
                 mapping = memoryview(mmap.mmap(descriptor, self.size, access=mmap.ACCESS_READ))
-            except ValueError as error:  # it is shorter than it was
-                raise self._cut() from error
+            except ValueError as error:  # It is shorter than it was.
+                raise self._truncation() from error
             self._mapping = mapping
         return mapping[offset : offset + size]
 
     def data(self) -> Bytes:
-        if self.size < _READ_WHOLE_BELOW:
-            return self.read(0, self.size)
-        return Pages(self.size, self.read, self.read)
+        return self.read(0, self.size) if self.size < _READ_WHOLE_BELOW else super().data()
 
     def close(self) -> None:
-        self._mapping = None  # unmapped when the last view of it goes
+        self._mapping = None  # The file is unmapped when the last view of it is dropped.
         self._file.close()
 
-    def _cut(self) -> DamagedFileError:
+    def _truncation(self) -> DamagedFileError:
         size_now = os.fstat(self.fileno()).st_size
         return TruncatedFileError(size_now, self.size, file=self.name, part="the file")
 
     def _read_some(self, offset: int, size: int) -> bytes:
-        if sys.platform != "win32":  # no shared position, so threads and forks do not disturb it
-            return os.pread(self.fileno(), min(size, 1 << 30), offset)
+        if sys.platform != "win32":  # pread has no position for threads and forks to share.
+            return os.pread(self.fileno(), min(size, _MAX_READ_BYTES), offset)
         with self._seeking:
             self._file.seek(offset)
-            return self._file.read(min(size, 1 << 30))
+            return self._file.read(min(size, _MAX_READ_BYTES))
 
 
 class FileSource(LocalSource):
+    """The regular file at a path."""
+
     path: str
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = os.fspath(path)
-        status = os.stat(self.path)  # before opening, which would wait for ever on a pipe
+        status = os.stat(self.path)  # This comes first, as opening a pipe would wait for ever.
         if not stat.S_ISREG(status.st_mode):
-            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
-            raise ModelError(f"this is {kind}; give the path of a model file", file=self.path)
+            found = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+            raise ModelError(f"this is {found}; give the path of a model file", file=self.path)
         super().__init__(open(self.path, "rb", buffering=0), self.path)  # noqa: SIM115
 
     def sibling(self, name: str) -> Source:
         folder = os.path.dirname(self.path)
         path = os.path.join(folder, name)
-        # A model hub's cache links all of a model's files to one folder of blobs: that is home too.
-        homes = (os.path.realpath(folder), os.path.dirname(os.path.realpath(self.path)))
-        if not any(is_inside(home, os.path.realpath(path)) for home in homes):
+        # A model hub's cache links each of a model's files into one folder of blobs, so the folder
+        # of the link's target is allowed too.
+        allowed = (os.path.realpath(folder), os.path.dirname(os.path.realpath(self.path)))
+        if not any(is_inside(root, os.path.realpath(path)) for root in allowed):
             raise UnsupportedFileError(f"it refers to {name!r}, which leaves the model's folder")
         sibling = FileSource(path)
         sibling.may_map = self.may_map
@@ -267,15 +265,12 @@ class StreamSource(LocalSource):
                     whole = os.dup(copy.fileno())
         super().__init__(open(whole, "rb", buffering=0), name)  # noqa: SIM115
 
-    @property
-    def base_name(self) -> str:
-        return "stdin" if self.name == "-" else super().base_name
-
 
 class Pages:
-    """A large file's bytes for a parser. A page is read when the parser first looks at it."""
+    """A large file's bytes for a parser. A page is read when the parser first looks at it.
 
-    __slots__ = ("_page", "_read", "_size")
+    `read_page` and `read` both take an offset and a size. `read` serves slices across pages.
+    """
 
     def __init__(self, size: int, read_page: _Read, read: _Read) -> None:
         @lru_cache(_KEPT_PAGES)
@@ -288,32 +283,29 @@ class Pages:
     def __len__(self) -> int:
         return self._size
 
-    @overload
-    def __getitem__(self, index: int, /) -> int: ...
-    @overload
-    def __getitem__(self, index: slice, /) -> bytes: ...
-    def __getitem__(self, index: int | slice, /) -> int | bytes:
+    def __getitem__(self, index: int | slice, /) -> Any:
         if isinstance(index, int):
             return self._page(index // PAGE_BYTES)[index % PAGE_BYTES]
-        start, stop, _ = index.indices(self._size)  # no parser takes steps
-        at = start % PAGE_BYTES
-        end = at + stop - start
-        if at <= end <= PAGE_BYTES:
-            return self._page(start // PAGE_BYTES)[at:end]
+        start, stop, _ = index.indices(self._size)  # No parser gives a step.
+        first = start % PAGE_BYTES
+        end = first + stop - start
+        if first <= end <= PAGE_BYTES:
+            return self._page(start // PAGE_BYTES)[first:end]
         return self._read(start, max(stop - start, 0))
 
 
 class Stream:
+    """Takes exact numbers of bytes from blocks of any size."""
+
     def __init__(self, blocks: Iterable[Buffer]) -> None:
         self._blocks = iter(blocks)
         self._rest = memoryview(b"")
 
     def blocks(self, size: int) -> Iterator[memoryview]:
-        """The next `size` bytes, piece by piece and without a copy."""
+        """Yield the next `size` bytes, piece by piece and without a copy."""
         while size:
             while not self._rest:
-                block = next(self._blocks, None)
-                if block is None:
+                if (block := next(self._blocks, None)) is None:
                     raise DamagedFileError("it ends before its stated size")
                 self._rest = memoryview(block)
             piece, self._rest = self._rest[:size], self._rest[size:]
@@ -321,11 +313,11 @@ class Stream:
             yield piece
 
     def take(self, size: int) -> Buffer:
-        """The next `size` bytes, copied only where they lie in two blocks."""
+        """Return the next `size` bytes. They are copied only if they span several blocks."""
         pieces = list(self.blocks(size))
         return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
     def finish(self) -> None:
-        """Run the blocks to their end, which is where a digest is checked."""
+        """Raise if any bytes are left. Exhausting the blocks also checks their digest."""
         if self._rest or any(len(block) for block in self._blocks):
             raise DamagedFileError("it goes on after its stated size")

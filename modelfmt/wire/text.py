@@ -5,24 +5,25 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import Counter
 from functools import partial
 from typing import Any, NoReturn
 
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, in_file, warn
 from modelfmt.limits import MAX_TEXT_BYTES
-from modelfmt.wire.locations import STDIN, display_name, is_url, open_stream
+from modelfmt.wire.locations import STDIN, PathLike, display_name, is_url, open_stream
+from modelfmt.wire.source import HEAD_BYTES
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030"]  # the last includes GBK
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030"]  # The last includes GBK.
 _LFS_POINTER = re.compile(r"version https://git-lfs\.github\.com/spec/")
 _WEB_PAGE = re.compile(r"(?is)(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype\s+html|html|head|body)\b")
-_HEAD_BYTES = 512  # enough to tell those
 _OBJECT_ON_A_LINE = re.compile(r'(?m)^\{\s*"')
 
 
 def decode(data: bytes, *, lenient: bool = False, name: str = "") -> str:
-    """The text that these bytes hold. Valid Unicode is taken as it is, with no guessing.
+    """Return the text that these bytes hold. Valid Unicode is taken as it is, with no guessing.
 
-    With `lenient`, bytes that are no text are replaced, with a warning about the file `name`.
+    With `lenient`, bytes that are not text are replaced, with a warning about the file `name`.
     """
     try:
         return data.decode(_unicode_encoding(data))
@@ -39,12 +40,12 @@ def decode(data: bytes, *, lenient: bool = False, name: str = "") -> str:
 
 
 def peek(head: bytes) -> str:
-    """The start of any file as text, to tell what it is. The result is not for showing."""
+    """Return the start of any file as text, to detect its format. It is not fit to be shown."""
     return head.decode(_unicode_encoding(head), "replace")
 
 
 def _unicode_encoding(data: bytes) -> str:
-    """As `json.loads` tells it; but the odd zero from a serial console does not make UTF-16."""
+    """Detect as `json.loads` does, but do not take a serial console's stray zeros for UTF-16."""
     encoding = json.detect_encoding(data)
     has_no_bom = encoding.endswith(("-le", "-be"))
     return "utf-8" if has_no_bom and data.count(0) < len(data) // 8 else encoding
@@ -52,7 +53,7 @@ def _unicode_encoding(data: bytes) -> str:
 
 def refuse_failed_download(head: bytes) -> None:
     """Raise for the text that a download or a clone can leave in a file's place."""
-    opening = peek(head[:_HEAD_BYTES]).lstrip()
+    opening = peek(head[:HEAD_BYTES]).lstrip()
     if _LFS_POINTER.match(opening):
         raise DamagedFileError("this is a Git LFS pointer, not the file itself; run 'git lfs pull'")
     if _WEB_PAGE.match(opening):
@@ -61,11 +62,11 @@ def refuse_failed_download(head: bytes) -> None:
         )
 
 
-def read_text(path: str | os.PathLike[str], *, lenient: bool = False) -> str:
-    """The text of a file or a pipe; `-` is standard input."""
+def read_text(path: PathLike, *, lenient: bool = False) -> str:
+    """Return the text of a file or a pipe, decoded by `decode`. `-` is standard input."""
     if is_url(path):
-        with in_file(display_name(path)):
-            raise UnsupportedFileError("only a model can be a URL; download this file")
+        problem = "only a model can be a URL; download this file"
+        raise UnsupportedFileError(problem, file=display_name(path))
     name = os.fspath(path)
     with in_file(name), open_stream(STDIN, name, "rb") if path == "-" else open(path, "rb") as file:
         data = bytearray()
@@ -74,11 +75,11 @@ def read_text(path: str | os.PathLike[str], *, lenient: bool = False) -> str:
             check_text_size(len(data))
         if not data:
             raise DamagedFileError("the file is empty")
-        refuse_failed_download(bytes(data[:_HEAD_BYTES]))
+        refuse_failed_download(bytes(data[:HEAD_BYTES]))
         return decode(bytes(data), lenient=lenient, name=name)
 
 
-def read_json(path: str | os.PathLike[str]) -> Any:
+def read_json(path: PathLike) -> Any:
     with in_file(os.fspath(path)):
         return parse_json(read_text(path))
 
@@ -89,10 +90,10 @@ def check_text_size(size: int) -> None:
 
 
 def parse_json(source: str) -> Any:
-    """Strict JSON. A repeated key is an error, since one of its values would be lost."""
+    """Parse strict JSON. A repeated key is an error, since one of its values would be lost."""
     refuse_constant = partial(_refuse_constant, source)
     try:
-        return json.loads(source, object_pairs_hook=_object, parse_constant=refuse_constant)
+        return json.loads(source, object_pairs_hook=_unique_keys, parse_constant=refuse_constant)
     except json.JSONDecodeError as error:
         raise DamagedFileError(_syntax_problem(error)) from error
     except SpecError:
@@ -102,7 +103,7 @@ def parse_json(source: str) -> Any:
 
 
 def text_before_json(source: str) -> str | None:
-    """The problem of JSON that was copied from a terminal along with its command, if it was."""
+    """Return what to tell a user who copied JSON from a terminal with its command, or None."""
     start = _OBJECT_ON_A_LINE.search(source)
     stray = source[: start.start()].strip() if start else ""
     if not start or not stray or stray[0] == "{" or "\0" in stray:
@@ -112,7 +113,7 @@ def text_before_json(source: str) -> str | None:
 
 
 def _syntax_problem(error: json.JSONDecodeError) -> str:
-    source, place = error.doc, f"line {error.lineno}, column {error.colno}"
+    source, position = error.doc, f"line {error.lineno}, column {error.colno}"
     before, rest = source[: error.pos].rstrip(), source[error.pos :].rstrip()
     if stray := text_before_json(source):
         return stray
@@ -123,27 +124,24 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
         line = error.lineno if rest[0] == "," else 1 + before.count("\n")
         return f"not valid JSON: remove the trailing comma at line {line}"
     if error.msg == "Extra data":
-        return f"not valid JSON: {_excerpt(rest)} follows its end, at {place}"
-    return f"not valid JSON: {error.msg} at {place}"
+        return f"not valid JSON: {_excerpt(rest)} follows its end, at {position}"
+    return f"not valid JSON: {error.msg} at {position}"
 
 
 def _excerpt(text: str) -> str:
     return repr(text[:60].splitlines()[0]).replace("\N{REPLACEMENT CHARACTER}", r"\ufffd")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
-        seen = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise SpecError("", f"expected unique keys, found a duplicate of {key!r}")
-            seen.add(key)
+        ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise SpecError("", f"expected unique keys, found a duplicate of {repeated!r}")
     return result
 
 
 def _refuse_constant(source: str, name: str) -> NoReturn:
-    """The parser does not say where it is: at the first such word outside a string."""
+    """Raise for NaN or Infinity. The parser gives no line, so find the word outside any string."""
     words = re.finditer(rf'"(?:[^"\\]++|\\.)*+"|{name}', source)
     line = 1 + source.count("\n", 0, next(word.start() for word in words if word[0] == name))
     raise SpecError("", f"expected a finite number, found {name} at line {line}")
