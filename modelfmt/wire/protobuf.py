@@ -1,131 +1,89 @@
 """A protobuf reader that trusts nothing, and steps over whatever it is not asked for.
 
-A message is a run of fields. Each starts with a *key*, which holds the field's number and how its
-value is written. Nothing is referred to twice, so work is bounded by the size of the data.
+A format's reader declares the fields that it needs by their numbers, and reads them as attributes:
+
+    from modelfmt.wire import protobuf as pb
+
+    class Tensor(pb.Message):
+        dims = pb.repeated(1, pb.VARINT)
+        name = pb.string(8)
+
+    tensor = Tensor(data)
+
+A message is a run of fields. Each starts with a *key*, which holds the field's number and its wire
+type. Creating a message only notes where its values lie; a value is decoded each time it is used.
+Nothing in the data is referred to twice, so the work is bounded by its size.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Container, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar, overload
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError
-from modelfmt.wire.source import Bytes, Extent
+from modelfmt.wire.source import PAGE_BYTES, Bytes, Extent
+
+T = TypeVar("T")
+MessageT = TypeVar("MessageT", bound="Message")
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
 _LONGEST_VARINT = 10
-_SHORT_VARINT_KEYS = frozenset(number << 3 | VARINT for number in range(1, 16))
-_SHORT_DELIMITED_KEYS = frozenset(number << 3 | DELIMITED for number in range(1, 16))
-
-
-class Field(NamedTuple):
-    number: int
-    wire_type: int
-    value: Extent
-
-
-def leading_fields(data: Bytes, extent: Extent) -> Iterator[Field]:
-    """The fields of what may be no message, or a cut one: the last may reach past the data's end.
-
-    They stop without an error at the first bytes that are no field.
-    """
-    position, end = extent.offset, min(extent.end, len(data))
-    while position < end:
-        try:
-            key, start, position = _field(data, position)
-        except DamagedFileError:
-            return
-        if position > extent.end and extent.end != len(data):
-            return
-        yield Field(key >> 3, key & 7, Extent(start, position - start))
+_SMALL = 1024
+_SHORT_KEYS = frozenset(
+    number << 3 | type_ for number in range(1, 16) for type_ in (VARINT, DELIMITED)
+)
 
 
 class Message:
-    """One message. An absent field reads as its default, as None, or as an empty list.
+    """The base of a declared message. An absent field reads as its default, or as empty.
 
-    As in protobuf itself, the last of a repeated scalar counts, the parts of a repeated message
-    are merged, and a field of another wire type than expected is an unknown field.
+    As in protobuf itself, the last value of a scalar counts, the parts of a message that is written
+    several times are merged, and a field with an unexpected wire type is an unknown field.
     """
 
-    __slots__ = ("_data", "_fields")
+    __slots__ = ("_bounds", "_data")
 
-    def __init__(
-        self,
-        data: Bytes,
-        parts: Iterable[tuple[int, int]] | None = None,
-        until: Container[int] = (),
-    ) -> None:
-        """`parts` is all of `data` by default. Reading stops at a field numbered in `until`."""
+    STOP_AT: ClassVar[Container[int]] = ()
+    """Reading stops at a field with one of these numbers. Use it to skip a long, unpacked list."""
+
+    def __init__(self, data: Bytes, spans: Iterable[tuple[int, int]] | None = None) -> None:
+        """Index the message between each start and end in `spans`, or in all of `data`."""
         self._data = data
-        self._fields: dict[int, list[int]] = {}  # by key: a start and an end for each value
-        for position, size in [Extent(0, len(data))] if parts is None else parts:
-            end = position + size
+        self._bounds: dict[int, list[int]] = {}  # by key: a start and an end for each value
+        bounds, stop_at = self._bounds, self.STOP_AT
+        for position, end in [(0, len(data))] if spans is None else spans:
+            # An access to `data` may be slow, so a small message within a page is fetched at once.
+            is_small = end - position < _SMALL and position // PAGE_BYTES == end // PAGE_BYTES
+            origin, fetched = position, data[position:end] if is_small else b""
             while position < end:
-                key, start, position = _field(data, position)
+                head = fetched[position - origin : position - origin + 2]
+                if len(head) == 2 and head[1] < 0x80 and head[0] in _SHORT_KEYS:
+                    key = head[0]  # most fields have a key and a length or a value of one byte each
+                    if key & 7 == DELIMITED:
+                        start, position = position + 2, position + 2 + head[1]
+                    else:
+                        start, position = position + 1, position + 2
+                else:
+                    key, start, position = _read_field(data, position)
                 if position > end:
-                    if parts is None:
+                    if spans is None:
                         raise TruncatedFileError(end, position, at_least=True)
                     raise DamagedFileError(f"the field at {start} overruns its message")
-                if key >> 3 in until:
+                if key >> 3 in stop_at:
                     return
-                self._fields.setdefault(key, []).extend((start, position))
+                if key in bounds:
+                    bounds[key] += start, position
+                else:
+                    bounds[key] = [start, position]
 
-    def has(self, number: int, wire_type: int = DELIMITED) -> bool:
-        return number << 3 | wire_type in self._fields
+    def has(self, field: Field[Any]) -> bool:
+        """Whether a field is present, as in `model.has(Model.graph)`."""
+        return field.key in self._bounds
 
-    def integer(self, number: int, default: int = 0) -> int:
-        bounds = self._fields.get(number << 3 | VARINT)
-        return _signed(_varint(self._data, bounds[-2])[0]) if bounds else default
-
-    def text(self, number: int) -> str:
-        bounds = self._fields.get(number << 3 | DELIMITED)
-        return (
-            str(self._data[bounds[-2] : bounds[-1]], "utf-8", "backslashreplace") if bounds else ""
-        )
-
-    def texts(self, number: int) -> list[str]:
-        spans = self._spans(number, DELIMITED)
-        return [str(self._data[start:end], "utf-8", "backslashreplace") for start, end in spans]
-
-    def message(self, number: int) -> Message:
-        return Message(self._data, self.extents(number))
-
-    def messages(self, number: int, *, until: Container[int] = ()) -> Iterator[Message]:
-        for start, end in self._spans(number, DELIMITED):
-            yield Message(self._data, [(start, end - start)], until)
-
-    def extents(self, number: int, wire_type: int = DELIMITED) -> Iterator[Extent]:
-        """Where a field's values lie, in order: packed runs, and single ones of `wire_type`."""
-        return (Extent(start, end - start) for start, end in self._runs(number, wire_type))
-
-    def integers(self, number: int) -> Iterator[int]:
-        """A repeated varint, packed or not."""
-        for start, end in self._runs(number, VARINT):
-            position = start
-            while position < end:
-                value, position = _varint(self._data, position)
-                if position > end:
-                    raise DamagedFileError(f"the numbers at {start} end inside one")
-                yield _signed(value)
-
-    def numbers(self, number: int, code: str) -> Iterator[Any]:
-        """A repeated number of fixed width, packed or not, by its `struct` code."""
-        layout = struct.Struct("<" + code)
-        for run in self.extents(number, FIXED32 if layout.size == 4 else FIXED64):
-            if run.size % layout.size:
-                raise DamagedFileError(f"the numbers at {run.offset} end inside one")
-            yield from (value for (value,) in layout.iter_unpack(self._data[run.offset : run.end]))
-
-    def _runs(self, number: int, wire_type: int) -> Iterable[tuple[int, int]]:
-        singles = self._spans(number, wire_type)
-        if wire_type == DELIMITED or not self.has(number):
-            return singles
-        return sorted([*self._spans(number, DELIMITED), *singles])
-
-    def _spans(self, number: int, wire_type: int) -> Iterable[tuple[int, int]]:
-        bounds = self._fields.get(number << 3 | wire_type)
+    def _spans(self, key: int) -> Iterable[tuple[int, int]]:
+        bounds = self._bounds.get(key)
         if bounds is None:
             return ()
         if len(bounds) == 2:
@@ -133,14 +91,143 @@ class Message:
         return zip(bounds[::2], bounds[1::2], strict=True)
 
 
-def _field(data: Bytes, position: int) -> tuple[int, int, int]:
-    """The key of the field at `position`, and where its value starts and ends."""
-    head = data[position : position + 2]
-    if len(head) == 2 and head[1] < 0x80:  # most fields have a key and a number of one byte each
-        if head[0] in _SHORT_DELIMITED_KEYS:
-            return head[0], position + 2, position + 2 + head[1]
-        if head[0] in _SHORT_VARINT_KEYS:
-            return head[0], position + 1, position + 2
+class Field(property, Generic[T]):
+    """A declared field. It is a `property`, for which a type checker knows the value's type."""
+
+    def __init__(self, key: int, getter: Callable[[Message], T]) -> None:
+        super().__init__(getter)
+        self.key = key
+
+    if TYPE_CHECKING:
+
+        @overload  # type: ignore[override, no-overload-impl]
+        def __get__(self, message: None, owner: type, /) -> Self: ...
+        @overload
+        def __get__(self, message: Message, owner: type, /) -> T: ...
+
+
+class Repeated:
+    """The values of a repeated field, packed or not. They are decoded only as they are iterated."""
+
+    __slots__ = ("_key", "_message", "wire_type")
+
+    def __init__(self, message: Message, key: int) -> None:
+        self._message = message
+        self._key = key
+        self.wire_type = key & 7
+
+    def extents(self) -> Iterator[Extent]:
+        """Yield where each single value and each packed run lies, in order."""
+        return (Extent(start, end - start) for start, end in self._runs())
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield integers, floats or bytes, according to the wire type."""
+        data, wire_type = self._message._data, self.wire_type
+        for start, end in self._runs():
+            if wire_type == VARINT:
+                position = start
+                while position < end:
+                    value, position = _varint(data, position)
+                    if position > end:
+                        raise DamagedFileError(f"the numbers at {start} end inside one")
+                    yield _signed(value)
+            elif wire_type == DELIMITED:
+                yield data[start:end]
+            elif (end - start) % _FIXED_SIZES[wire_type]:
+                raise DamagedFileError(f"the numbers at {start} end inside one")
+            else:
+                layout = "<f" if wire_type == FIXED32 else "<d"
+                yield from (value for (value,) in struct.iter_unpack(layout, data[start:end]))
+
+    def _runs(self) -> Iterable[tuple[int, int]]:
+        singles, packed_key = self._message._spans(self._key), self._key & ~7 | DELIMITED
+        if self.wire_type == DELIMITED or packed_key not in self._message._bounds:
+            return singles
+        return sorted([*self._message._spans(packed_key), *singles])
+
+
+def integer(number: int, *, default: int = 0) -> Field[int]:
+    """Declare an `int32`, an `int64` or an enum."""
+    key = number << 3 | VARINT
+
+    def get(message: Message) -> int:
+        bounds = message._bounds.get(key)
+        return _signed(_varint(message._data, bounds[-2])[0]) if bounds else default
+
+    return Field(key, get)
+
+
+def string(number: int) -> Field[str]:
+    """Declare a string. Bytes that are not UTF-8 read as `\\xNN`, so that names stay distinct."""
+    key = number << 3 | DELIMITED
+
+    def get(message: Message) -> str:
+        if bounds := message._bounds.get(key):
+            return str(message._data[bounds[-2] : bounds[-1]], "utf-8", "backslashreplace")
+        return ""
+
+    return Field(key, get)
+
+
+def strings(number: int) -> Field[list[str]]:
+    key = number << 3 | DELIMITED
+
+    def get(message: Message) -> list[str]:
+        data, spans = message._data, message._spans(key)
+        return [str(data[start:end], "utf-8", "backslashreplace") for start, end in spans]
+
+    return Field(key, get)
+
+
+def repeated(number: int, wire_type: int) -> Field[Repeated]:
+    """Declare a list of integers (`VARINT`), floats, doubles or byte strings (`DELIMITED`)."""
+    key = number << 3 | wire_type
+    return Field(key, lambda message: Repeated(message, key))
+
+
+def message(number: int, get_type: Callable[[], type[MessageT]]) -> Field[MessageT]:
+    """Declare a nested message. Its type is given as `lambda: Graph`, since types may recurse."""
+    key = number << 3 | DELIMITED
+    return Field(key, lambda outer: get_type()(outer._data, outer._spans(key)))
+
+
+def messages(number: int, get_type: Callable[[], type[MessageT]]) -> Field[Iterable[MessageT]]:
+    """Declare a repeated message. Each one is read when the iteration reaches it."""
+    key = number << 3 | DELIMITED
+
+    def get(outer: Message) -> Iterable[MessageT]:
+        if key not in outer._bounds:
+            return ()
+        message_type = get_type()
+        return (message_type(outer._data, (span,)) for span in outer._spans(key))
+
+    return Field(key, get)
+
+
+class RawField(NamedTuple):
+    key: int
+    value: Extent
+
+
+def leading_fields(data: Bytes, extent: Extent) -> Iterator[RawField]:
+    """Yield the fields of data that may be truncated, or no message at all, for detection.
+
+    The last field may reach past the end of the data. The first bytes that are not a field end the
+    iteration without an error.
+    """
+    position, end = extent.offset, min(extent.end, len(data))
+    while position < end:
+        try:
+            key, start, position = _read_field(data, position)
+        except DamagedFileError:
+            return
+        if position > extent.end and extent.end != len(data):
+            return
+        yield RawField(key, Extent(start, position - start))
+
+
+def _read_field(data: Bytes, position: int) -> tuple[int, int, int]:
+    """Return the key of the field at `position`, and where its value starts and ends."""
     key, start = _varint(data, position)
     wire_type = key & 7
     if 0 < key >> 3 < 1 << 29:
@@ -155,7 +242,7 @@ def _field(data: Bytes, position: int) -> tuple[int, int, int]:
 
 
 def _varint(data: Bytes, position: int) -> tuple[int, int]:
-    """A number of seven bits a byte, lowest first, and where it ends."""
+    """Return a number that is stored seven bits a byte, lowest first, and where it ends."""
     try:
         if (value := data[position]) < 0x80:
             return value, position + 1

@@ -5,11 +5,22 @@ from hypothesis import given, settings, strategies as st
 from onnx import AttributeProto, ModelProto, TensorProto
 
 from modelfmt.errors import DamagedFileError
-from modelfmt.wire.protobuf import DELIMITED, VARINT, Message, leading_fields
+from modelfmt.vendors.onnx import schema
+from modelfmt.wire import protobuf as pb
+from modelfmt.wire.protobuf import DELIMITED, VARINT, leading_fields
 from modelfmt.wire.source import Extent
 
 int64s = st.integers(-(2**63), 2**63 - 1)
 floats = st.floats(width=32, allow_nan=False)
+
+
+class Sample(pb.Message):
+    text = pb.string(1)
+    inner = pb.message(1, lambda: Sample)
+    number = pb.integer(2, default=-1)
+    integers = pb.repeated(2, VARINT)
+    texts = pb.strings(3)
+    floats = pb.repeated(3, pb.FIXED32)
 
 
 class Watched:
@@ -32,44 +43,44 @@ class Watched:
 def test_reads_what_protobuf_writes_packed_or_not(name, number, ints, singles, doubles):
     tensor = TensorProto(int64_data=ints, float_data=singles, double_data=doubles)
     written = AttributeProto(name=name, i=number, ints=ints, floats=singles, t=tensor)
-    message = Message(Watched(written.SerializeToString()))
-    packed = message.message(5)
-    assert (message.text(1), message.integer(3)) == (name, number)
-    assert list(message.integers(8)) == list(packed.integers(7)) == ints
-    assert list(message.numbers(7, "f")) == list(packed.numbers(4, "f")) == singles
-    assert list(packed.numbers(10, "d")) == doubles
+    message = schema.ConstantAttribute(Watched(written.SerializeToString()))
+    packed = message.t
+    assert (message.name, message.i) == (name, number)
+    assert list(message.ints) == list(packed.int64_data) == ints
+    assert list(message.floats) == list(packed.float_data) == singles
+    assert list(packed.double_data) == doubles
 
 
 def test_repeats_combine_as_in_protobuf():
     first = ModelProto(ir_version=1, producer_name="a", graph={"name": "g"})
     second = ModelProto(ir_version=2, producer_name="b", graph={"doc_string": "doc"})
     data = first.SerializeToString() + second.SerializeToString()
-    merged, message = ModelProto.FromString(data), Message(data)
-    assert (message.integer(1), message.text(2)) == (merged.ir_version, merged.producer_name)
-    graph = message.message(7)
-    assert (graph.text(2), graph.text(10)) == (merged.graph.name, merged.graph.doc_string)
+    merged, message = ModelProto.FromString(data), schema.Model(data)
+    assert (message.ir_version, message.producer_name) == (merged.ir_version, merged.producer_name)
+    graph = message.graph
+    assert (graph.name, graph.doc_string) == (merged.graph.name, merged.graph.doc_string)
 
 
 def test_packed_and_single_values_keep_their_order():
     data = bytes.fromhex("0801 0a020203 0804")
-    assert list(Message(data).integers(1)) == TensorProto.FromString(data).dims == [1, 2, 3, 4]
+    assert list(schema.Tensor(data).dims) == TensorProto.FromString(data).dims == [1, 2, 3, 4]
 
 
 def test_an_absent_field_or_one_of_another_type_is_empty():
-    message = Message(bytes.fromhex("0801 120161"))
-    assert (message.text(1), message.integer(2, -1), message.texts(3)) == ("", -1, [])
-    assert not message.message(3).has(1, VARINT)
+    message = Sample(bytes.fromhex("0801 120161"))
+    assert (message.text, message.number, message.texts) == ("", -1, [])
+    assert not message.inner.has(Sample.number)
 
 
 def test_payload_is_stepped_over():
     data = Watched(TensorProto(name="w", raw_data=bytes(1 << 20)).SerializeToString())
-    assert list(Message(data).extents(9)) == [Extent(len(data) - (1 << 20), 1 << 20)]
+    assert list(schema.Tensor(data).raw_data.extents()) == [Extent(len(data) - (1 << 20), 1 << 20)]
     assert data.taken < 10
 
 
 def test_reading_stops_at_a_field_that_is_not_wanted():
     data = Watched(AttributeProto(name="n", ints=range(10_000)).SerializeToString())
-    assert Message(data, until=[8]).text(1) == "n"
+    assert schema.Attribute(data).name == "n"
     assert data.taken < 10
 
 
@@ -95,14 +106,14 @@ def test_damage_is_named(data, cause):
 
 
 def read_all(data):
-    message = Message(data)
-    return message.message(1), list(message.integers(2)), list(message.numbers(3, "f"))
+    message = Sample(data)
+    return message.inner, list(message.integers), list(message.floats)
 
 
 def test_leading_fields_reach_past_a_cut():
     data = bytes.fromhex("0807 3a64 0a")
     fields = list(leading_fields(data, Extent(0, len(data))))
-    assert fields == [(1, VARINT, Extent(1, 1)), (7, DELIMITED, Extent(4, 100))]
+    assert fields == [(1 << 3 | VARINT, Extent(1, 1)), (7 << 3 | DELIMITED, Extent(4, 100))]
 
 
 def test_leading_fields_of_random_bytes_start_inside_them():

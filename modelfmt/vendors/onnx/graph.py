@@ -1,50 +1,69 @@
-"""An ONNX graph: its values, the nodes between them, and the graphs that those nodes hold."""
+"""Reads an ONNX graph: its values, its nodes, its constants, and the graphs that its nodes hold.
+
+Nodes refer to values by name, and a nested graph also sees the names of the graphs around it.
+A constant's elements are raw bytes, a repeated field of the tensor, or a range of a data file.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
-from modelfmt.limits import MAX_NESTING, MAX_RANK
+from modelfmt.limits import MAX_INT64, MAX_NESTING, MAX_RANK
+from modelfmt.model import graph as common
 from modelfmt.model.contents import Repairs
-from modelfmt.model.memory import peak_live_bytes
+from modelfmt.model.names import data_file_name
 from modelfmt.model.tensor import dense_bytes
-from modelfmt.vendors.onnx import constants, schema
-from modelfmt.vendors.onnx.constants import Constant
-from modelfmt.vendors.onnx.schema import dtype_name
-from modelfmt.wire.protobuf import Message
+from modelfmt.model.values import EMPTY
+from modelfmt.vendors.onnx import schema
+from modelfmt.vendors.onnx.schema import Attribute, Type, dtype_name
+from modelfmt.wire import protobuf as pb
+from modelfmt.wire.source import Extent
 
-# An attribute has one value. Only a Constant's lists matter, and a tree ensemble's are huge.
-_LISTS = (schema.Attribute.FLOATS, schema.Attribute.INTS, schema.Attribute.STRINGS)
-_STANDARD_DOMAINS = ("", "ai.onnx")
+DEFAULT_DOMAIN = "ai.onnx"  # which is usually written as an empty string
 
 
-@dataclass(slots=True, eq=False)
-class Value:
-    """A tensor, with what the file states about it."""
+class External(NamedTuple):
+    """What a tensor states about its bytes in a data file."""
 
-    name: str
-    dtype: str | None = None
-    shape: Sequence[int] | None = None
-    dim_names: Sequence[str] | None = None
+    location: str
+    offset: int
+    checksum: str
+
+
+class Constant(NamedTuple):
+    """A tensor that the file holds. As in `Weight`, it has an `offset` if its bytes are plain."""
+
+    dtype: str | None
+    shape: Sequence[int]
+    stored_size: int
+    offset: int | None = None
+    file: str | None = None
+    elements: pb.Repeated | None = None
+    """The field that holds its elements, if they are not plain bytes."""
+    external: External | None = None
+
+
+class Value(common.Value):
+    """A tensor, with its contents if the file holds them."""
+
     constant: Constant | None = None
-    is_weight: bool = False
+    is_weight = False
+    """False for a Constant node's numbers and strings, which are only settings."""
 
-    @property
-    def size(self) -> int | None:
-        return dense_bytes(self.dtype, self.shape)
+    def set_constant(self, constant: Constant) -> None:
+        self.constant, self.is_constant = constant, True
+        self.dtype, self.shape = constant.dtype, constant.shape
 
 
-class Node(NamedTuple):
-    domain: str
-    op: str
+class Node(common.Node):
+    """An operator with its attributes. Its `domain` is None for the default one."""
+
     inputs: Sequence[Value | None]
-    """None stands for an optional one that is left out."""
     outputs: Sequence[Value | None]
-    attributes: Mapping[str, Message]
+    attributes: Mapping[str, Attribute] = EMPTY
 
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -53,16 +72,13 @@ class Node(NamedTuple):
         return self.outputs[index] if index < len(self.outputs) else None
 
     def integer(self, name: str, default: int = 0) -> int:
-        attribute = self.attributes.get(name)
-        return attribute.integer(schema.Attribute.INT) if attribute else default
+        return self.attributes[name].i if name in self.attributes else default
 
     def real(self, name: str, default: float) -> float:
-        attribute = self.attributes.get(name)
-        return next(attribute.numbers(schema.Attribute.FLOAT, "f"), 0.0) if attribute else default
+        return next(iter(self.attributes[name].f), 0.0) if name in self.attributes else default
 
     def text(self, name: str) -> str:
-        attribute = self.attributes.get(name)
-        return attribute.text(schema.Attribute.STRING) if attribute else ""
+        return self.attributes[name].s if name in self.attributes else ""
 
 
 class Annotation(NamedTuple):
@@ -73,64 +89,50 @@ class Annotation(NamedTuple):
     zero_point: Value | None
 
 
-class Graph:
-    def __init__(self, repairs: Repairs, parent: Graph | None = None) -> None:
-        self._repairs = repairs
-        self._scopes: list[Graph] = [self, *(parent._scopes if parent else ())]
-        if len(self._scopes) > MAX_NESTING:
-            raise UnsupportedFileError(f"its graphs nest deeper than the limit of {MAX_NESTING}")
-        self._by_name: dict[str, Value] = {}
-        self._steps: list[list[Value]] = []  # for each node, the values of this graph that it uses
-        self.values: list[Value] = []
-        self.inputs: list[Value] = []
-        self.outputs: list[Value] = []
-        self.nodes: list[Node] = []
+class Graph(common.Graph):
+    """A graph or the body of a function. Creating one reads it, and all that is nested in it."""
+
+    values: list[Value]
+    nodes: list[Node]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    nested: list[Graph]
+
+    def __init__(
+        self, proto: schema.Graph | schema.Function, repairs: Repairs, outer: Graph | None = None
+    ) -> None:
+        super().__init__(values=[], nodes=[], nested=[])
+        self.proto = proto
         self.annotations: list[Annotation] = []
-        self.children: list[Graph] = []
+        self._repairs = repairs
+        self._outer_graphs: list[Graph] = [outer, *outer._outer_graphs] if outer else []
+        self._by_name: dict[str, Value] = {}
+        self._captured: list[Value] = []  # what the graphs of the node being read take from here
+        if len(self._outer_graphs) >= MAX_NESTING:
+            raise UnsupportedFileError(f"its graphs nest deeper than the limit of {MAX_NESTING}")
+        if isinstance(proto, schema.Graph):
+            self._read_graph(proto)
+        else:
+            self._read_nodes(proto.node)
+            for default in proto.attribute_proto:
+                self._read_attribute(default)
 
-    @classmethod
-    def of(cls, message: Message, repairs: Repairs, parent: Graph | None = None) -> Graph:
-        graph = cls(repairs, parent)
-        for tensor in message.messages(schema.Graph.INITIALIZERS):
-            name = tensor.text(schema.Tensor.NAME)
-            graph._hold(graph._own(name), constants.dense_constant(tensor))
-        for sparse in message.messages(schema.Graph.SPARSE_INITIALIZERS):
-            name = sparse.message(schema.SparseTensor.VALUES).text(schema.Tensor.NAME)
-            graph._hold_sparse(graph._own(name), sparse)
+    def _read_graph(self, proto: schema.Graph) -> None:
+        for tensor in proto.initializer:
+            self._set_weight(self._local(tensor.name), _dense_constant(tensor))
+        for sparse in proto.sparse_initializer:
+            self._set_sparse_weight(self._local(sparse.values.name), sparse)
         # Old files list their initializers among the inputs.
-        listed = graph._declare(message, schema.Graph.INPUTS)
-        graph.inputs = [value for value in dict.fromkeys(listed) if not value.constant]
-        graph._add_nodes(message.messages(schema.Graph.NODES))
-        graph.outputs = graph._declare(message, schema.Graph.OUTPUTS)
-        graph._declare(message, schema.Graph.VALUE_INFO)
-        for annotation in message.messages(schema.Graph.ANNOTATIONS):
-            graph._annotate(annotation)
-        return graph
+        listed = dict.fromkeys(self._declare(proto.input))
+        self.inputs = [value for value in listed if not value.is_constant]
+        self._read_nodes(proto.node)
+        self.outputs = self._declare(proto.output)
+        self._declare(proto.value_info)
+        for annotation in proto.quantization_annotation:
+            self._read_annotation(annotation)
 
-    @classmethod
-    def of_function(cls, message: Message, repairs: Repairs) -> Graph:
-        graph = cls(repairs)
-        graph._add_nodes(message.messages(schema.Function.NODES))
-        graph._steps.append([])  # for the operands of a default that is a graph
-        for default in message.messages(schema.Function.DEFAULTS, until=_LISTS):
-            graph._add_attribute(default)
-        return graph
-
-    def family(self) -> list[Graph]:
-        """This graph, then all that it holds."""
-        graphs = [self]
-        for graph in graphs:
-            graphs += graph.children
-        return graphs
-
-    def workspace(self, *, without: Iterable[Value] = ()) -> int | None:
-        """The peak of the live tensors."""
-        sizes = {value: value.size for value in self.values if not value.constant}
-        for value in without:
-            sizes.pop(value, None)
-        return peak_live_bytes(self._steps, sizes)
-
-    def _own(self, name: str) -> Value:
+    def _local(self, name: str) -> Value:
+        """Return this graph's value of that name, which is created if it is new."""
         value = self._by_name.get(name)
         if value is None:
             value = self._by_name[name] = Value(name)
@@ -138,17 +140,24 @@ class Graph:
         return value
 
     def _operand(self, name: str) -> Value:
-        """The value that a node reads, which may be that of a graph around this one."""
-        scope = next((graph for graph in self._scopes if name in graph._by_name), self)
-        value = scope._own(name)
-        scope._steps[-1].append(value)
-        return value
+        """Return the value that a node reads, which may belong to a graph around this one."""
+        if name not in self._by_name:
+            for outer in self._outer_graphs:
+                if value := outer._by_name.get(name):
+                    outer._captured.append(value)
+                    return value
+        return self._local(name)
 
-    def _declare(self, message: Message, field: int) -> list[Value]:
+    def _find(self, name: str | None) -> Value | None:
+        scopes = (graph._by_name for graph in (self, *self._outer_graphs))
+        return next((scope[name] for scope in scopes if name and name in scope), None)
+
+    def _declare(self, infos: Iterable[schema.ValueInfo]) -> list[Value]:
+        """Return the values, with their types and shapes filled in if they had none."""
         values = []
-        for info in message.messages(field):
-            value = self._own(info.text(schema.ValueInfo.NAME))
-            dtype, shape = _type(info.message(schema.ValueInfo.TYPE))
+        for info in infos:
+            value = self._local(info.name)
+            dtype, shape = _dtype_and_shape(info.type)
             value.dtype = value.dtype or dtype
             if value.shape is None and shape is not None:
                 lengths, value.dim_names = _dimensions(shape)
@@ -158,111 +167,209 @@ class Graph:
             values.append(value)
         return values
 
-    def _annotate(self, annotation: Message) -> None:
-        name = annotation.text(schema.Annotation.TENSOR)
-        parameters = constants.entries(annotation, schema.Annotation.PARAMETERS)
+    def _read_annotation(self, annotation: schema.TensorAnnotation) -> None:
+        name, parameters = annotation.tensor_name, as_dict(annotation.quant_parameter_tensor_names)
         tensor, scale = self._find(name), self._find(parameters.get("SCALE_TENSOR"))
-        zero_point = self._find(zero_point_name := parameters.get("ZERO_POINT_TENSOR"))
+        zero_point_name = parameters.get("ZERO_POINT_TENSOR")
+        zero_point = self._find(zero_point_name)
         if tensor and scale and (zero_point or not zero_point_name):
             self.annotations.append(Annotation(tensor, scale, zero_point))
         elif "SCALE_TENSOR" in parameters:  # tools keep notes of their own under other keys
             self._repairs.add("the annotation names a missing tensor, and is ignored", name)
 
-    def _find(self, name: str | None) -> Value | None:
-        return next((g._by_name[name] for g in self._scopes if name and name in g._by_name), None)
-
-    def _add_nodes(self, messages: Iterable[Message]) -> None:
-        for message in messages:
-            op, domain = message.text(schema.Node.OP), message.text(schema.Node.DOMAIN)
-            if not op:
+    def _read_nodes(self, protos: Iterable[schema.Node]) -> None:
+        for proto in protos:
+            if not (op := proto.op_type):
                 raise DamagedFileError("a node has no operator")
-            self._steps.append([])
-            inputs = [self._operand(n) if n else None for n in message.texts(schema.Node.INPUTS)]
-            outputs = [self._own(n) if n else None for n in message.texts(schema.Node.OUTPUTS)]
-            self._steps[-1] += filter(None, outputs)
-            unread = () if op == "Constant" else _LISTS
-            listed = list(message.messages(schema.Node.ATTRIBUTES, until=unread))
-            attributes = {attribute.text(schema.Attribute.NAME): attribute for attribute in listed}
-            node = Node(
-                "" if domain in _STANDARD_DOMAINS else domain, op, inputs, outputs, attributes
-            )
+            inputs = [self._operand(name) if name else None for name in proto.input]
+            outputs = [self._local(name) if name else None for name in proto.output]
+            node = Node(op, inputs, outputs)
             self.nodes.append(node)
-            for attribute in listed:
-                if op == "Constant" and not node.domain and (result := node.output()):
-                    self._add_constant(result, attribute)
-                else:
-                    self._add_attribute(attribute)
+            if (domain := proto.domain) not in ("", DEFAULT_DOMAIN):
+                node.domain = domain
+            if op == "Constant" and not node.domain and (result := node.output()):
+                for stored in proto.constant_attribute:
+                    self._read_constant(result, stored)
+            elif attributes := list(proto.attribute):
+                node.attributes = {attribute.name: attribute for attribute in attributes}
+                for attribute in attributes:
+                    self._read_attribute(attribute)
+                if self._captured:
+                    node.captures, self._captured = self._captured, []
 
-    def _add_constant(self, value: Value, attribute: Message) -> None:
-        if attribute.has(schema.Attribute.TENSOR):
-            self._hold(value, constants.dense_constant(attribute.message(schema.Attribute.TENSOR)))
-        elif attribute.has(schema.Attribute.SPARSE_TENSOR):
-            self._hold_sparse(value, attribute.message(schema.Attribute.SPARSE_TENSOR))
-        elif literal := constants.literal_constant(attribute):
-            value.constant, value.dtype, value.shape = literal, literal.dtype, literal.shape
+    def _read_constant(self, value: Value, attribute: schema.ConstantAttribute) -> None:
+        if attribute.has(Attribute.t):
+            self._set_weight(value, _dense_constant(attribute.t))
+        elif attribute.has(Attribute.sparse_tensor):
+            self._set_sparse_weight(value, attribute.sparse_tensor)
+        elif literal := _literal_constant(attribute):
+            value.set_constant(literal)
 
-    def _add_attribute(self, attribute: Message) -> None:
-        for field in (schema.Attribute.GRAPH, schema.Attribute.GRAPHS):
-            self.children += [Graph.of(g, self._repairs, self) for g in attribute.messages(field)]
-        # An operator's own tensors are settings, but one in a data file has to travel with us.
-        for field in (schema.Attribute.TENSOR, schema.Attribute.TENSORS):
-            for tensor in attribute.messages(field):
-                if (constant := constants.dense_constant(tensor)).file:
-                    self._hold_unnamed(tensor.text(schema.Tensor.NAME), constant)
-        for field in (schema.Attribute.SPARSE_TENSOR, schema.Attribute.SPARSE_TENSORS):
-            for sparse in attribute.messages(field):
-                for part in constants.sparse_constant(sparse)[1]:
-                    self._hold_unnamed(attribute.text(schema.Attribute.NAME), part)
+    def _read_attribute(self, attribute: Attribute) -> None:
+        """Read its graphs. Its tensors are only settings, but those in data files are weights."""
+        if attribute.has(Attribute.g):
+            self.nested.append(Graph(attribute.g, self._repairs, self))
+        for proto in attribute.graphs:
+            self.nested.append(Graph(proto, self._repairs, self))
+        single = [attribute.t] if attribute.has(Attribute.t) else []
+        for tensor in (*single, *attribute.tensors):
+            if (constant := _dense_constant(tensor)).file:
+                self._add_unnamed_weight(tensor.name, constant)
+        single_sparse = [attribute.sparse_tensor] if attribute.has(Attribute.sparse_tensor) else []
+        for sparse in (*single_sparse, *attribute.sparse_tensors):
+            _, external_parts = _sparse_constant(sparse)
+            for part in external_parts:
+                self._add_unnamed_weight(attribute.name, part)
 
-    def _hold(self, value: Value, constant: Constant) -> None:
+    def _set_weight(self, value: Value, constant: Constant) -> None:
         if value.constant:
             self._repairs.add("defined more than once; the last definition is used", value.name)
-            if value.constant.file:  # a loader may still open it
-                self._hold_unnamed(value.name, value.constant)
-        value.constant, value.dtype, value.shape = constant, constant.dtype, constant.shape
+            if value.constant.file:  # a loader may still open that file
+                self._add_unnamed_weight(value.name, value.constant)
+        value.set_constant(constant)
         value.dim_names, value.is_weight = None, True
 
-    def _hold_sparse(self, value: Value, sparse: Message) -> None:
-        whole, external_parts = constants.sparse_constant(sparse)
-        self._hold(value, whole)
+    def _set_sparse_weight(self, value: Value, sparse: schema.SparseTensor) -> None:
+        whole, external_parts = _sparse_constant(sparse)
+        self._set_weight(value, whole)
         for part in external_parts:
-            self._hold_unnamed(value.name, part)
+            self._add_unnamed_weight(value.name, part)
 
-    def _hold_unnamed(self, label: str, constant: Constant) -> None:
-        """A weight that no node can name."""
+    def _add_unnamed_weight(self, label: str, constant: Constant) -> None:
+        """Add a weight that no node can refer to."""
         self.values.append(Value(label))
-        self._hold(self.values[-1], constant)
+        self._set_weight(self.values[-1], constant)
 
 
-def _type(message: Message, depth: int = 0) -> tuple[str | None, Message | None]:
-    """A dtype and a shape. What is no plain tensor has a dtype like `SEQUENCE<FLOAT32>` alone."""
+def as_dict(entries: Iterable[schema.StringStringEntry]) -> dict[str, str]:
+    return {entry.key: entry.value for entry in entries}
+
+
+def _dtype_and_shape(type_: Type, depth: int = 0) -> tuple[str | None, schema.TensorShape | None]:
+    """Anything but a plain tensor gets a dtype such as `SEQUENCE<FLOAT32>`, and no shape."""
     if depth > MAX_NESTING:
         raise UnsupportedFileError(f"its types nest deeper than the limit of {MAX_NESTING}")
-    if message.has(schema.Type.TENSOR):
-        tensor = message.message(schema.Type.TENSOR)
-        shape = tensor.message(schema.Type.SHAPE) if tensor.has(schema.Type.SHAPE) else None
-        return dtype_name(tensor.integer(schema.Type.ELEMENT)), shape
-    for kind, field in (("SEQUENCE", schema.Type.SEQUENCE), ("OPTIONAL", schema.Type.OPTIONAL)):
-        if message.has(field):
-            element, _ = _type(message.message(field).message(schema.Type.ELEMENT), depth + 1)
-            return f"{kind}<{element or ''}>", None
-    if message.has(schema.Type.MAP):
-        entry = message.message(schema.Type.MAP)
-        key = dtype_name(entry.integer(schema.Type.MAP_KEY))
-        element, _ = _type(entry.message(schema.Type.MAP_VALUE), depth + 1)
-        return f"MAP<{key or ''},{element or ''}>", None
-    if message.has(schema.Type.SPARSE_TENSOR):
-        sparse = message.message(schema.Type.SPARSE_TENSOR)
-        element = dtype_name(sparse.integer(schema.Type.ELEMENT))
-        return f"SPARSE<{element or ''}>", None
-    return "OPAQUE" if message.has(schema.Type.OPAQUE) else None, None
+    if type_.has(Type.tensor_type):
+        tensor = type_.tensor_type
+        shape = tensor.shape if tensor.has(schema.TensorType.shape) else None
+        return dtype_name(tensor.elem_type), shape
+
+    def name_of(element: Type) -> str:
+        return _dtype_and_shape(element, depth + 1)[0] or ""
+
+    if type_.has(Type.sequence_type):
+        return f"SEQUENCE<{name_of(type_.sequence_type.elem_type)}>", None
+    if type_.has(Type.optional_type):
+        return f"OPTIONAL<{name_of(type_.optional_type.elem_type)}>", None
+    if type_.has(Type.map_type):
+        entry = type_.map_type
+        return f"MAP<{dtype_name(entry.key_type) or ''},{name_of(entry.value_type)}>", None
+    if type_.has(Type.sparse_tensor_type):
+        return f"SPARSE<{dtype_name(type_.sparse_tensor_type.elem_type) or ''}>", None
+    return "OPAQUE" if type_.has(Type.opaque_type) else None, None
 
 
-def _dimensions(shape: Message) -> tuple[Sequence[int], Sequence[str] | None]:
-    """Each dimension's length, and their symbolic names where there are any."""
-    dimensions = list(islice(shape.messages(schema.Shape.DIMENSIONS), MAX_RANK + 1))
+def _dimensions(shape: schema.TensorShape) -> tuple[Sequence[int], Sequence[str] | None]:
+    """Return each dimension's length, and their symbolic names if there are any."""
+    dimensions = list(islice(shape.dim, MAX_RANK + 1))
     if len(dimensions) > MAX_RANK:
         raise UnsupportedFileError(f"a tensor has more than the limit of {MAX_RANK} dimensions")
-    lengths = tuple(dimension.integer(schema.Shape.LENGTH, -1) for dimension in dimensions)
-    names = tuple(dimension.text(schema.Shape.SYMBOL) for dimension in dimensions)
-    return lengths, names if any(names) else None
+    names = tuple(dimension.dim_param for dimension in dimensions)
+    return tuple(dimension.dim_value for dimension in dimensions), names if any(names) else None
+
+
+def _dense_constant(tensor: schema.Tensor) -> Constant:
+    dtype, shape = dtype_name(tensor.data_type), _constant_shape(tensor.dims)
+    expected = dense_bytes(dtype, shape)
+    if tensor.data_location == schema.EXTERNAL:
+        constant = _external_constant(dtype, shape, as_dict(tensor.external_data))
+    elif (raw := list(tensor.raw_data.extents())) and raw[-1].size:
+        constant = Constant(dtype, shape, raw[-1].size, raw[-1].offset)
+    elif expected == 0:
+        return Constant(dtype, shape, 0, 0)
+    else:
+        constant = _repeated_constant(dtype, shape, _typed_elements(tensor, dtype))
+    if constant.offset is not None and expected not in (None, constant.stored_size):
+        raise DamagedFileError(
+            f"{tensor.name!r} has {constant.stored_size} bytes, and its shape takes {expected}"
+        )
+    return constant
+
+
+def _typed_elements(tensor: schema.Tensor, dtype: str | None) -> pb.Repeated:
+    """Return the field that holds the elements of a tensor without raw bytes."""
+    match dtype:
+        case "FLOAT32" | "COMPLEX64":
+            return tensor.float_data
+        case "FLOAT64" | "COMPLEX128":
+            return tensor.double_data
+        case "UINT32" | "UINT64":
+            return tensor.uint64_data
+        case "INT64":
+            return tensor.int64_data
+    return tensor.string_data if dtype == "STRING" else tensor.int32_data
+
+
+def _sparse_constant(sparse: schema.SparseTensor) -> tuple[Constant, list[Constant]]:
+    """Return the whole tensor, and those of its values and indices that lie in a data file."""
+    parts = [_dense_constant(sparse.values), _dense_constant(sparse.indices)]
+    size = sum(part.stored_size for part in parts if not part.file)
+    whole = Constant(parts[0].dtype, _constant_shape(sparse.dims), size)
+    return whole, [part for part in parts if part.file]
+
+
+def _literal_constant(attribute: schema.ConstantAttribute) -> Constant | None:
+    """Return a Constant node's number or string, or its list of them."""
+    literals = {
+        "value_float": ("FLOAT32", attribute.f),
+        "value_floats": ("FLOAT32", attribute.floats),
+        "value_int": ("INT64", attribute.i_stored),
+        "value_ints": ("INT64", attribute.ints),
+        "value_string": ("STRING", attribute.s_stored),
+        "value_strings": ("STRING", attribute.strings),
+    }
+    if (name := attribute.name) not in literals or attribute.ref_attr_name:
+        return None
+    dtype, elements = literals[name]
+    if not name.endswith("s"):
+        shape: tuple[int, ...] = ()
+    elif dtype == "FLOAT32":
+        shape = (sum(run.size // 4 for run in elements.extents()),)
+    else:
+        shape = (sum(1 for _ in (elements if dtype == "INT64" else elements.extents())),)
+    return _repeated_constant(dtype, shape, elements)
+
+
+def _constant_shape(dims: pb.Repeated) -> Sequence[int]:
+    shape = tuple(islice(dims, MAX_RANK + 1))
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise DamagedFileError(f"a constant has the shape {list(shape)}")
+    return shape
+
+
+def _repeated_constant(dtype: str | None, shape: Sequence[int], elements: pb.Repeated) -> Constant:
+    """Floats that are written as a single run are plain bytes. Other elements need decoding."""
+    runs = elements.extents()
+    first = next(runs, Extent(0, 0))
+    size = first.size + sum(run.size for run in runs)
+    if 0 < size == first.size and elements.wire_type in (pb.FIXED32, pb.FIXED64):
+        return Constant(dtype, shape, size, first.offset)
+    return Constant(dtype, shape, size, elements=elements)
+
+
+def _external_constant(dtype: str | None, shape: Sequence[int], stated: dict[str, str]) -> Constant:
+    location = stated.get("location", "")
+    file = data_file_name(location)
+    offset, length = (_whole_number(stated.get(key) or "0") for key in ("offset", "length"))
+    size = length or dense_bytes(dtype, shape)
+    if offset + (size or 0) > MAX_INT64:
+        raise DamagedFileError(f"it refers to {size} bytes at {offset} of {file!r}")
+    external = External(location, offset, stated.get("checksum", ""))
+    start = None if size is None else offset
+    return Constant(dtype, shape, size or 0, start, file, external=external)
+
+
+def _whole_number(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise DamagedFileError(f"{text[:40]!r} is no offset or length of external data")
+    return int(text)

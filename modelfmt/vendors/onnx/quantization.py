@@ -1,79 +1,89 @@
-"""Quantization, which ONNX does not store with a tensor: it is in the operators that touch it."""
+"""Finds the quantization of each tensor.
+
+ONNX does not store it with the tensor. Scales and zero points are operands of the nodes that touch
+the tensor, so `_Search` visits the nodes, and `_Scales` decodes the constants that they name.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
 
-from modelfmt.errors import at_json_path, json_step
+from modelfmt.errors import DamagedFileError, at_json_path, json_step
+from modelfmt.limits import MAX_INLINE_SCALES
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Repairs
+from modelfmt.model.graph import WorkBudget
 from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.vendors.onnx import operators
-from modelfmt.vendors.onnx.constants import unpacked
-from modelfmt.vendors.onnx.graph import Annotation, Graph, Node, Value
-from modelfmt.vendors.onnx.operators import RESULT
-from modelfmt.vendors.onnx.scales import Scales
+from modelfmt.vendors.onnx.graph import Constant, Graph, Node, Value
+from modelfmt.vendors.onnx.operators import KNOWN_DOMAINS, RESULT
 from modelfmt.vendors.onnx.schema import dtype_name
+from modelfmt.wire import protobuf as pb
 from modelfmt.wire.bundle import Bundle
 
+# Any number of tensors may share one long list of scales, so listing them is charged to a budget.
+# A real model spends many bytes of weights on each scale, and never comes near it.
+_FREE_VALUES = 4 * MAX_INLINE_SCALES
+_VALUE_COST = 8
 _NAME_CHARS_PER_VALUE = 128
+_STRUCT_CODES = {
+    "FLOAT16": "e", "FLOAT32": "f", "FLOAT64": "d", "INT8": "b", "UINT8": "B", "INT16": "h",
+    "UINT16": "H", "INT32": "i", "UINT32": "I", "INT64": "q",
+}  # fmt: skip
 
 
-def quantization(bundle: Bundle, graphs: Sequence[Graph], repairs: Repairs) -> dict[Value, Quant]:
-    """Every quantized tensor's parameters.
+def find_quantization(bundle: Bundle, graphs: list[Graph], repairs: Repairs) -> dict[Value, Quant]:
+    """Return the parameters of every quantized tensor.
 
-    Where statements disagree the first counts, and nodes come before a graph's annotations.
+    If statements disagree, the first one counts, and nodes come before a graph's annotations.
     """
-    nodes = [node for graph in graphs for node in graph.nodes if node.domain in operators.DOMAINS]
-    annotations = [annotation for graph in graphs for annotation in graph.annotations]
-    return _Search(bundle, nodes, annotations, repairs).quants
+    return _Search(bundle, graphs, repairs).quants
 
 
 class _Search:
-    def __init__(
-        self,
-        bundle: Bundle,
-        nodes: Sequence[Node],
-        annotations: Sequence[Annotation],
-        repairs: Repairs,
-    ) -> None:
-        self._repairs = repairs
+    def __init__(self, bundle: Bundle, graphs: Sequence[Graph], repairs: Repairs) -> None:
+        nodes = [node for graph in graphs for node in graph.nodes if node.domain in KNOWN_DOMAINS]
         self.quants: dict[Value, Quant] = {}
-        self._scales = Scales(bundle, nodes)
+        self._repairs = repairs
+        self._scales = _Scales(bundle, nodes)
         self._scale_of: dict[Value, Value] = {}
-        self._makers = {node.output(): node for node in nodes if node.op == "Mul"}
-        self._readers = {
+        self._producers = {node.output(): node for node in nodes if node.op == "Mul"}
+        self._consumers = {
             value: node for node in nodes if node.op in ("Cast", "Mul") for value in node.inputs
         }
         for node in nodes:
-            self._visit(node)
-        for annotation in annotations:
-            self._add(*annotation)
-        movers = [node for node in nodes if node.op in operators.MOVERS]
-        for node in movers:
-            self._pass_on(node.input(0), node.output())
-        for node in reversed(movers):
-            self._pass_on(node.output(), node.input(0))
+            self._add_node(node)
+        for graph in graphs:
+            for tensor, scale, zero_point in graph.annotations:
+                self._add(tensor, scale, zero_point)
+        moves = [node for node in nodes if node.op in operators.DATA_MOVEMENT]
+        for node in moves:
+            self._propagate(node.input(0), node.output())
+        for node in reversed(moves):
+            self._propagate(node.output(), node.input(0))
 
-    def _visit(self, node: Node) -> None:
+    def _add_node(self, node: Node) -> None:
+        data = node.input(0)
         if node.op == "DynamicQuantizeLinear":
             self._add(node.output(0), node.output(1), node.output(2), dtype="UINT8")
         elif node.op in operators.INTEGER_PRODUCTS:
             self._add_integer_product(node)
         elif node.op in ("MatMulNBits", "MatMulBnb4"):
             self._add_packed(node, node.input(1), rows=node.integer("N"))
-        elif (
-            node.op == "GatherBlockQuantized" and (data := node.input(0)) and data.dtype == "UINT8"
-        ):
+        elif node.op == "GatherBlockQuantized" and data and data.dtype == "UINT8":
             self._add_packed(node, data, rows=math.prod((data.shape or [0, 0])[:-1]))
         else:
             self._add_roles(node)
 
     def _add_roles(self, node: Node) -> None:
         default_block = 128 if node.op == "GatherBlockQuantized" else 0
-        for role in operators.roles(node):
-            if scale := node.input(role.scale):  # QGemm gives floats where it has none
+        for role in operators.quantized_roles(node):
+            if scale := node.input(role.scale):  # a QGemm without one returns floats
                 self._add(
                     node.output() if role.tensor == RESULT else node.input(role.tensor),
                     scale,
@@ -95,18 +105,22 @@ class _Search:
         block_size: int = 0,
         dtype: str | None = None,
     ) -> None:
+        """Record a tensor's quantization. `dtype` is used only if nothing else shows its type."""
         if tensor is None:
             return
         if tensor in self.quants:
-            self._compare(tensor, scale, zero_point)
+            self._warn_if_different(tensor, scale, zero_point)
             return
         dtype = tensor.dtype or (zero_point.dtype if zero_point else None) or dtype
         if dtypes.is_wide_float(dtype):
             return
-        sized = scale or zero_point
-        grid = self._scales.origin(sized).shape if sized else ()
-        is_single = grid is not None and all(length == 1 for length in grid)
-        axis = None if is_single else axis if block_size else _varying_axis(grid, axis)
+        parameter = scale or zero_point
+        scale_shape = self._scales.origin(parameter).shape if parameter else ()
+        is_single = scale_shape is not None and all(length == 1 for length in scale_shape)
+        if is_single:
+            axis = None
+        elif not block_size:
+            axis = _varying_axis(scale_shape, axis)
         listable = is_single or axis is not None
         scales = self._finite_scales(tensor, scale) if scale and listable else None
         zeros = self._zero_points(zero_point) if listable or not zero_point else None
@@ -120,23 +134,23 @@ class _Search:
                 dtype=dtype,
                 scale=scales,
                 zero_point=zeros,
-                axis=_from_the_front(axis, tensor),
+                axis=_nonnegative_axis(axis, tensor),
                 block_size=block_size if block_size and axis is not None else None,
-                scale_from=_holder(scale, scales),
-                zero_point_from=_holder(zero_point, zeros),
+                scale_from=_name_if_unlisted(scale, scales),
+                zero_point_from=_name_if_unlisted(zero_point, zeros),
             )
         if scale:
             self._scale_of[tensor] = scale
 
-    def _compare(self, tensor: Value, scale: Value | None, zero_point: Value | None) -> None:
-        """Hold a further statement against the first, where each has a single scale."""
+    def _warn_if_different(self, tensor: Value, scale: Value | None, zero: Value | None) -> None:
+        """Compare a later statement with the first one, if each has a single scale."""
         known = self.quants[tensor]
         if not (scale and known.scale and known.zero_point and known.axis is None):
             return
-        shapes = [self._scales.origin(value).shape for value in (scale, zero_point) if value]
+        shapes = [self._scales.origin(value).shape for value in (scale, zero) if value]
         if any(shape not in ((), (1,)) for shape in shapes):
             return
-        scales, zeros = self._scales.listed(scale), self._zero_points(zero_point)
+        scales, zeros = self._scales.listed(scale), self._zero_points(zero)
         if scales and zeros and (scales[0], zeros[0]) != (known.scale[0], known.zero_point[0]):
             self._repairs.add("quantized in several ways; the first is shown", tensor.name)
 
@@ -156,7 +170,7 @@ class _Search:
     def _add_integer_product(self, node: Node) -> None:
         activations, weights = node.input(0), node.input(1)
         scale = self._weight_scale(node)
-        # This node does not spell the scale's name out, so a long one could be had many times over.
+        # This node does not contain the scale's name, so a small file could repeat a long one.
         if scale and not self._scales.allows(len(scale.name) // _NAME_CHARS_PER_VALUE):
             scale = None
         if node.input(2):
@@ -165,16 +179,16 @@ class _Search:
             self._add(weights, scale, node.input(3), axis=operators.INTEGER_PRODUCTS[node.op])
 
     def _weight_scale(self, node: Node) -> Value | None:
-        """From `Cast(product) * (activations' scale * weights' scale)`, as quantizers write it."""
+        """Find it in `Cast(product) * (activations' scale * weights' scale)`, the usual pattern."""
         activations = node.input(0)
-        known = self._scale_of.get(activations) if activations else None
-        cast = self._readers.get(node.output())
-        scaling = self._readers.get(cast.output()) if cast and cast.op == "Cast" else None
-        if known is None or scaling is None or scaling.op != "Mul":
+        input_scale = self._scale_of.get(activations) if activations else None
+        cast = self._consumers.get(node.output())
+        scaling = self._consumers.get(cast.output()) if cast and cast.op == "Cast" else None
+        if input_scale is None or scaling is None or scaling.op != "Mul":
             return None
-        for product in (self._makers.get(scaling.input(index)) for index in (0, 1)):
-            if product and known in (factors := (product.input(0), product.input(1))):
-                return factors[1] if factors[0] is known else factors[0]
+        for product in (self._producers.get(scaling.input(index)) for index in (0, 1)):
+            if product and input_scale in (factors := (product.input(0), product.input(1))):
+                return factors[1] if factors[0] is input_scale else factors[0]
         return None
 
     def _add_bias(self, node: Node, bias: Value | None) -> None:
@@ -188,11 +202,11 @@ class _Search:
                     dtype="INT32",
                     scale=finite_or_none([factor * scale for scale in listed]),
                     zero_point=[0],
-                    axis=_from_the_front(-1, bias) if len(scales) > 1 else None,
+                    axis=_nonnegative_axis(-1, bias) if len(scales) > 1 else None,
                 )
 
     def _add_packed(self, node: Node, tensor: Value | None, *, rows: int) -> None:
-        """Rows of blocks, packed into bytes: the stored shape is not the real one."""
+        """Record weights whose blocks are packed into bytes, so that their shape is not real."""
         scale, zero_point = node.input(2), node.input(3)
         if tensor is None or scale is None or tensor in self.quants:
             return
@@ -207,8 +221,8 @@ class _Search:
             dtype=f"UINT{bits}" if f"UINT{bits}" in dtypes.BITS else tensor.dtype,
             scale=scales,
             zero_point=zeros,
-            scale_from=_holder(scale, scales),
-            zero_point_from=_holder(zero_point, zeros),
+            scale_from=_name_if_unlisted(scale, scales),
+            zero_point_from=_name_if_unlisted(zero_point, zeros),
             scheme=node.op,
             parameters={"bits": bits, **parameters},
         )
@@ -216,7 +230,7 @@ class _Search:
     def _packed_zero_points(
         self, zero_point: Value | None, bits: int, rows: int, count: int
     ) -> Sequence[int] | None:
-        """They are packed as the weights are, and each row of them starts on a byte."""
+        """Return zero points that are packed like the weights. Each row starts on a byte."""
         if zero_point is None:
             return [1 << bits - 1]
         if zero_point.dtype != "UINT8" or not 0 < rows <= count or count % rows:
@@ -227,44 +241,146 @@ class _Search:
         if len(data) != rows * width:
             return None
         starts = range(0, len(data), width)
-        return [zero for at in starts for zero in unpacked(data[at : at + width], bits)[:blocks]]
+        return [zero for at in starts for zero in _unpack(data[at : at + width], bits)[:blocks]]
 
-    def _pass_on(self, known: Value | None, other: Value | None) -> None:
-        quant = self.quants.get(known) if known else None
-        if (
-            quant is None
-            or other is None
-            or other in self.quants
-            or dtypes.is_wide_float(other.dtype)
-        ):
+    def _propagate(self, source: Value | None, target: Value | None) -> None:
+        """Give `target` the quantization of `source`, if that is a single scale and zero point."""
+        if source not in self.quants or target is None or target in self.quants:
             return
-        if quant.scale and quant.zero_point and quant.axis is None and not quant.scheme:
-            self.quants[other] = quant
+        quant = self.quants[source]
+        is_single = quant.scale and quant.zero_point and quant.axis is None and not quant.scheme
+        if is_single and not dtypes.is_wide_float(target.dtype):
+            self.quants[target] = quant
 
 
 def _default_dtype(node: Node) -> str | None:
-    """The type of a result that is not declared, and has no zero point to show it."""
+    """Return the type of a result that is not declared, and has no zero point to show it."""
     if node.op != "QuantizeLinear":
         return None
     return dtype_name(node.integer("output_dtype")) or (None if node.input(2) else "UINT8")
 
 
-def _holder(value: Value | None, listed: Sequence[float] | None) -> str | None:
-    """The name of the tensor that holds values which are not listed."""
+def _name_if_unlisted(value: Value | None, listed: Sequence[float] | None) -> str | None:
+    """Return the name of the tensor that holds scales or zero points which are not listed."""
     return value.name if value and listed is None else None
 
 
-def _varying_axis(grid: Sequence[int] | None, axis: int | None) -> int | None:
-    """The one axis that scales of this shape lie along. A list of them lies along `axis`."""
-    if grid is None or axis is None:
+def _varying_axis(scale_shape: Sequence[int] | None, axis: int | None) -> int | None:
+    """Return the one axis along which scales of this shape vary. A flat list lies along `axis`."""
+    if scale_shape is None or axis is None:
         return None
-    varying = [index - len(grid) for index, length in enumerate(grid) if length != 1]
-    return axis if len(grid) == 1 else varying[0] if len(varying) == 1 else None
+    if len(scale_shape) == 1:
+        return axis
+    varying = [index - len(scale_shape) for index, length in enumerate(scale_shape) if length != 1]
+    return varying[0] if len(varying) == 1 else None
 
 
-def _from_the_front(axis: int | None, tensor: Value) -> int | None:
+def _nonnegative_axis(axis: int | None, tensor: Value) -> int | None:
     if axis is None or tensor.shape is None:
         return axis
-    if len(tensor.shape) == 1:  # old quantizers left a bias the default axis, 1
+    if len(tensor.shape) == 1:  # old quantizers left the default axis, 1, on biases
         return 0
     return axis + len(tensor.shape) if -len(tensor.shape) <= axis < 0 else axis
+
+
+class _Scales:
+    """Decodes scales and zero points, as far as a report has room for them."""
+
+    def __init__(self, bundle: Bundle, nodes: Iterable[Node]) -> None:
+        self._bundle = bundle
+        self._budget = WorkBudget(bundle.entry.size, per_byte=1, free=_FREE_VALUES * _VALUE_COST)
+        self._files_seen: set[str] = set()
+        self._decoded: dict[Value, Sequence[Any] | None] = {}
+        self._origins: dict[Value, Value] = {}
+        for node in nodes:
+            self._follow_copy(node)
+
+    def origin(self, value: Value) -> Value:
+        """Return the constant that a value is a copy of, or else the value itself."""
+        return self._origins.get(value, value)
+
+    def listed(self, value: Value) -> Sequence[Any] | None:
+        """Return its elements, unless they come at run time, cannot be reached or are too many."""
+        value = self.origin(value)
+        if value.constant is None or not self.allows(math.prod(value.constant.shape)):
+            return None
+        if value not in self._decoded:
+            self._decoded[value] = self._decode(value.constant)
+        return self._decoded[value] or None
+
+    def allows(self, count: int) -> bool:
+        """Charge the budget for listing so many values, if it can pay. One is always allowed."""
+        is_paid = count <= MAX_INLINE_SCALES and self._budget.try_charge(count * _VALUE_COST)
+        return is_paid or count <= 1
+
+    def _follow_copy(self, node: Node) -> None:
+        """PyTorch passes shared scales through Identity, and zero points through Cast."""
+        if node.op not in ("Identity", "Cast") or node.domain:
+            return
+        operand, result = node.input(0), node.output()
+        if not (operand and result and self.origin(operand).constant):
+            return
+        dtype = dtype_name(node.integer("to")) if node.op == "Cast" else operand.dtype
+        result.dtype = result.dtype or dtype
+        stays_integer = dtypes.is_integer(dtype) and dtypes.is_integer(operand.dtype)
+        if stays_integer or dtype in (operand.dtype, "FLOAT32"):
+            self._origins[result] = self.origin(operand)
+
+    def _decode(self, constant: Constant) -> Sequence[Any] | None:
+        if constant.elements:
+            return _decode_repeated(constant, constant.elements)
+        if constant.offset is None or dtypes.bits(constant.dtype) is None:
+            return None
+        extent = constant.offset, constant.stored_size
+        if constant.file is None:
+            return _decode_bytes(constant, self._bundle.entry.read(*extent))
+        # A data file that is missing or truncated is reported when the store opens it.
+        with suppress(OSError, DamagedFileError):
+            file = self._bundle.open(constant.file)
+            if constant.file not in self._files_seen:
+                self._files_seen.add(constant.file)
+                self._budget.add_file(file.size)
+            return _decode_bytes(constant, file.read(*extent))
+        return None
+
+
+def _decode_repeated(constant: Constant, elements: pb.Repeated) -> Sequence[Any] | None:
+    """Return the elements in a repeated field, or None for a type that scales do not have."""
+    count = math.prod(constant.shape)
+    if constant.dtype in ("FLOAT32", "FLOAT64"):
+        values = list(islice(elements, count))
+        return values if len(values) == count else None
+    bits = dtypes.bits(constant.dtype)
+    if bits is None or elements.wire_type != pb.VARINT:
+        return None
+    # Each varint holds the bits of one element, or one byte of packed elements.
+    width = max(bits // 8, 1)
+    words = (word % (1 << 8 * width) for word in islice(elements, count))
+    data = b"".join(word.to_bytes(width, "little") for word in words)
+    is_whole = len(data) == dtypes.byte_size(constant.dtype, count)
+    return _decode_bytes(constant, data) if is_whole else None
+
+
+def _decode_bytes(constant: Constant, data: bytes) -> Sequence[Any] | None:
+    """Return the elements in plain bytes, or None for a type that scales do not have."""
+    dtype, count = constant.dtype or "", math.prod(constant.shape)
+    if dtype in _STRUCT_CODES:
+        return struct.unpack(f"<{count}{_STRUCT_CODES[dtype]}", data)
+    if dtype == "BFLOAT16":  # the upper half of a float32
+        widened = bytearray(4 * count)
+        widened[2::4], widened[3::4] = data[0::2], data[1::2]
+        return struct.unpack(f"<{count}f", widened)
+    if dtype == "FLOAT8_E8M0FNU":
+        return [math.nan if byte == 255 else 2.0 ** (byte - 127) for byte in data]
+    if dtype in ("UINT2", "UINT4"):
+        return _unpack(data, dtypes.BITS[dtype])[:count]
+    if dtype in ("INT2", "INT4"):
+        sign = 1 << dtypes.BITS[dtype] - 1
+        return [(code ^ sign) - sign for code in _unpack(data, dtypes.BITS[dtype])[:count]]
+    # The zero points of 8-bit and 4-bit floats have to be zero.
+    return [0] * count if dtypes.is_float(dtype) and not any(data) else None
+
+
+def _unpack(data: Iterable[int], bits: int) -> list[int]:
+    """Return unsigned numbers that are packed into bytes, lowest bits first."""
+    return [byte >> shift & (1 << bits) - 1 for byte in data for shift in range(0, 8, bits)]

@@ -1,72 +1,171 @@
-"""The field numbers of onnx.proto, message by message."""
+"""The messages of ONNX, with the fields that we read, under their upstream names.
+
+They follow `onnx/onnx.proto` of github.com/onnx/onnx, as release 1.24.0 ships it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from typing import ClassVar
 
 from modelfmt.model.dtypes import ONNX_DTYPES
+from modelfmt.wire import protobuf as pb
+
+EXTERNAL = 1  # the `data_location` of a tensor whose bytes are in a data file
 
 
 def dtype_name(code: int) -> str | None:
     return ONNX_DTYPES.get(code, f"ONNX_{code}") if code else None
 
 
-class Model:
-    IR_VERSION, PRODUCER, PRODUCER_VERSION, DOMAIN, VERSION, DOC, GRAPH, OPSETS = range(1, 9)
-    METADATA, TRAINING, FUNCTIONS = 14, 20, 25
+class StringStringEntry(pb.Message):
+    key = pb.string(1)
+    value = pb.string(2)
 
 
-class Training:
-    GRAPHS = (1, 2)  # the initialization and the algorithm
+class Tensor(pb.Message):
+    dims = pb.repeated(1, pb.VARINT)
+    data_type = pb.integer(2)
+    float_data = pb.repeated(4, pb.FIXED32)
+    int32_data = pb.repeated(5, pb.VARINT)
+    string_data = pb.repeated(6, pb.DELIMITED)
+    int64_data = pb.repeated(7, pb.VARINT)
+    name = pb.string(8)
+    raw_data = pb.repeated(9, pb.DELIMITED)  # a single value, which must be found without a read
+    double_data = pb.repeated(10, pb.FIXED64)
+    uint64_data = pb.repeated(11, pb.VARINT)
+    external_data = pb.messages(13, lambda: StringStringEntry)
+    data_location = pb.integer(14)
 
 
-class Opset:
-    DOMAIN, VERSION = 1, 2
+class SparseTensor(pb.Message):
+    values = pb.message(1, lambda: Tensor)
+    indices = pb.message(2, lambda: Tensor)
+    dims = pb.repeated(3, pb.VARINT)
 
 
-class Entry:
-    KEY, VALUE = 1, 2
+class Dimension(pb.Message):
+    dim_value = pb.integer(1, default=-1)
+    dim_param = pb.string(2)
 
 
-class Graph:
-    NODES, NAME, INITIALIZERS, SPARSE_INITIALIZERS = 1, 2, 5, 15
-    DOC, INPUTS, OUTPUTS, VALUE_INFO, ANNOTATIONS = range(10, 15)
+class TensorShape(pb.Message):
+    dim = pb.messages(1, lambda: Dimension)
 
 
-class Annotation:
-    TENSOR, PARAMETERS = 1, 2
+class TensorType(pb.Message):
+    """`TypeProto.Tensor` and `TypeProto.SparseTensor`."""
+
+    elem_type = pb.integer(1)
+    shape = pb.message(2, lambda: TensorShape)
 
 
-class Function:
-    NODES, DEFAULTS = 7, 11
+class ContainerType(pb.Message):
+    """`TypeProto.Sequence` and `TypeProto.Optional`."""
+
+    elem_type: pb.Field[Type] = pb.message(1, lambda: Type)
 
 
-class Node:
-    INPUTS, OUTPUTS, NAME, OP, ATTRIBUTES, DOC, DOMAIN = range(1, 8)
+class MapType(pb.Message):
+    key_type = pb.integer(1)
+    value_type: pb.Field[Type] = pb.message(2, lambda: Type)
 
 
-class Attribute:
-    NAME, FLOAT, INT, STRING, TENSOR, GRAPH, FLOATS, INTS, STRINGS, TENSORS, GRAPHS = range(1, 12)
-    REFERENCE, SPARSE_TENSOR, SPARSE_TENSORS = 21, 22, 23
+class Type(pb.Message):
+    tensor_type = pb.message(1, lambda: TensorType)
+    sequence_type = pb.message(4, lambda: ContainerType)
+    map_type = pb.message(5, lambda: MapType)
+    opaque_type = pb.message(7, lambda: pb.Message)
+    sparse_tensor_type = pb.message(8, lambda: TensorType)
+    optional_type = pb.message(9, lambda: ContainerType)
 
 
-class ValueInfo:
-    NAME, TYPE = 1, 2
+class ValueInfo(pb.Message):
+    name = pb.string(1)
+    type = pb.message(2, lambda: Type)
 
 
-class Type:
-    TENSOR, SEQUENCE, MAP, OPAQUE, SPARSE_TENSOR, OPTIONAL = 1, 4, 5, 7, 8, 9
-    # Within each of those:
-    ELEMENT, SHAPE = 1, 2
-    MAP_KEY, MAP_VALUE = 1, 2
+class Attribute(pb.Message):
+    name = pb.string(1)
+    f = pb.repeated(2, pb.FIXED32)
+    i = pb.integer(3)
+    s = pb.string(4)
+    t = pb.message(5, lambda: Tensor)
+    g: pb.Field[Graph] = pb.message(6, lambda: Graph)
+    tensors = pb.messages(10, lambda: Tensor)
+    graphs: pb.Field[Iterable[Graph]] = pb.messages(11, lambda: Graph)
+    ref_attr_name = pb.string(21)
+    sparse_tensor = pb.message(22, lambda: SparseTensor)
+    sparse_tensors = pb.messages(23, lambda: SparseTensor)
+
+    # An attribute has only one value, and the lists of a tree ensemble are huge.
+    STOP_AT: ClassVar[Container[int]] = (7, 8, 9)
 
 
-class Shape:
-    DIMENSIONS = 1
-    # Within a dimension:
-    LENGTH, SYMBOL = 1, 2
+class ConstantAttribute(Attribute):
+    """The attribute of a Constant node, whose numbers and strings are kept as they are stored."""
+
+    i_stored = pb.repeated(3, pb.VARINT)
+    s_stored = pb.repeated(4, pb.DELIMITED)
+    floats = pb.repeated(7, pb.FIXED32)
+    ints = pb.repeated(8, pb.VARINT)
+    strings = pb.repeated(9, pb.DELIMITED)
+
+    STOP_AT = ()
 
 
-class Tensor:
-    DIMS, DTYPE, _, FLOATS, INT32S, STRINGS, INT64S, NAME, RAW, DOUBLES, UINT64S = range(1, 12)
-    EXTERNAL_DATA, LOCATION = 13, 14
+class Node(pb.Message):
+    input = pb.strings(1)
+    output = pb.strings(2)
+    name = pb.string(3)
+    op_type = pb.string(4)
+    attribute = pb.messages(5, lambda: Attribute)
+    constant_attribute = pb.messages(5, lambda: ConstantAttribute)
+    domain = pb.string(7)
 
 
-class SparseTensor:
-    VALUES, INDICES, DIMS = 1, 2, 3
+class TensorAnnotation(pb.Message):
+    tensor_name = pb.string(1)
+    quant_parameter_tensor_names = pb.messages(2, lambda: StringStringEntry)
+
+
+class Graph(pb.Message):
+    node = pb.messages(1, lambda: Node)
+    name = pb.string(2)
+    initializer = pb.messages(5, lambda: Tensor)
+    doc_string = pb.string(10)
+    input = pb.messages(11, lambda: ValueInfo)
+    output = pb.messages(12, lambda: ValueInfo)
+    value_info = pb.messages(13, lambda: ValueInfo)
+    quantization_annotation = pb.messages(14, lambda: TensorAnnotation)
+    sparse_initializer = pb.messages(15, lambda: SparseTensor)
+
+
+class Function(pb.Message):
+    name = pb.string(1)
+    node = pb.messages(7, lambda: Node)
+    attribute_proto = pb.messages(11, lambda: Attribute)
+
+
+class TrainingInfo(pb.Message):
+    initialization = pb.message(1, lambda: Graph)
+    algorithm = pb.message(2, lambda: Graph)
+
+
+class OperatorSetId(pb.Message):
+    domain = pb.string(1)
+    version = pb.integer(2)
+
+
+class Model(pb.Message):
+    ir_version = pb.integer(1)
+    producer_name = pb.string(2)
+    producer_version = pb.string(3)
+    domain = pb.string(4)
+    model_version = pb.integer(5)
+    doc_string = pb.string(6)
+    graph = pb.message(7, lambda: Graph)
+    opset_import = pb.messages(8, lambda: OperatorSetId)
+    metadata_props = pb.messages(14, lambda: StringStringEntry)
+    training_info = pb.messages(20, lambda: TrainingInfo)
+    functions = pb.messages(25, lambda: Function)
