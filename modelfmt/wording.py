@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from modelfmt.errors import UsageError
 
 _MAX_LISTED = 5
-_SIZE = re.compile(r"\s*(\d{1,20})(?:\.(\d{1,20}))?\s*(?:([kmgt])(i?)b|b|bytes?)?\s*", re.I | re.A)
+_SIZE = r"(?ai)\s*(\d{1,20})(?:\.(\d{1,20}))?\s*(?:([kmgt])(i?)b|b|bytes?)?\s*"
 
 
 def pluralize(count: int, noun: str) -> str:
@@ -29,7 +29,7 @@ def shorten(text: str, characters: int) -> str:
 
 def parse_size(size: int | str) -> int:
     """Return the bytes that `1048576`, `1.5MB` (decimal) or `2 GiB` (binary) stands for."""
-    match = _SIZE.fullmatch(str(size))
+    match = re.fullmatch(_SIZE, str(size))
     whole, decimals, prefix, binary = match.groups("") if match else ("", "", "", "")
     if not whole or (decimals and not prefix):
         raise UsageError(f"{size!r} is not a size; write bytes, or a unit as in 512MB or 2GiB")

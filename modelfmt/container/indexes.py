@@ -134,8 +134,9 @@ class WeightIndex:
             needed.append("offset")
         if "file" in columns:
             needed += ["file", "file_offset"]
-        lengths = dict.fromkeys(needed, len(self))
-        _check_columns("weights", columns, lengths, over_limit=len(self) > MAX_WEIGHTS)
+        count = len(self._name_ends)
+        lengths = dict.fromkeys(needed, count)
+        _check_columns("weights", columns, lengths, over_limit=count > MAX_WEIGHTS)
 
     def __len__(self) -> int:
         return len(self._name_ends)

@@ -36,7 +36,8 @@ Dataclass = TypeVar("Dataclass")
 
 _SCALARS = "bool byte ubyte short ushort int uint long ulong float double"
 _STRUCT_CODES = dict(zip(_SCALARS.split(), "?bBhHiIqQfd", strict=True))
-_FIELD = re.compile(r"(\w+): (\[?)(\w+)\]?(?: = (\S+))?\s+\(.*\)")
+_FIELD = re.compile(r"(\w+): (\[?)(\w+)\]?(?: = (\S+))?\s+\((.*)\)")
+_ATTRIBUTE = re.compile(r'(\w+): "?([\w.]+)')
 
 
 class Field(NamedTuple):
@@ -89,10 +90,10 @@ def _parse_schema(text: str) -> dict[str, Record]:
         fields: list[Field] = []
         for declaration in body.split(";")[:-1]:
             match = _FIELD.fullmatch(declaration.strip())
-            attributes = dict(re.findall(r'(\w+): "?([\w.]+)', declaration))
+            attributes = dict(_ATTRIBUTE.findall(match[5])) if match else {}
             if not match or attributes.get("id") != str(len(fields)):
                 raise ValueError(f"expected field {len(fields)} of {table}, found {declaration!r}")
-            name, bracket, type_, stated_default = match.groups()
+            name, bracket, type_, stated_default = match.group(1, 2, 3, 4)
             is_vector, type_ = bool(bracket), enums.get(type_) or type_
             is_scalar = type_ in _STRUCT_CODES and not is_vector
             default = json.loads(stated_default or "0") if is_scalar else None
@@ -110,7 +111,7 @@ def _reader(type_: str, is_vector: bool, table: str, has_columns: bool) -> Calla
         if not is_vector:
             return lambda table, slot: table.scalar(slot, code)
         if has_columns:
-            return partial(_read_column, code)
+            return partial(_read_column, code, struct.calcsize(code))
         if type_ == "ubyte":
             return lambda table, slot: bytes(table.view(slot))
         return lambda table, slot: table.numbers(slot, code)
@@ -123,9 +124,9 @@ def _reader(type_: str, is_vector: bool, table: str, has_columns: bool) -> Calla
     return lambda table, slot: _read_value(VALUE.read(table.required(slot)), 0)
 
 
-def _read_column(code: str, table: RawTable, slot: int) -> Sequence[int]:
+def _read_column(code: str, item_size: int, table: RawTable, slot: int) -> Sequence[int]:
     """Return a vector that can be indexed where it lies, without decoding it."""
-    data = table.view(slot, struct.calcsize(code))
+    data = table.view(slot, item_size)
     if sys.byteorder == "little" or code == "B":
         return data.cast(code)  # type: ignore[call-overload, no-any-return]
     swapped = array(code, data.tobytes())
@@ -147,14 +148,14 @@ def _read_arguments(cls: type, table: RawTable) -> dict[str, Any]:
     """Return a table's fields, with its nested tables decoded into dataclasses."""
     record = RECORDS[cls.__name__]
     # A model's build options and entry follow from its info. They are there for other readers.
-    names = _init_fields(cls) - {"build_options", "entry"} if cls is Model else None
+    names = _init_fields(cls) - {"build_options", "entry"} if cls is Model else record.fields
     values = record.read(table, names)
     for name, value in values.items():
         field = record.fields[name]
         if field.holds_records:
             values[name] = _read_nested(vars(sys.modules[cls.__module__])[field.type], field, value)
     defaults = record.defaults.items()
-    return {name: value for name, value in defaults if not names or name in names} | values
+    return {name: value for name, value in defaults if name in names} | values
 
 
 def _read_nested(cls: type, field: Field, tables: Any) -> Any:
@@ -379,7 +380,7 @@ _OFFSET, _INTEGER_TABLE, _REAL_TABLE = map(struct.Struct, ("<I", "<iB3xq", "<iB3
 class _BulkValues:
     """Lays out a large tree of `Value` tables in one block, without flatc's builder.
 
-    Build options can hold 500,000 values, and the builder takes many times as long over them. Small
+    Build options can hold 500,000 values, and the builder takes seven times as long on them. Small
     maps still go through it: this layout has fixed vtables and more padding, so it would change the
     bytes, and with them the digest, of every container that is packed again.
 

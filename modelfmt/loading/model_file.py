@@ -126,6 +126,7 @@ class ModelFile:
 
 
 def store_of(file: ModelFile) -> Store:
+    """Return the store behind an open file. It is for this package, and not for its users."""
     return file._store
 
 
@@ -150,7 +151,7 @@ class Weights(Mapping[str, "Array"]):
             return as_array(tensor, data)
         except ModelError as error:
             with in_file(self._store.name), in_part(f"weight {name!r}"):
-                if isinstance(error, SpecError):  # its layout is one that `buffers` cannot follow
+                if isinstance(error, SpecError):  # `buffers` cannot follow its layout.
                     raise UnsupportedFileError(error.cause) from error
                 raise
 
@@ -207,6 +208,8 @@ class Weights(Mapping[str, "Array"]):
 
 
 class _Models(Mapping[str, Model]):
+    """A file's models by name. Each is decoded only when it is looked up."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

@@ -15,9 +15,9 @@ from modelfmt.wire.locations import STDIN, PathLike, display_name, is_url, open_
 from modelfmt.wire.source import HEAD_BYTES
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030"]  # The last includes GBK.
-_LFS_POINTER = re.compile(r"version https://git-lfs\.github\.com/spec/")
-_WEB_PAGE = re.compile(r"(?is)(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype\s+html|html|head|body)\b")
-_OBJECT_ON_A_LINE = re.compile(r'(?m)^\{\s*"')
+_LFS_POINTER = r"version https://git-lfs\.github\.com/spec/"
+_WEB_PAGE = r"(?is)(<\?xml.*?>\s*|<!--.*?-->\s*)?<(!doctype\s+html|html|head|body)\b"
+_OBJECT_ON_A_LINE = r'(?m)^\{\s*"'
 
 
 def decode(data: bytes, *, lenient: bool = False, name: str = "") -> str:
@@ -54,9 +54,9 @@ def _unicode_encoding(data: bytes) -> str:
 def refuse_failed_download(head: bytes) -> None:
     """Raise for the text that a download or a clone can leave in a file's place."""
     opening = peek(head[:HEAD_BYTES]).lstrip()
-    if _LFS_POINTER.match(opening):
+    if re.match(_LFS_POINTER, opening):
         raise DamagedFileError("this is a Git LFS pointer, not the file itself; run 'git lfs pull'")
-    if _WEB_PAGE.match(opening):
+    if re.match(_WEB_PAGE, opening):
         raise DamagedFileError(
             "this is an HTML page saved in its place; download the raw file, signed in if need be"
         )
@@ -104,7 +104,7 @@ def parse_json(source: str) -> Any:
 
 def text_before_json(source: str) -> str | None:
     """Return what to tell a user who copied JSON from a terminal with its command, or None."""
-    start = _OBJECT_ON_A_LINE.search(source)
+    start = re.search(_OBJECT_ON_A_LINE, source)
     stray = source[: start.start()].strip() if start else ""
     if not start or not stray or stray[0] == "{" or "\0" in stray:
         return None
