@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 from modelfmt.errors import SpecError
 from modelfmt.limits import MAX_INT64
@@ -14,8 +12,6 @@ from modelfmt.model.values import EMPTY, FrozenMap, coerce_field, integer, integ
 
 PARTS = ("kernel", "weights", "inout", "workspace")
 BASES = ("unknown", "declared", "computed", "estimated", "measured")
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -100,27 +96,6 @@ def total_bytes(sizes: Iterable[int | None]) -> int | None:
             return None
         total += size
     return total
-
-
-def peak_live_bytes(steps: Iterable[Iterable[Key]], sizes: Mapping[Key, int | None]) -> int | None:
-    """The most that a graph's intermediate tensors hold at one time.
-
-    Each step lists the tensors that one operator reads or writes, and a tensor lives from its
-    first step to its last. Only those in `sizes` count; one of unknown size makes the peak unknown.
-    """
-    lives: dict[Key, tuple[int, int]] = {}
-    for now, tensors in enumerate(steps):
-        for tensor in tensors:
-            if tensor in sizes:
-                lives[tensor] = (lives[tensor][0] if tensor in lives else now, now)
-    changes: Counter[int] = Counter()
-    for tensor, (first, last) in lives.items():
-        size = sizes[tensor]
-        if size is None:
-            return None
-        changes[first] += size
-        changes[last + 1] -= size
-    return max(accumulate(changes[now] for now in sorted(changes)), default=0)
 
 
 def memory_with_basis(**parts: tuple[Any, str]) -> MemUsage:

@@ -11,7 +11,6 @@ import pytest
 
 from modelfmt import MemUsage, Model, Quant, SpecError, Tensor
 from modelfmt.errors import UsageError
-from modelfmt.model.memory import peak_live_bytes
 from modelfmt.model.names import unique_names
 from modelfmt.wording import parse_size
 
@@ -141,13 +140,6 @@ def test_what_cannot_be_is_refused(make):
 def test_names_are_made_unique_and_io_keeps_its_own_first():
     names = ["a", None, "a", "a#0", ""]
     assert unique_names(names, first=[2]) == ["a#0#0", "#1", "a", "a#0", "#4"]
-
-
-def test_the_peak_counts_tensors_that_live_together():
-    steps = [["in", "a"], ["a", "b"], ["b", "c"], ["a", "c", "out"]]
-    assert peak_live_bytes(steps, {"a": 1, "b": 10, "c": 100}) == 111
-    assert peak_live_bytes(steps, {"b": 10, "out": 100}) == 100
-    assert peak_live_bytes(steps, {"a": None}) is None
 
 
 def test_sizes():

@@ -2,6 +2,7 @@ import json
 import struct
 import subprocess
 import sys
+from collections import Counter
 from functools import reduce
 from operator import getitem
 
@@ -13,11 +14,13 @@ from PIL import Image
 
 import modelfmt
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
+from modelfmt.loading.detection import open_store
 from modelfmt.model.quant import Quant
+from modelfmt.vendors.mnn import schema
 from tests.support import report, shared
 from tests.vendors.builders import mnn as builder, onnx as onnx_builder
 from tests.vendors.builders.flat import build, scalar, vector
-from tests.vendors.unmarked import Reader, lookalikes
+from tests.vendors.unmarked import Reader, corpus_operators, lookalikes, operator_counts
 
 MNN = Reader("mnn")
 SAMPLES = builder.samples()
@@ -409,3 +412,51 @@ def test_the_corpus_agrees_with_mnn():
 def test_a_file_is_found_by_content_and_its_report_passes_the_schema(tmp_path, name):
     (tmp_path / "m").write_bytes(SAMPLES[name])
     assert report(tmp_path / "m", "--all", "--weights")["info"]["format"] == "mnn"
+
+
+def test_operators_of_the_corpus():
+    files = list(corpus_operators("mnn"))
+    assert len(files) == 4
+    for data, expected in files:
+        assert operator_counts(MNN.graph(data)) == expected
+
+
+def test_names_of_operators_and_parameters_are_those_of_mnns_dump(tmp_path):
+    tags = [tag for tag, table in schema.PARAMETERS.items() if table is not schema.Projections]
+    ops = [builder.op(code, [0], [1]) for code in range(1, 700)]
+    ops += [builder.op(69, [0], [1], tag, {}) for tag in tags]
+    path = tmp_path / "all.mnn"
+    path.write_bytes(builder.net(["x", "y"], [builder.input_op(0, [1]), *ops]))
+    dumped = as_mnn_reads(path)["oplists"]
+    for code, (op, node) in enumerate(zip(dumped, MNN.graph(path.read_bytes()).nodes, strict=True)):
+        is_named = isinstance(op["type"], str) and op["type"]
+        assert node.op == (op["type"] if is_named else f"MNN_{code}")
+    names = [schema.PARAMETERS[tag].__name__ for tag in tags]
+    assert [op["main_type"] for op in dumped[-len(tags) :]] == names
+
+
+def test_operators_of_a_converted_model_are_those_of_mnns_dump(tmp_path):
+    path = convert(tmp_path)
+    graph = MNN.graph(path.read_bytes())
+    assert operator_counts(graph) == Counter(op["type"] for op in as_mnn_reads(path)["oplists"])
+    assert graph.macs() is None  # the converter stores no inner shapes
+
+
+def test_macs_of_a_static_model(tmp_path):
+    assert MNN.graph(SAMPLES["static"]).macs() == 3 * 4 * 4 * 2
+    path = convert(tmp_path, "--saveStaticModel")
+    assert MNN.graph(path.read_bytes()).macs() == 4 * 64 * 27 + 64 * 6
+
+
+def test_an_onnx_file_does_not_load_this_reader(tmp_path):
+    onnx.save(onnx_builder.convnet(), tmp_path / "m.onnx")
+    script = "import sys, modelfmt; modelfmt.open(sys.argv[1]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.onnx"], text=True)
+    assert [name for name in loaded.split() if "mnn" in name] == ["modelfmt.vendors.mnn"]
+
+
+def test_an_open_file_gives_its_graph_and_a_container_has_none(tmp_path):
+    modelfmt.pack(SAMPLES["static"], tmp_path / "packed.model")
+    with open_store(SAMPLES["static"]) as store, open_store(tmp_path / "packed.model") as packed:
+        assert [node.op for node in store.graph("main").nodes] == ["Input", "Convolution", "ReLU"]
+        assert packed.graph("main") is None

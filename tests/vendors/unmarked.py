@@ -1,6 +1,7 @@
 """For the tests of formats that have no magic: a reader by its name, and files that are none."""
 
 import io
+import json
 import pickle
 import random
 import sys
@@ -15,6 +16,7 @@ from PIL import Image
 from modelfmt.errors import ModelError
 from modelfmt.vendors import registry
 from modelfmt.wire.bundle import Bundle, open_source
+from tests.support import shared
 from tests.vendors.builders.flat import build, scalar, vector
 
 
@@ -36,6 +38,9 @@ class Reader:
     def model(self, location):
         return self.program(location).submodels[0].model
 
+    def graph(self, location):
+        return self.program(location).submodels[0].graph()
+
     def weights(self, location):
         return {w.tensor.name: w for w in self.program(location).submodels[0].weights}
 
@@ -50,6 +55,18 @@ class Reader:
             except ModelError:
                 refused += 1
         return refused / count
+
+
+def operator_counts(graph):
+    return {row.op: row.nodes for row in graph.operator_counts() if not row.is_nested}
+
+
+def corpus_operators(folder):
+    """Yield each corpus file's bytes, with its operators as the format's own tools count them."""
+    expected = json.loads(shared("corpus/operators.json").read_text())
+    for name in expected:
+        if name.startswith(f"{folder}/"):
+            yield shared(f"corpus/{name}").read_bytes(), expected[name]["operators"]
 
 
 def lookalikes(*openings):

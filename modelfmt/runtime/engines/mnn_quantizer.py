@@ -15,7 +15,7 @@ import numpy as np
 
 from modelfmt.model.names import check_file_name
 from modelfmt.runtime.engines.calibration import FEATURE_METHOD, SKIPPED_OPS, Method, Samples
-from modelfmt.vendors.mnn.schema import Net, Op
+from modelfmt.vendors.mnn.schema import Net
 from modelfmt.wire.flatbuffer import FlatBuffer
 
 
@@ -51,8 +51,8 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
 
 
 def _operator_names(source: str) -> list[str]:
-    net = FlatBuffer(Path(source).read_bytes()).root()
-    return [operator.text(Op.NAME) or "" for operator in net.tables(Net.OPS)]
+    net = FlatBuffer(Path(source).read_bytes()).root(Net)
+    return [operator.name or "" for operator in net.ops]
 
 
 def _can_read_photos(samples: Samples, method: Method) -> bool:

@@ -152,3 +152,11 @@ def samples():
         "fused": fused_linear(),
         "subgraph": with_subgraph(),
     }
+
+
+def bundles():
+    program = one_convolution(external=[0, 24, 12])
+    return {
+        "external": {"m.mnn": program, "m.mnn.weight": struct.pack("<9f", *range(9))},
+        "external_fused": {"m.mnn": fused_linear(external=True), "m.mnn.weight": bytes(range(72))},
+    }
