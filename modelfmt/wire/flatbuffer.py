@@ -165,6 +165,11 @@ class Table:
         position, buffer = self._locate(slot), self._buffer
         return buffer.vector(buffer.follow(position), item_size) if position else _NOWHERE
 
+    def _strings(self, slot: int) -> list[str]:
+        extent = self._extent(slot, 4)
+        self._buffer.charge(extent.size)
+        return list(map(self._buffer.text, range(extent.offset, extent.end, 4)))
+
 
 class Tables(Generic[TableT]):
     """A vector of tables, each read when it is asked for. An index may come from the file."""
@@ -308,12 +313,7 @@ def string(slot: int) -> Field[str | None]:
 
 
 def strings(slot: int) -> Field[list[str]]:
-    def get(table: Table) -> list[str]:
-        extent = table._extent(slot, 4)
-        table._buffer.charge(extent.size)
-        return list(map(table._buffer.text, range(extent.offset, extent.end, 4)))
-
-    return _field(get)
+    return _field(lambda table: table._strings(slot))
 
 
 def vector(slot: int, item_type: ScalarType[T]) -> Field[tuple[T, ...]]:
@@ -377,9 +377,6 @@ class RawTable(Table):
 
     __slots__ = ()
 
-    def has(self, slot: int) -> bool:
-        return self._locate(slot) != 0
-
     def slots(self) -> list[int]:
         """Return the slots that are present."""
         return [slot for slot, offset in enumerate(self._vtable[1:]) if offset]
@@ -390,16 +387,6 @@ class RawTable(Table):
             return default
         layout = _LAYOUTS[code]
         return layout.unpack(self._buffer.take(position, layout.size))[0]
-
-    def integer(self, slot: int, code: str, default: int = 0) -> int:
-        return int(self.scalar(slot, code, default))
-
-    def struct(self, slot: int, codes: str) -> tuple[Any, ...] | None:
-        """A struct that lies inline, such as `"QQ"`."""
-        position = self._locate(slot)
-        if not position:
-            return None
-        return struct.unpack("<" + codes, self._buffer.take(position, struct.calcsize("<" + codes)))
 
     def text(self, slot: int) -> str | None:
         position = self._locate(slot)
@@ -416,33 +403,17 @@ class RawTable(Table):
         return table
 
     def view(self, slot: int, item_size: int = 1) -> memoryview:
-        """A vector's bytes, without a copy."""
+        """Return a vector's bytes, without a copy."""
         position = self._locate(slot)
         return memoryview(self._buffer.items(position, item_size) if position else b"")
-
-    def extent(self, slot: int, item_size: int = 1) -> Extent | None:
-        """Where a vector's items lie. They are checked to be there, and not read."""
-        return self._extent(slot, item_size) if self.has(slot) else None
-
-    def blob(self, slot: int) -> bytes:
-        return bytes(self.view(slot))
 
     def numbers(self, slot: int, code: str) -> tuple[Any, ...]:
         size = _LAYOUTS[code].size
         data = self.view(slot, size)
         return struct.unpack(f"<{len(data) // size}{code}", data)
 
-    def structs(self, slot: int, codes: str) -> list[tuple[Any, ...]]:
-        return list(struct.iter_unpack("<" + codes, self.view(slot, struct.calcsize("<" + codes))))
-
     def texts(self, slot: int) -> list[str]:
-        extent = self.extent(slot, 4) or Extent(0, 0)
-        self._buffer.charge(extent.size)
-        positions = range(extent.offset, extent.end, 4)
-        return [
-            str(self._buffer.items(position, 1), "utf-8", "backslashreplace")
-            for position in positions
-        ]
+        return self._strings(slot)
 
     def tables(self, slot: int) -> Tables[RawTable]:
         return Tables(self._buffer, self._extent(slot, 4), RawTable)
