@@ -82,6 +82,9 @@ class Message:
         """Whether a field is present, as in `model.has(Model.graph)`."""
         return field.key in self._bounds
 
+    def has_any(self, keys: Iterable[int]) -> bool:
+        return not self._bounds.keys().isdisjoint(keys)
+
     def _spans(self, key: int) -> Iterable[tuple[int, int]]:
         bounds = self._bounds.get(key)
         if bounds is None:
@@ -151,8 +154,11 @@ def integer(number: int, *, default: int = 0) -> Field[int]:
     key = number << 3 | VARINT
 
     def get(message: Message) -> int:
-        bounds = message._bounds.get(key)
-        return _signed(_varint(message._data, bounds[-2])[0]) if bounds else default
+        if not (bounds := message._bounds.get(key)):
+            return default
+        start, end = bounds[-2:]
+        data = message._data
+        return data[start] if end - start == 1 else _signed(_varint(data, start)[0])
 
     return Field(key, get)
 

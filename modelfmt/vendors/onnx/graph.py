@@ -23,6 +23,10 @@ from modelfmt.wire import protobuf as pb
 from modelfmt.wire.source import Extent
 
 DEFAULT_DOMAIN = "ai.onnx"  # which is usually written as an empty string
+_GRAPH_AND_TENSOR_KEYS = (
+    *(Attribute.g.key, Attribute.graphs.key, Attribute.t.key, Attribute.tensors.key),
+    *(Attribute.sparse_tensor.key, Attribute.sparse_tensors.key),
+)
 
 
 class External(NamedTuple):
@@ -207,6 +211,8 @@ class Graph(common.Graph):
 
     def _read_attribute(self, attribute: Attribute) -> None:
         """Read its graphs. Its tensors are only settings, but those in data files are weights."""
+        if not attribute.has_any(_GRAPH_AND_TENSOR_KEYS):
+            return
         if attribute.has(Attribute.g):
             self.nested.append(Graph(attribute.g, self._repairs, self))
         for proto in attribute.graphs:
@@ -274,8 +280,9 @@ def _dimensions(shape: schema.TensorShape) -> tuple[Sequence[int], Sequence[str]
     dimensions = list(islice(shape.dim, MAX_RANK + 1))
     if len(dimensions) > MAX_RANK:
         raise UnsupportedFileError(f"a tensor has more than the limit of {MAX_RANK} dimensions")
-    names = tuple(dimension.dim_param for dimension in dimensions)
-    return tuple(dimension.dim_value for dimension in dimensions), names if any(names) else None
+    lengths = [dimension.dim_value for dimension in dimensions]
+    names = [dimension.dim_param for dimension in dimensions]
+    return tuple(lengths), tuple(names) if any(names) else None
 
 
 def _dense_constant(tensor: schema.Tensor) -> Constant:
