@@ -19,6 +19,7 @@ from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import LocalSource, Source
 
 _HEADER_TRIES = 4
+_MAP_METADATA_FROM = 1 << 20  # if the source may map at all; below this, a read is quicker
 # Such a weight takes long enough to hand to a thread, and is small enough to read in vain.
 _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
 
@@ -26,14 +27,14 @@ _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
 class Container:
     """Reads a container from `source`, whose first bytes are `head`.
 
-    The metadata is copied rather than mapped, so that a file which is cut later gives an error and
-    not SIGBUS. `compression` is imported only for a compressed segment, since it needs numpy.
+    `compression` is imported only for a compressed segment, since it needs numpy.
     """
 
     def __init__(self, source: Source, head: bytes, *, verify: bool = True) -> None:
         self.source = source
         self.header = header = _read_header(source, head)
-        data = source.read(header.metadata_offset, header.metadata_length)
+        read = source.view if header.metadata_length >= _MAP_METADATA_FROM else source.read
+        data = read(header.metadata_offset, header.metadata_length)
         if digest(data) != header.metadata_digest:
             raise DamagedFileError("it does not match its digest", part=METADATA)
         with in_part(METADATA):

@@ -80,8 +80,7 @@ def blob_weight(name: str, size: int, offset: int | None) -> Weight:
     return Weight(Tensor(name=name, dtype="UINT8", shape=[size]), size, offset)
 
 
-@dataclass(frozen=True, slots=True)
-class Overview:
+class Overview(NamedTuple):
     """Sections that describe a file of several models as a whole, in place of the default's."""
 
     sections: tuple[str, ...]

@@ -53,20 +53,17 @@ def open_source(location: Location) -> Source:
 class Bundle:
     """A file with its neighbours. The bundle keeps what it opens, until it is closed.
 
-    For a model that is a folder, `name` is the folder's and `entry` is a file directly in it. For a
-    model inside another file, `entry` is a `RangeSource`, which has no neighbours.
+    `head` holds the entry's first bytes. For a model that is a folder, `name` is the folder's, and
+    `entry` is a file directly in it. For a model inside another file, `entry` is a `RangeSource`,
+    which has no neighbours.
     """
 
     def __init__(self, entry: Source, name: str | None = None) -> None:
         self.entry = entry
         self.name = name or entry.name
+        self.head = entry.head(HEAD_BYTES)
         self._opened: dict[str, Source | OSError] = {}
         self._parsed: dict[object, Any] = {}
-
-    @cached_property
-    def head(self) -> bytes:
-        """The entry's first bytes."""
-        return self.entry.head(HEAD_BYTES)
 
     @cached_property
     def data(self) -> Bytes:
@@ -145,6 +142,7 @@ class ZipBundle(Bundle):
             self._zip: ZipFile = zipfile.ZipFile(_SourceFile(archive))
         if entry_name is not None:
             self.entry = self.open(entry_name)
+            self.head = self.entry.head(HEAD_BYTES)
 
     def names(self) -> list[str]:
         return [member.filename for member in self._zip.infolist() if not member.is_dir()]

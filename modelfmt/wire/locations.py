@@ -29,10 +29,9 @@ def descriptor_of(path: PathLike, dash: int = STDIN) -> int | None:
             folders = map(os.path.realpath, ("/dev/fd", "/proc/self/fd", "/proc/thread-self/fd"))
             if os.path.realpath(folder) in folders and os.path.lexists(path):
                 return int(name)
-        try:
-            path = os.path.join(folder, os.readlink(path))
-        except OSError:
+        if not os.path.islink(path):
             break
+        path = os.path.join(folder, os.readlink(path))
     return None
 
 

@@ -11,13 +11,7 @@ from jsonschema import Draft202012Validator
 
 import modelfmt
 from tests import strategies
-from tests.container.samples import (
-    SCHEMA,
-    decode_with_flatc,
-    forge,
-    metadata_of,
-    read_everything,
-)
+from tests.container.samples import SCHEMA, decode_with_flatc, forge, metadata_of, read_everything
 from tests.support import FIXTURES, ROOT, tool
 
 
