@@ -27,12 +27,12 @@ from modelfmt.report.sections import SECTIONS
 from modelfmt.vendors import registry
 from modelfmt.version import VERSION
 from modelfmt.wire import locations, text
-from modelfmt.wire.atomic import atomic_write, stream_at
+from modelfmt.wire.atomic import atomic_write, descriptor_at
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.locations import STDIN, STDOUT, display_name
 from modelfmt.wire.source import FileSource
 
-PROGRAM = "readmodel"
+COMMAND_NAME = "readmodel"
 DEFAULT_PATH = "model.bin"
 
 # The flags that choose what a report holds, each with its help text.
@@ -70,7 +70,7 @@ class Options(NamedTuple):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit code. An error becomes one line on standard error."""
     words = sys.argv[1:] if arguments is None else arguments
-    return terminal.run_command(PROGRAM, lambda: _run(_parse_options(words)))
+    return terminal.run_command(COMMAND_NAME, lambda: _run(_parse_options(words)))
 
 
 def _run(options: Options) -> int:
@@ -126,7 +126,7 @@ def _inspect_several(options: Options, should_print: bool) -> int:
         except (*terminal.FILE_ERRORS, UnknownNameError) as error:
             exit_code, failure = terminal.BAD_FILE, {"file": label, "error": describe_error(error)}
             records.append(failure)
-            terminal.complain(PROGRAM, failure["error"])
+            terminal.complain(COMMAND_NAME, failure["error"])
             if should_print and not options.pretty:
                 terminal.print_json(failure, one_line=True)
     if options.save_json:
@@ -136,7 +136,7 @@ def _inspect_several(options: Options, should_print: bool) -> int:
 
 def build_parser() -> terminal.Parser:
     parser = terminal.Parser(
-        prog=PROGRAM,
+        prog=COMMAND_NAME,
         description="Print what a compiled model's file says about it, as JSON.",
         epilog="Exit codes: 0 success, 2 usage, 3 a file could not be read or written.",
     )
@@ -147,7 +147,7 @@ def build_parser() -> terminal.Parser:
         help="a container, a vendor's file, a JSON report, a URL, or - for standard input "
         f"(default: ./{DEFAULT_PATH})",
     )
-    parser.add_argument("-v", "--version", action="version", version=f"{PROGRAM} {VERSION}")
+    parser.add_argument("-v", "--version", action="version", version=f"{COMMAND_NAME} {VERSION}")
     for key, help_ in _SECTION_FLAGS.items():
         flags = [f"--{key}", f"--{key.replace('_', '-')}"] if "_" in key else [f"--{key}"]
         parser.add_argument(*flags, dest="sections", action="append_const", const=key, help=help_)
@@ -175,7 +175,7 @@ def _parse_options(words: Sequence[str]) -> Options:
     if not paths:
         if not os.path.lexists(DEFAULT_PATH):
             raise UsageError(
-                f"no MODEL is given, and there is no ./{DEFAULT_PATH}; see '{PROGRAM} --help'"
+                f"no MODEL is given, and there is no ./{DEFAULT_PATH}; see '{COMMAND_NAME} --help'"
             )
         paths = [DEFAULT_PATH]
     if args.html is not None and len(paths) > 1:
@@ -203,10 +203,10 @@ def _checked_outputs(options: Options) -> list[str]:
         outputs.append(options.html)
 
     advice = "and is not overwritten; choose another path"
-    if path := locations.first_among(outputs, options.paths):
+    if path := locations.first_same_file(outputs, options.paths):
         raise UsageError(f"{path} is being read, {advice}")
     for path in outputs:
-        stream = stream_at(path)
+        stream = descriptor_at(path)
         if stream == STDIN:
             raise UsageError(f"{path} is standard input, {advice}")
         if stream is None and os.path.isfile(path) and _may_be_a_model(path):
@@ -220,7 +220,7 @@ def _default_report_path(model_path: str) -> str:
 
 def _destination(path: str) -> int | str:
     """Return what a path leads to, however it is spelled: a stream's descriptor, or a real path."""
-    stream = stream_at(path)
+    stream = descriptor_at(path)
     return os.path.realpath(path) if stream is None else stream
 
 
@@ -241,7 +241,7 @@ def _save_report(store: Store, model_path: str, options: Options) -> None:
 
 def _save(path: str, content: str) -> None:
     """Replace a file atomically. If the path is an open stream, write at its current position."""
-    data, stream = content.encode(errors="backslashreplace"), stream_at(path)
+    data, stream = content.encode(errors="backslashreplace"), descriptor_at(path)
     if stream == STDOUT and not hasattr(sys.stdout, "buffer"):  # a caller of `main` replaced it
         sys.stdout.write(data.decode())
     elif stream is not None:

@@ -158,7 +158,7 @@ def _unknown_preprocessing(model: Model) -> str:
 def _with_whole_batch(model: Model, tensor: Tensor) -> Tensor:
     """Correct an input that release 1.0 described as one sample of a batch of `batch_num`."""
     batch, shape = model.info.get("batch_num"), tensor.shape or ()
-    is_affected = registry.traits(model.info.get("format")).lost_batch_in_release_1_0
+    is_affected = registry.by_name(model.info.get("format")).lost_batch_in_release_1_0
     is_one_image = len(shape) == 4 and shape[0] == 1
     if not (is_affected and is_one_image and isinstance(batch, int) and batch > 1):
         return tensor

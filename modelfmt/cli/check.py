@@ -34,7 +34,7 @@ from modelfmt.wording import pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.describe(parser, __doc__)
+    options.set_description(parser, __doc__)
     options.add_files(parser)
     add = parser.add_argument
     keys = ", ".join([*RULES, "max_memory", "fit", "models"])

@@ -18,7 +18,7 @@ from modelfmt.terminal import OK
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.describe(parser, __doc__)
+    options.set_description(parser, __doc__)
     add = parser.add_argument
     add("file", metavar="FILE", help="the container's path")
     options.add_set(parser)

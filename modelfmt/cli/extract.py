@@ -19,7 +19,7 @@ from modelfmt.terminal import OK, print_json, print_line, progress_bar
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.describe(parser, __doc__)
+    options.set_description(parser, __doc__)
     add = parser.add_argument
     add("file", metavar="FILE", help="a model's path or URL")
     add(

@@ -31,7 +31,7 @@ _VERDICTS = {True: "fits in", False: "does not fit in", None: "is not known to f
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.describe(parser, __doc__)
+    options.set_description(parser, __doc__)
     options.add_files(parser)
     add = parser.add_argument
     add("--memory", metavar="SIZE", help="what each device has: bytes, 512MB, 2GiB")

@@ -15,7 +15,7 @@ from importlib import import_module
 from modelfmt.terminal import Parser, run_command
 from modelfmt.version import VERSION
 
-PROGRAM = "modelfmt"
+COMMAND_NAME = "modelfmt"
 
 COMMANDS = {
     "pack": "put models, their specs and other files into one container",
@@ -34,20 +34,20 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit code."""
-    return run_command(PROGRAM, lambda: _run(sys.argv[1:] if arguments is None else arguments))
+    return run_command(COMMAND_NAME, lambda: _run(sys.argv[1:] if arguments is None else arguments))
 
 
 def command_parser(name: str) -> Parser:
     """Import a subcommand's module, and return the parser of its arguments."""
-    parser = Parser(prog=f"{PROGRAM} {name}", description=COMMANDS[name])
+    parser = Parser(prog=f"{COMMAND_NAME} {name}", description=COMMANDS[name])
     import_module(f"modelfmt.cli.{name}").configure(parser)
     return parser
 
 
 def _run(arguments: Sequence[str]) -> int:
     # This parser sees only the first word, so that no command pays for another's imports.
-    parser = Parser(prog=PROGRAM, description=__doc__)
-    parser.add_argument("-v", "--version", action="version", version=f"{PROGRAM} {VERSION}")
+    parser = Parser(prog=COMMAND_NAME, description=__doc__)
+    parser.add_argument("-v", "--version", action="version", version=f"{COMMAND_NAME} {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

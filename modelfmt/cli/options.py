@@ -12,7 +12,7 @@ from modelfmt.wire.text import parse_json
 _INTEGER_KEYS = ("device", "core_num", "args_num", "batch_num", "tile_num")
 
 
-def describe(parser: ArgumentParser, text: str | None) -> None:
+def set_description(parser: ArgumentParser, text: str | None) -> None:
     """Open a command's `--help` with its module's docstring, line for line as it is written."""
     parser.description = text
     parser.formatter_class = RawDescriptionHelpFormatter

@@ -29,7 +29,7 @@ from modelfmt.wording import format_size, pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.describe(parser, __doc__)
+    options.set_description(parser, __doc__)
     add = parser.add_argument
     add("files", nargs="*", metavar="[NAME=]FILE", help="a model's path or URL; NAME renames it")
     add("-o", "--output", required=True, metavar="OUT", help="the container to write")

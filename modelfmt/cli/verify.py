@@ -31,7 +31,7 @@ from modelfmt.wire.locations import display_name
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.describe(parser, __doc__)
+    options.set_description(parser, __doc__)
     options.add_files(parser)
     options.add_json(parser)
 

@@ -21,7 +21,7 @@ from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_CHUNK_BYTES
 from modelfmt.model import dtypes
 from modelfmt.wire.locations import Buffer
-from modelfmt.wire.source import Stream
+from modelfmt.wire.source import BlockReader
 
 _LENGTH = struct.Struct("<I")
 _WIDTHS = (1, 2, 4, 8)
@@ -95,7 +95,7 @@ def encode_chunk(data: Buffer, scheme: Scheme) -> bytes:
 def decode_segment(segment: Segment, stored: Buffer) -> memoryview:
     """Return a compressed segment's decoded bytes, all at once."""
     scheme = _scheme_of(segment)
-    chunks = list(_split_chunks(segment, scheme, Stream([stored])))
+    chunks = list(_split_chunks(segment, scheme, BlockReader([stored])))
     whole = allocate(segment.size)
 
     def decode(chunk: _Chunk) -> None:
@@ -107,7 +107,7 @@ def decode_segment(segment: Segment, stored: Buffer) -> memoryview:
 
 def decode_blocks(segment: Segment, stored: Iterable[Buffer]) -> Iterator[Buffer]:
     """Yield a compressed segment's decoded bytes chunk by chunk, in bounded memory."""
-    scheme, stream = _scheme_of(segment), Stream(stored)
+    scheme, stream = _scheme_of(segment), BlockReader(stored)
     chunks = _split_chunks(segment, scheme, stream)
     yield from parallel_map(lambda c: _decode_chunk(c, scheme, allocate(c.size)), chunks)
     stream.finish()
@@ -130,7 +130,7 @@ def _scheme_of(segment: Segment) -> Scheme:
     return Scheme(codec, chunk_size, width)
 
 
-def _split_chunks(segment: Segment, scheme: Scheme, stored: Stream) -> Iterator[_Chunk]:
+def _split_chunks(segment: Segment, scheme: Scheme, stored: BlockReader) -> Iterator[_Chunk]:
     """Yield a segment's chunks, checked but not yet decoded."""
     chunk_size, width, remaining = scheme.chunk_size, scheme.width, segment.stored_size
     for start in range(0, segment.size, chunk_size):

@@ -36,7 +36,7 @@ from modelfmt.model.model import Model
 from modelfmt.model.names import check_file_name, check_file_names
 from modelfmt.wire.atomic import blaming_disk, locked
 from modelfmt.wire.locations import Buffer, PathLike
-from modelfmt.wire.source import FileSource, Stream
+from modelfmt.wire.source import BlockReader, FileSource
 
 _PAGE_ALIGNMENT = 16 << 10  # This is the largest page in common use.
 _LARGE_SEGMENT = 1 << 20  # From this size, a segment starts on a page.
@@ -97,7 +97,7 @@ class ContainerWriter:
         size = file.size or 0
         pieces = _pieces(size, cuts)
         if len(pieces) == 1:
-            stream, is_program = Stream(blocks), file.role == "program"
+            stream, is_program = BlockReader(blocks), file.role == "program"
             index = self.segments.add_blocks(stream.blocks(size), size, pieces[0].dtype, is_program)
             stream.finish()
             segments, digest = [index], self.segments.digest(index)
@@ -142,7 +142,7 @@ class ContainerWriter:
     ) -> tuple[list[int], bytes]:
         """Store a file that is cut, and return its segments and the digest of the whole."""
         hasher = blake3()
-        stream = Stream(workers.hashed(blocks, hasher))
+        stream = BlockReader(workers.hashed(blocks, hasher))
         segments = [
             self.segments.add(stream.take(size), dtype)
             if size <= _LARGE_SEGMENT
@@ -218,7 +218,7 @@ class SegmentWriter:
         previous_end, offset = self._end, self.align(alignment)
         hasher, encoding = blake3(), None
         if self._compress and size >= _COMPRESS_FROM_BYTES:
-            encoding = self._write_compressed(Stream(blocks), size, dtype, hasher)
+            encoding = self._write_compressed(BlockReader(blocks), size, dtype, hasher)
         else:
             for block in blocks:
                 self._write_and_hash(block, hasher)
@@ -249,7 +249,7 @@ class SegmentWriter:
             finish_hashing()
 
     def _write_compressed(
-        self, stream: Stream, size: int, dtype: str | None, hasher: blake3
+        self, stream: BlockReader, size: int, dtype: str | None, hasher: blake3
     ) -> Encoding | None:
         """Write a segment, and return its encoding, or None if it was better left raw."""
         from modelfmt.container.compression import choose_scheme, encode_chunk

@@ -286,7 +286,7 @@ def _is_quantized(model: Model, store: Store) -> bool | None:
     if model.calibration or not all(map(is_wide_float, scaled_dtypes)):
         return True
     weight_dtypes = {weight.tensor.dtype for weight in store.weights(model.name).values()}
-    format_ = registry.traits(model.info.get("format"))
+    format_ = registry.by_name(model.info.get("format"))
     if format_.weights_only:  # with no graph to say otherwise, INT32 may hold packed 4-bit values
         return False if weight_dtypes and all(map(is_wide_float, weight_dtypes)) else None
     # A compiled program may compute in integers behind float inputs and outputs.

@@ -89,7 +89,7 @@ class ContainerStore(Store):
             return replace(result, problems=(error.cause,))
         summary = "every byte was checked"
         # Release 1.0 packed such a program unchecked, and a container does not say who packed it.
-        formats = map(registry.traits, dict.fromkeys(file.format for file in self._metadata.files))
+        formats = map(registry.by_name, dict.fromkeys(file.format for file in self._metadata.files))
         if titles := [format_.title for format_ in formats if format_.always_has_digests]:
             summary += " against what was packed"
             summary += f", not against the {join_names(titles)} file's own digests"

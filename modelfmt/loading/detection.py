@@ -17,7 +17,7 @@ from modelfmt.errors import (
 )
 from modelfmt.loading.store import REPORT, Store
 from modelfmt.loading.vendor_store import VendorStore
-from modelfmt.model.contents import Program, StoredFile, Submodel
+from modelfmt.model.contents import ReadResult, StoredFile, Submodel
 from modelfmt.vendors import registry
 from modelfmt.vendors.registry import Format
 from modelfmt.wire import text
@@ -49,7 +49,7 @@ def open_store(
             return _open(bundle, verify=verify, may_wrap=may_wrap)
         except BaseException as error:
             if may_wrap and isinstance(error, UnknownFormatError):
-                return VendorStore(bundle, _wrapped_label(bundle.entry), Program([]))
+                return VendorStore(bundle, _wrapped_label(bundle.entry), ReadResult([]))
             bundle.close()
             raise
 
@@ -67,14 +67,14 @@ def format_label(source: Source, name: str) -> str | None:
         return format_.name
     extension = os.path.splitext(name)[1][1:].lower()
     # A name does not make a file a model that an engine could be handed.
-    claims_too_much = extension == REPORT or registry.traits(extension).has_reader
+    claims_too_much = extension == REPORT or registry.by_name(extension).has_reader
     return None if claims_too_much else extension or None
 
 
 def _wrapped_label(source: Source) -> str:
     """A wrapped file is a program, so it cannot have the label of a format that holds none."""
     label = format_label(source, source.base_name)
-    return "" if registry.traits(label).weights_only else label or ""
+    return "" if registry.by_name(label).weights_only else label or ""
 
 
 def _folder_bundle(location: Location) -> Bundle | None:
@@ -143,7 +143,9 @@ def _read_report(bundle: Bundle) -> Store:
             "this JSON is not a report: it has no info, input, output or models"
         )
     models, overview = Spec.load(document, bundle.name).describe()
-    return VendorStore(bundle, REPORT, Program([Submodel(model) for _, model in models]), overview)
+    return VendorStore(
+        bundle, REPORT, ReadResult([Submodel(model) for _, model in models]), overview
+    )
 
 
 def _is_json_object(head: bytes) -> bool:

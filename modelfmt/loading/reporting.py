@@ -13,9 +13,9 @@ from modelfmt.errors import in_file, unknown_name
 from modelfmt.loading.model_file import ModelFile, store_of
 from modelfmt.loading.store import REPORT, Store
 from modelfmt.loading.vendor_store import VendorStore
-from modelfmt.model.contents import Program, StoredFile, Submodel, Weight
+from modelfmt.model.contents import ReadResult, StoredFile, Submodel, Weight
 from modelfmt.model.model import Model
-from modelfmt.report.sections import SECTIONS, STANDING_SECTIONS, Json, to_json
+from modelfmt.report.sections import ALWAYS_SHOWN, SECTIONS, Json, to_json
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
 
@@ -40,7 +40,9 @@ def to_report(
         DamagedFileError: A part of the file that had to be read is damaged.
     """
     if isinstance(subject, Model):
-        store: Store = VendorStore(Bundle(MemorySource(b"")), REPORT, Program([Submodel(subject)]))
+        store: Store = VendorStore(
+            Bundle(MemorySource(b"")), REPORT, ReadResult([Submodel(subject)])
+        )
     else:
         store = store_of(subject)
     return build_report(store, [ALL, "weights"] if weights else [ALL], model)
@@ -88,7 +90,7 @@ def _model_report(
 ) -> Json:
     """Return one model's sections. With `whole_file`, the overview and all files are included."""
     overview = store.overview if whole_file else None
-    even_if_empty = {"info", *asked, *(STANDING_SECTIONS if ALL in asked else ())}
+    even_if_empty = {"info", *asked, *(ALWAYS_SHOWN if ALL in asked else ())}
     wanted = {*even_if_empty, *SECTIONS, "files"} if ALL in asked else set(even_if_empty)
     if "quant_info" in asked:
         wanted.add("vendor_quant_info")

@@ -18,7 +18,7 @@ from modelfmt.model.contents import Overview, StoredFile, Weight
 from modelfmt.model.model import Model
 from modelfmt.vendors import registry
 from modelfmt.wire.locations import Buffer
-from modelfmt.wire.source import HEAD_BYTES, Source, Stream
+from modelfmt.wire.source import HEAD_BYTES, BlockReader, Source
 
 if TYPE_CHECKING:
     from modelfmt.model.graph import Graph
@@ -213,13 +213,13 @@ class Store(ABC):
         """Return a container's FlatBuffer."""
         raise UnsupportedFileError("only a container has metadata to extract", file=self.name)
 
-    def unpacked_paths(self) -> list[str]:
+    def non_container_paths(self) -> list[str]:
         """Return the files on this machine that it reads, other than a container."""
         return []
 
     def local_paths(self) -> list[str]:
         """Return all the files on this machine that it reads."""
-        return self.unpacked_paths() or ([self.source.path] if self.source.path else [])
+        return self.non_container_paths() or ([self.source.path] if self.source.path else [])
 
     @property
     def base_name(self) -> str:
@@ -251,12 +251,14 @@ class Store(ABC):
 
         This answers `is_described_by_program` for a container that does not record the answer.
         """
-        if program is None or not registry.traits(program.format).read_by_release_1_0:
+        if program is None or not registry.by_name(program.format).read_by_release_1_0:
             return False
         # An encrypted file has the same label as a plain one, and was wrapped.
         same_label = (format_ for format_ in registry.FORMATS if format_.name == program.format)
         if wrapped := [format_ for format_ in same_label if not format_.read_by_release_1_0]:
-            head = Stream(self.file_blocks(program.name)).take(min(program.size or 0, HEAD_BYTES))
+            head = BlockReader(self.file_blocks(program.name)).take(
+                min(program.size or 0, HEAD_BYTES)
+            )
             return not any(format_.has_magic_of(bytes(head)) for format_ in wrapped)
         return True
 

@@ -27,7 +27,7 @@ from modelfmt.loading.store import (
     WeightTable,
     overlay,
 )
-from modelfmt.model.contents import Digest, Overview, Program, StoredFile, Weight
+from modelfmt.model.contents import Digest, Overview, ReadResult, StoredFile, Weight
 from modelfmt.model.model import Model
 from modelfmt.vendors import registry
 from modelfmt.wire import text
@@ -47,7 +47,7 @@ class VendorStore(Store):
     """Serves what a reader found. The bundle's entry is the program, unless it is a report."""
 
     def __init__(
-        self, bundle: Bundle, format_: str, program: Program, overview: Overview | None = None
+        self, bundle: Bundle, format_: str, program: ReadResult, overview: Overview | None = None
     ) -> None:
         self._bundle = bundle
         self.name, self.source = bundle.name, bundle.entry
@@ -80,12 +80,12 @@ class VendorStore(Store):
 
     def graph(self, model: str) -> Graph | None:
         build = self._submodels[model].graph
-        with in_file(self.name), in_part(f"{registry.traits(self.format).title} file"):
+        with in_file(self.name), in_part(f"{registry.by_name(self.format).title} file"):
             return build() if build else None
 
     def files(self, model: str | None = None) -> Mapping[str, StoredFile]:
         # The shards of a file of weights have its format. Other data files have none.
-        data_format = self.format if registry.traits(self.format).weights_only else None
+        data_format = self.format if registry.by_name(self.format).weights_only else None
         return {
             name: StoredFile(
                 name=name,
@@ -135,14 +135,14 @@ class VendorStore(Store):
         )
         return list(overlay([Region(0, self.source.size, "program", program)], weights))
 
-    def unpacked_paths(self) -> list[str]:
+    def non_container_paths(self) -> list[str]:
         sources = (self.source, *self._files.values())
         return [source.path for source in sources if source and source.path]
 
     def close(self) -> None:
         self._bundle.close()
 
-    def _open_data_files(self, program: Program) -> None:
+    def _open_data_files(self, program: ReadResult) -> None:
         """Open them all, and raise if one is too short. One that is missing gets a warning."""
         least_sizes = dict(program.data_files)
         for weight in (weight for submodel in program.submodels for weight in submodel.weights):

@@ -1,6 +1,6 @@
 """What a file holds beside each model's description: weights, files and digests.
 
-`Program` is what a vendor's reader returns.
+`ReadResult` is what a vendor's reader returns.
 """
 
 from __future__ import annotations
@@ -117,7 +117,7 @@ class Digest(NamedTuple):
     """The data file's name, or None for the program itself."""
 
 
-class Program(NamedTuple):
+class ReadResult(NamedTuple):
     """What a reader finds in a vendor's file."""
 
     submodels: Sequence[Submodel]

@@ -23,7 +23,7 @@ from itertools import accumulate
 from typing import NamedTuple, Self
 
 from modelfmt.errors import DamagedFileError
-from modelfmt.model.memory import MemUsage, memory_with_basis, total_bytes
+from modelfmt.model.memory import MemUsage, memory_with_basis, sum_or_none
 from modelfmt.model.names import unique_names
 from modelfmt.model.tensor import dense_bytes
 
@@ -98,7 +98,7 @@ class Node:
     def macs(self, batch_name: str | None = None) -> int | None:
         if self.products is None:
             return None
-        return total_bytes(product.macs(batch_name) for product in self.products)
+        return sum_or_none(product.macs(batch_name) for product in self.products)
 
 
 class OperatorCount(NamedTuple):
@@ -152,7 +152,7 @@ class Graph:
         workspace = None
         if not is_opaque:
             peaks = [graph.peak_bytes() for graph in self.all_graphs()[1:]]
-            workspace = [total_bytes([self.peak_bytes(without=self.io()), *peaks])]
+            workspace = [sum_or_none([self.peak_bytes(without=self.io()), *peaks])]
         return memory_with_basis(
             kernel=(kernel, "computed"),
             weights=(weights, "computed"),
@@ -164,7 +164,7 @@ class Graph:
         return {*self.inputs, *self.outputs}
 
     def io_bytes(self) -> int | None:
-        return total_bytes(value.size for value in self.io())
+        return sum_or_none(value.size for value in self.io())
 
     def peak_bytes(self, *, without: Iterable[Value] = ()) -> int | None:
         """Return the most that `live_bytes` reaches."""
@@ -206,7 +206,7 @@ class Graph:
             for node in graph.nodes:
                 key = (node.op, node.domain, node.version, node.target, node.is_custom, is_nested)
                 rows[key].append(node.macs(batch_name))
-        return [OperatorCount(*key, len(macs), total_bytes(macs)) for key, macs in rows.items()]
+        return [OperatorCount(*key, len(macs), sum_or_none(macs)) for key, macs in rows.items()]
 
     def macs(self) -> int | None:
         """Return the MACs of one run, or None if any are unknown.
@@ -216,7 +216,7 @@ class Graph:
         rows = self.operator_counts()
         if any(row.is_nested and row.macs != 0 for row in rows):
             return None
-        return total_bytes(row.macs for row in rows)
+        return sum_or_none(row.macs for row in rows)
 
     def batch_name(self) -> str | None:
         """Return the name of the inputs' first dimension, if no other of theirs is dynamic."""

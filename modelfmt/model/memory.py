@@ -88,7 +88,7 @@ def _sum_of_parts(memory: MemUsage) -> int | None:
     return None if any(getattr(memory, part) is None for part in PARTS) else memory.at_least
 
 
-def total_bytes(sizes: Iterable[int | None]) -> int | None:
+def sum_or_none(sizes: Iterable[int | None]) -> int | None:
     """Return the sum of some sizes, or None if any of them is unknown."""
     total = 0
     for size in sizes:

@@ -23,7 +23,7 @@ from modelfmt.model.contents import role_of
 from modelfmt.packing.parts import OpenPart
 from modelfmt.vendors import registry
 from modelfmt.wire.locations import Buffer, PathLike, is_same_file
-from modelfmt.wire.source import FileSource, Stream
+from modelfmt.wire.source import BlockReader, FileSource
 
 _COMPARED_BYTES = 1 << 20
 
@@ -102,7 +102,7 @@ def _plan_cuts(parts: Sequence[OpenPart], cut_all: bool) -> dict[str, list[Piece
         part.packed_name(file.name): []
         for part in parts
         for file in part.files
-        if cut_all or registry.traits(file.format).weights_only
+        if cut_all or registry.by_name(file.format).weights_only
     }
     for part in parts:
         for weight in (w for table in part.weight_tables.values() for w in table.values()):
@@ -133,7 +133,7 @@ def _cut_copies_alike(
 
     def fingerprint(name: str) -> tuple[int, bytes]:
         size, blocks = files[name]
-        return size, digest(Stream(blocks()).take(min(size, _COMPARED_BYTES)))
+        return size, digest(BlockReader(blocks()).take(min(size, _COMPARED_BYTES)))
 
     cut = {name: size for name, (size, _) in files.items() if cuts.get(name)}
     whole = {name: size for name, (size, _) in files.items() if name not in cut}

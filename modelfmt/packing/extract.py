@@ -27,7 +27,7 @@ from modelfmt.model.names import check_file_names, name_on_disk
 from modelfmt.model.tensor import Tensor, dense_bytes
 from modelfmt.vendors import safetensors
 from modelfmt.wire.atomic import atomic_write
-from modelfmt.wire.locations import Buffer, Location, PathLike, first_among, is_inside
+from modelfmt.wire.locations import Buffer, Location, PathLike, first_same_file, is_inside
 
 METADATA_NAME = "metadata.fb"
 WEIGHTS_NAME = f"weights{safetensors.SUFFIX}"
@@ -94,7 +94,7 @@ def extract(
         outputs = _plan(store, names, weights, metadata)
         check_file_names(output.name for output in outputs)
         paths = [_destination(Path(folder), output.name) for output in outputs]
-        if being_read := first_among(paths, store.local_paths()):
+        if being_read := first_same_file(paths, store.local_paths()):
             raise UsageError(f"{being_read} is being read; extract into another folder")
         meter = Meter(sum(output.size for output in outputs), progress)
         for path, output in zip(paths, outputs, strict=True):

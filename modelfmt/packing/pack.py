@@ -19,7 +19,7 @@ from modelfmt.packing.parts import OpenPart, Part, name_models, open_part, separ
 from modelfmt.packing.safeguards import require_replaceable
 from modelfmt.report.spec import SpecLike
 from modelfmt.wire.atomic import atomic_write, locked
-from modelfmt.wire.locations import Location, PathLike, first_among
+from modelfmt.wire.locations import Location, PathLike, first_same_file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ def pack(
     parts = _as_parts(inputs, spec)
     attachments = find_attachments(attach, output)
     with ExitStack() as lock:
-        if first_among([output], (part.file for part in parts)):
+        if first_same_file([output], (part.file for part in parts)):
             lock.enter_context(locked(output))
         # The inputs close before the rename, which Windows refuses over a file that is open.
         with atomic_write(output, sync=sync) as file, ExitStack() as cleanup:
@@ -128,8 +128,8 @@ def _protect_inputs(
 ) -> None:
     """Only a container may be packed onto itself, since any other input would be lost."""
     paths: list[object] = [*attached, *(part.spec for part in parts)]
-    paths += (path for part in opened if part.store for path in part.store.unpacked_paths())
-    if first_among([output], paths):
+    paths += (path for part in opened if part.store for path in part.store.non_container_paths())
+    if first_same_file([output], paths):
         raise UsageError(f"{os.fspath(output)} is one of the inputs; choose another output")
 
 

@@ -126,7 +126,7 @@ def open_part(part: Part, cleanup: ExitStack) -> OpenPart:
 
 def _apply_spec(part: OpenPart, spec: Spec) -> None:
     store, known = part.store, dict(part.models)
-    format_ = registry.traits(store.format if store else None)
+    format_ = registry.by_name(store.format if store else None)
     if store and known and format_.has_reader and not format_.read_by_release_1_0:
         part.spec_wins = True
         described = _let_spec_win(spec, list(known.values()), store.name)

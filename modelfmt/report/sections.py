@@ -355,4 +355,4 @@ _ROWS = (
     ),
 )
 SECTIONS = {section.key: section for section in _ROWS}
-STANDING_SECTIONS = tuple(section.key for section in _ROWS if section.always)
+ALWAYS_SHOWN = tuple(section.key for section in _ROWS if section.always)

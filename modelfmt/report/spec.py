@@ -18,7 +18,7 @@ from modelfmt.limits import MAX_MODELS, MAX_NESTING
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
 from modelfmt.report.schemas import conform
-from modelfmt.report.sections import SECTIONS, STANDING_SECTIONS, merge
+from modelfmt.report.sections import ALWAYS_SHOWN, SECTIONS, merge
 from modelfmt.wire.text import parse_json, read_json
 
 SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
@@ -132,7 +132,7 @@ class Spec:
         first_entry = next(iter(self.document["models"].values()))
         top_level = merge(Model(name=""), self.document)
         # If a full report omits a section, the file as a whole does not have it.
-        is_full_report = set(STANDING_SECTIONS) <= set(stated)
+        is_full_report = set(ALWAYS_SHOWN) <= set(stated)
         differing = tuple(
             key
             for key in (SECTIONS if is_full_report else stated)

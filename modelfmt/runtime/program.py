@@ -87,13 +87,13 @@ def related_files(store: Store, name: str) -> list[StoredFile]:
 
 def _choose_engine(model: Model, files: Sequence[StoredFile]) -> Engine:
     """Return the engine for a model's files, or raise the reason why there is none."""
-    if not files or files[0].role != "program" or registry.traits(files[0].format).weights_only:
+    if not files or files[0].role != "program" or registry.by_name(files[0].format).weights_only:
         raise UnsupportedFileError(f"model {model.name!r} has no program to run; {_WHAT_RUNS}")
     label = files[0].format
     for engine in ENGINES:
         if engine.format == label:
             return engine
-    _refuse_chip(_target_chip(model) or registry.traits(label).chip)
+    _refuse_chip(_target_chip(model) or registry.by_name(label).chip)
     described = f"of format {label!r}" if label else "of an unknown format"
     raise UnsupportedFileError(f"its program is {described}, and names no chip; {_WHAT_RUNS}")
 
@@ -112,7 +112,7 @@ def _refuse_chip(chip: str | None) -> None:
 
 def _path_in_place(store: Store, files: Sequence[StoredFile]) -> str | None:
     """Return the path of a vendor's file, if every engine can open it without a copy."""
-    if store.source.path is None or store.source.path not in store.unpacked_paths():
+    if store.source.path is None or store.source.path not in store.non_container_paths():
         return None
     path = os.path.abspath(store.source.path)
     data = [Path(path).parent / file.name for file in files[1:]]

@@ -38,8 +38,8 @@ from modelfmt.runtime.engines.catalog import QUANTIZING_ENGINES, Engine, Quantiz
 from modelfmt.runtime.engines.process import EngineError, EngineProcess, start_engine
 from modelfmt.runtime.inputs import input_shapes, sample_inputs
 from modelfmt.runtime.program import Runnable, open_runnable, related_files, write_files
-from modelfmt.wire.atomic import atomic_write, stream_at
-from modelfmt.wire.locations import first_among
+from modelfmt.wire.atomic import atomic_write, descriptor_at
+from modelfmt.wire.locations import first_same_file
 
 _POOR_COSINE = 0.9
 
@@ -184,9 +184,9 @@ def _check_destination(
     target: str, engine: Engine, quantizer: Quantizer, sources: Iterable[object]
 ) -> None:
     """Raise now if `target` could not be written after the work, or is one of `sources`."""
-    if first_among([target], sources) is not None:
+    if first_same_file([target], sources) is not None:
         raise UsageError(f"{target} is one of the inputs; choose another DST")
-    if stream_at(target) is not None:
+    if descriptor_at(target) is not None:
         raise UsageError(f"{target} is a stream, or one is redirected to it; choose another DST")
     if _engine_of_suffix(target) not in (None, engine):
         raise UsageError(

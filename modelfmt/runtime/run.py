@@ -32,7 +32,7 @@ from modelfmt.runtime.program import Runnable, open_runnable, related_files
 from modelfmt.wire import text
 from modelfmt.wire.atomic import atomic_write
 from modelfmt.wire.bundle import ZipBundle
-from modelfmt.wire.locations import first_among
+from modelfmt.wire.locations import first_same_file
 from modelfmt.wire.source import FileSource
 
 MAX_LABELS_BYTES = 1 << 22
@@ -289,7 +289,7 @@ def _save(outputs: Sequence[Output], target: str, sources: Iterable[object]) -> 
         raise UsageError(f"{target} cannot hold {len(outputs)} outputs; give an .npz or a folder")
     stems = safe_stems(output.name for output in outputs)
     paths = [path] if suffix in (".npy", ".npz") else [path / f"{stem}.npy" for stem in stems]
-    if clash := first_among(paths, sources):
+    if clash := first_same_file(paths, sources):
         raise UsageError(f"{clash} is one of the inputs; choose another output")
     for index, file in enumerate(paths):
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from typing import Any
 from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, at_json_path
 from modelfmt.limits import MAX_RANK
 from modelfmt.model import dtypes
-from modelfmt.model.contents import Digest, Program, Repairs, Submodel, Weight, blob_weight
+from modelfmt.model.contents import Digest, ReadResult, Repairs, Submodel, Weight, blob_weight
 from modelfmt.model.memory import MemUsage, memory_with_basis
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
@@ -33,7 +33,7 @@ _STAGING_BYTES_PER_ELEMENT = 4
 _SHA256_BYTES = 32
 
 
-def read(bundle: Bundle) -> Program:
+def read(bundle: Bundle) -> ReadResult:
     flatbuffer, payload = _read_header(bundle.entry)
     return _Reader(fb.FlatBuffer(bundle.data, flatbuffer), payload).program(bundle.entry.size)
 
@@ -65,7 +65,7 @@ class _Reader:
         self._digests: list[Digest] = []
         self._repairs = Repairs()
 
-    def program(self, file_size: int) -> Program:
+    def program(self, file_size: int) -> ReadResult:
         stages, names = [], []
         for net in self._root.nets:
             if (net.has_old_static or net.has_old_dynamic) and not net.has_stages:
@@ -83,7 +83,7 @@ class _Reader:
         if module := self._root.kernel_module:
             self._locate([module.data])
         self._require_whole_payload(file_size)
-        return Program(submodels, warnings=self._repairs.warnings(), digests=self._digests)
+        return ReadResult(submodels, warnings=self._repairs.warnings(), digests=self._digests)
 
     def _submodel(self, name: str, net: _Net, stage: _Stage) -> Submodel:
         input_count, tables = len(stage.inputs), [*stage.inputs, *stage.outputs]

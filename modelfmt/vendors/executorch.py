@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, at_json_path
 from modelfmt.limits import MAX_RANK
-from modelfmt.model.contents import Program, Submodel, Weight, blob_weight
-from modelfmt.model.memory import memory_with_basis, total_bytes
+from modelfmt.model.contents import ReadResult, Submodel, Weight, blob_weight
+from modelfmt.model.memory import memory_with_basis, sum_or_none
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
 from modelfmt.model.tensor import CHANNELS_LAST, Tensor, dense_bytes, with_packed_stride
@@ -41,18 +41,18 @@ _XNNPACK_HEADER = struct.Struct("<4x4s2xII")
 _PTD_MAGIC, _PTD_HEADER = b"FT01FH01", struct.Struct("<4x8s20xQQ")
 
 
-def read(bundle: Bundle) -> Program:
+def read(bundle: Bundle) -> ReadResult:
     reader = _Reader(_Storage(bundle))
     submodels = reader.submodels()
     if not reader.needs_ptd:
-        return Program(submodels)
+        return ReadResult(submodels)
     # The application hands this file to the runtime. By custom it is named after the program.
     name = f"{PurePath(bundle.entry.base_name).stem}.ptd"
     problem = "some of its weights lie in a .ptd file that it does not name"
     if (size := _ptd_size(bundle.find(name))) is None:
         advice = "that file is neither checked nor packed, unless it is added with --attach"
-        return Program(submodels, warnings=[f"{problem}; {advice}"])
-    return Program(submodels, {name: size}, [f"{problem}; {name!r} is assumed to be it"])
+        return ReadResult(submodels, warnings=[f"{problem}; {advice}"])
+    return ReadResult(submodels, {name: size}, [f"{problem}; {name!r} is assumed to be it"])
 
 
 class _Constants(NamedTuple):
@@ -97,7 +97,7 @@ class _Reader:
         self.needs_ptd |= external_count > 0
         # A delegate that stores nothing by key has its weights, if any, inside its own program.
         is_hidden = external_keys or (delegates and not named_data)
-        weight_bytes = total_bytes([constants.size, None if is_hidden else _size_of(named_data)])
+        weight_bytes = sum_or_none([constants.size, None if is_hidden else _size_of(named_data)])
         # The file does not say which method's delegates use which of the named data.
         weight_basis = "estimated" if named_data and self._delegating_count > 1 else "computed"
         model = Model(
@@ -140,7 +140,7 @@ class _Reader:
                 offset = None if size is None else self._storage.constant_offset(table, size)
             tensor = Tensor(name=name, dtype=table.dtype, shape=_shape(table))
             weights.append(Weight(tensor, size or 0, None if _axis_order(table) else offset))
-        return _Constants(weights, total_bytes(sizes.values()), external_count)
+        return _Constants(weights, sum_or_none(sizes.values()), external_count)
 
 
 def _is_getter(method: _Method) -> bool:
@@ -249,7 +249,7 @@ def _largest_size(tensor: _Tensor) -> int | None:
 def _unplanned_bytes(arguments: Iterable[fb.Table | None]) -> int | None:
     """Return the bytes of the buffers that the caller brings. The others lie in the arenas."""
     tensors = (each for each in arguments if isinstance(each, _Tensor))
-    return total_bytes(_largest_size(t) for t in tensors if not t.is_planned and not t.has_data)
+    return sum_or_none(_largest_size(t) for t in tensors if not t.is_planned and not t.has_data)
 
 
 # Where the data lies

@@ -2,7 +2,7 @@
 
 A reader is a module or package beside this one, named as its format, with two functions:
 
-- `read(bundle) -> Program` describes the model. It raises `DamagedFileError` with the reason alone.
+- `read(bundle) -> ReadResult` describes the model. Its errors give only their reason.
 - `matches(bundle) -> bool` is needed if the format has no magic, or shares its magic with another.
   It must be true of a truncated file too, and of no other kind of file.
 
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import MAX_MODELS
-from modelfmt.model.contents import Program, Weight
+from modelfmt.model.contents import ReadResult, Weight
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import RangeSource
 
@@ -92,9 +92,9 @@ MODEL_SUFFIXES = (
 _UNKNOWN = Format("", "", has_reader=False)
 
 
-def traits(label: object) -> Format:
-    """Return the format of this name. For any other label, return one that has no traits."""
-    return next((format_ for format_ in FORMATS if format_.name == label), _UNKNOWN)
+def by_name(name: object) -> Format:
+    """Return the format of this name. For any other name, return one that has no traits."""
+    return next((format_ for format_ in FORMATS if format_.name == name), _UNKNOWN)
 
 
 def detect(bundle: Bundle) -> Format | None:
@@ -104,10 +104,10 @@ def detect(bundle: Bundle) -> Format | None:
     return next((format_ for format_ in candidates if _matches(format_, bundle)), None)
 
 
-def read(format_: Format, bundle: Bundle) -> Program:
+def read(format_: Format, bundle: Bundle) -> ReadResult:
     """Describe a bundle with its format's reader. An error from within names the format."""
     with in_part(f"{format_.title} file"):
-        program: Program = format_.reader().read(bundle)
+        program: ReadResult = format_.reader().read(bundle)
         if not program.submodels:
             raise DamagedFileError("it holds no model")
         if len(program.submodels) > MAX_MODELS:
@@ -115,7 +115,7 @@ def read(format_: Format, bundle: Bundle) -> Program:
     return program
 
 
-def read_embedded(bundle: Bundle) -> Program:
+def read_embedded(bundle: Bundle) -> ReadResult:
     """Describe a model that lies inside another file, for the reader of that outer file.
 
     The entry is a `RangeSource`, or a member of a ZIP. The weights' offsets come back counted from
@@ -133,7 +133,7 @@ def read_embedded(bundle: Bundle) -> Program:
         return weight._replace(offset=start + weight.offset)
 
     submodels = [sub._replace(weights=[*map(moved, sub.weights)]) for sub in program.submodels]
-    return Program(submodels, warnings=program.warnings)
+    return ReadResult(submodels, warnings=program.warnings)
 
 
 def _matches(format_: Format, bundle: Bundle) -> bool:

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, at_json_path
 from modelfmt.model import dtypes
-from modelfmt.model.contents import Program, Submodel, Weight, blob_weight
-from modelfmt.model.memory import MemUsage, memory_with_basis, total_bytes
+from modelfmt.model.contents import ReadResult, Submodel, Weight, blob_weight
+from modelfmt.model.memory import MemUsage, memory_with_basis, sum_or_none
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
 from modelfmt.model.preprocess import CHANNELS, Preprocess
@@ -58,7 +58,7 @@ _SWAPPED_CHANNELS = [2, 1, 0]
 _JsonObject = Mapping[str, Any]
 
 
-def read(bundle: Bundle) -> Program:
+def read(bundle: Bundle) -> ReadResult:
     source = bundle.entry
     version, size = _HEADER.unpack(source.read(0, _HEADER.size))
     body = Extent(_PADDED_HEADER_SIZE if version & 0xFF > 1 and size else _HEADER.size, size)
@@ -75,7 +75,7 @@ def read(bundle: Bundle) -> Program:
         submodels = _Toolkit2Reader(fb.FlatBuffer(bundle.data, body), manifest).submodels()
     else:
         submodels = [_opaque_submodel(manifest, head, body)]
-    return Program(submodels, warnings=manifest.warnings)
+    return ReadResult(submodels, warnings=manifest.warnings)
 
 
 def _section_at(source: Source, offset: int) -> Extent:
@@ -240,7 +240,7 @@ def _toolkit1_submodel(manifest: _Manifest, head: bytes, body: Extent) -> Submod
         manifest.warnings.append(f"its input_fmt, {codes[0]}, is unknown, and was ignored")
     inputs = [_with_image_format(_toolkit1_tensor(port), format_) for port in manifest.inputs]
     outputs = [_toolkit1_tensor(port) for port in manifest.outputs]
-    io_bytes = total_bytes(dense_bytes(tensor.dtype, tensor.shape) for tensor in inputs + outputs)
+    io_bytes = sum_or_none(dense_bytes(tensor.dtype, tensor.shape) for tensor in inputs + outputs)
     weight_bytes = None if head.startswith(_BINARY_GRAPH) else body.size
     model = Model(
         info=manifest.info,

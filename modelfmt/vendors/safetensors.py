@@ -22,7 +22,7 @@ from modelfmt.errors import (
     at_json_path,
     in_file,
 )
-from modelfmt.model.contents import Program, Repairs, Submodel, Weight
+from modelfmt.model.contents import ReadResult, Repairs, Submodel, Weight
 from modelfmt.model.memory import memory_with_basis
 from modelfmt.model.model import Model
 from modelfmt.model.names import data_file_name
@@ -63,7 +63,7 @@ def matches(bundle: Bundle) -> bool:
     return _starts_with_header(bundle.entry) or bundle.parse_once(_parse_index) is not None
 
 
-def read(bundle: Bundle) -> Program:
+def read(bundle: Bundle) -> ReadResult:
     if not _starts_with_header(bundle.entry):
         return _read_sharded(bundle, bundle.parse_once(_parse_index))
     header = _read_header(bundle.entry)
@@ -71,7 +71,7 @@ def read(bundle: Bundle) -> Program:
     return _program(header.weights, header.metadata, [], warnings)
 
 
-def _read_sharded(bundle: Bundle, index: Any) -> Program:
+def _read_sharded(bundle: Bundle, index: Any) -> ReadResult:
     locations = index["weight_map"]
     if not all(isinstance(location, str) for location in locations.values()):
         raise DamagedFileError("its weight_map gives something other than file names")
@@ -111,12 +111,12 @@ def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
 
 def _program(
     weights: list[Weight], metadata: Any, shards: list[str], warnings: list[str]
-) -> Program:
+) -> ReadResult:
     model = Model(
         info={"format": "safetensors", "metadata": metadata or None},
         mem_usage=memory_with_basis(weights=(sum(weight.size for weight in weights), "computed")),
     )
-    return Program([Submodel(model, weights)], dict.fromkeys(shards, 0), warnings)
+    return ReadResult([Submodel(model, weights)], dict.fromkeys(shards, 0), warnings)
 
 
 def _trailing_warning(size: int) -> str:

@@ -56,7 +56,7 @@ def atomic_write(path: PathLike, *, sync: bool = True) -> Iterator[BinaryIO]:
             os.fsync(descriptor)
 
 
-def stream_at(path: PathLike) -> int | None:
+def descriptor_at(path: PathLike) -> int | None:
     """Return the open stream that an output's path names, or that is redirected to that file."""
     if (descriptor := descriptor_of(path, dash=STDOUT)) is not None:
         return descriptor
@@ -91,7 +91,7 @@ def _blaming_path(path: PathLike) -> Iterator[None]:
 def _file_to_replace(path: PathLike) -> os.stat_result | None:
     """Return the status of the file at `path`, or None. Anything but a regular file is refused."""
     advice = "give the path of a file to write"
-    if stream_at(path) is not None:
+    if descriptor_at(path) is not None:
         raise OSError(errno.EINVAL, f"this is a stream, or one is redirected to it; {advice}")
     if not os.path.basename(path) or os.path.isdir(path):
         raise OSError(errno.EISDIR, f"this is a folder; {advice}")

@@ -49,10 +49,10 @@ def is_inside(folder: str, path: str) -> bool:
 
 
 def is_same_file(location: object, path: PathLike) -> bool:
-    return first_among([path], [location]) is not None
+    return first_same_file([path], [location]) is not None
 
 
-def first_among(paths: Iterable[PathLike], locations: Iterable[object]) -> str | None:
+def first_same_file(paths: Iterable[PathLike], locations: Iterable[object]) -> str | None:
     """Return the first of `paths` that is one of these files, under whatever name or link."""
     known = set(map(_identity, locations)) - {None}
     return next((os.fspath(path) for path in paths if _identity(path) in known), None)

@@ -1,8 +1,8 @@
 """Where bytes come from: a file, a stream, memory or a URL, behind the one interface `Source`.
 
 Parsers index a file through `Source.data`, which reads a large file page by page. Code that copies
-or hashes takes `Source.blocks`, and a `Stream` cuts such blocks at other boundaries. The source for
-a URL is in `remote`.
+or hashes takes `Source.blocks`, and a `BlockReader` regroups such blocks in other lengths. The
+source for a URL is in `remote`.
 """
 
 from __future__ import annotations
@@ -294,7 +294,7 @@ class Pages:
         return self._read(start, max(stop - start, 0))
 
 
-class Stream:
+class BlockReader:
     """Takes exact numbers of bytes from blocks of any size."""
 
     def __init__(self, blocks: Iterable[Buffer]) -> None:

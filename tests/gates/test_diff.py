@@ -186,7 +186,7 @@ def test_which_weights_and_programs_changed(tmp_path):
     new = {"same": filled(1), "tuned": filled(9), "grown": filled(3, 200), "come": filled(4)}
     result = diff(
         container(tmp_path / "a", BASE, weights={"net": old}),
-        container(tmp_path / "b", BASE, weights={"net": new}, program=b"PROGRAM"),
+        container(tmp_path / "b", BASE, weights={"net": new}, program=b"COMMAND_NAME"),
     )
     assert result.ok
     assert summary(result.changes) == [

@@ -10,7 +10,7 @@ import pytest
 
 import modelfmt
 from modelfmt.loading.vendor_store import VendorStore
-from modelfmt.model.contents import Digest, Program, Submodel
+from modelfmt.model.contents import Digest, ReadResult, Submodel
 from modelfmt.wire import source
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
@@ -28,7 +28,7 @@ DATA = np.arange(8, dtype=np.float32).tobytes()
 
 
 def store_of(data, digests):
-    program = Program([Submodel(modelfmt.Model())], digests=digests)
+    program = ReadResult([Submodel(modelfmt.Model())], digests=digests)
     return VendorStore(Bundle(MemorySource(data)), "made-up", program)
 
 

@@ -148,7 +148,7 @@ def test_a_payload_above_4_gib(length_bits):
     coefficients = {2: inline("QQ", 96, 5 << 30)}
     data = of_one_stage(slots={4: coefficients}, length=size % (1 << length_bits))
     whole = 64 + struct.unpack_from("<I", data, 8)[0] + size
-    format_ = registry.traits("bmodel")
+    format_ = registry.by_name("bmodel")
     assert (
         registry.read(format_, Bundle(Padded(data, whole))).submodels[0].weights[0].size == 5 << 30
     )

@@ -15,7 +15,7 @@ from fixtures.make_golden import expectation
 from fixtures.make_golden_wrapped import spec_of
 from modelfmt import Model, ModelWarning, Tensor
 from modelfmt.errors import DamagedFileError
-from modelfmt.model.contents import Digest, Program, Submodel, Weight
+from modelfmt.model.contents import Digest, ReadResult, Submodel, Weight
 from modelfmt.vendors import registry
 from modelfmt.vendors.registry import Format
 from modelfmt.wire.bundle import Bundle, ZipBundle
@@ -44,7 +44,7 @@ def read_toy(bundle):
     weight = Weight(Tensor(name="w", dtype="UINT8", shape=[4]), 4, 4)
     bundle.entry.require(weight.offset, weight.size)
     model = Model(name="own", info={"target": "chip"}, inputs=[FRAME], outputs=[SCORES])
-    return Program([Submodel(model, [weight])])
+    return ReadResult([Submodel(model, [weight])])
 
 
 def assert_every_command_works(path, format_name, tmp_path):
@@ -78,7 +78,7 @@ def test_a_folder(add_format, tmp_path):
         names = [name for name in bundle.names() if name.endswith(".w")]
         tensors = [Tensor(name=name, dtype="UINT8", shape=[2]) for name in names]
         model = Model(name=bundle.parse_once(parse)["toy"])
-        return Program([Submodel(model, [Weight(t, 2, 0, t.name) for t in tensors])])
+        return ReadResult([Submodel(model, [Weight(t, 2, 0, t.name) for t in tensors])])
 
     def matches(bundle):
         return bundle.parse_once(parse) is not None
@@ -145,7 +145,7 @@ def test_a_damaged_zip_is_named():
 def wrapped(request, tmp_path):
     """A container that release 1.0 wrote, its program, and a `Format` for that."""
     (program,) = modelfmt.extract(request.param, tmp_path).files
-    magic = registry.traits(request.param.stem).magic
+    magic = registry.by_name(request.param.stem).magic
     return request.param, program, Format(request.param.stem, "New", magic)
 
 
@@ -178,7 +178,7 @@ def with_wrong_digest(bundle):
 
 def describing(**changes):
     model = Model(**{"inputs": [FRAME], "outputs": [SCORES], **changes})
-    return lambda bundle: Program([Submodel(model)])
+    return lambda bundle: ReadResult([Submodel(model)])
 
 
 @pytest.mark.parametrize(

@@ -198,5 +198,5 @@ QUANTIZING_ENGINES = {engine.quantizer.suffix: engine for engine in ENGINES if e
 
 def list_formats(engines: Iterable[Engine], conjunction: str) -> str:
     """Return the formats of two or more engines for a message, as in "ONNX, TFLite or MNN"."""
-    *others, last = (registry.traits(engine.format).title for engine in engines)
+    *others, last = (registry.by_name(engine.format).title for engine in engines)
     return f"{', '.join(others)} {conjunction} {last}"

@@ -6,7 +6,7 @@ their first bytes, and imports the reader only for a file that may be MNN.
 
 import struct
 
-from modelfmt.model.contents import Program
+from modelfmt.model.contents import ReadResult
 from modelfmt.wire.bundle import Bundle
 
 _ROOT_WITHIN = 256  # a builder writes the root table last, which puts it first in the file
@@ -23,7 +23,7 @@ def matches(bundle: Bundle) -> bool:
     return reader.is_net(bundle)
 
 
-def read(bundle: Bundle) -> Program:
+def read(bundle: Bundle) -> ReadResult:
     from modelfmt.vendors.mnn import reader
 
     return reader.read(bundle)

@@ -16,7 +16,7 @@ from typing import Any
 
 from modelfmt.errors import DamagedFileError, at_json_path, json_step
 from modelfmt.model import dtypes, graph as common
-from modelfmt.model.contents import Program, Submodel, Weight
+from modelfmt.model.contents import ReadResult, Submodel, Weight
 from modelfmt.model.memory import MemUsage
 from modelfmt.model.model import Model
 from modelfmt.model.quant import Quant
@@ -40,7 +40,7 @@ class Graph(common.Graph):
     outputs: Sequence[Value]
 
 
-def read(bundle: Bundle) -> Program:
+def read(bundle: Bundle) -> ReadResult:
     buffer = FlatBuffer(bundle.data)
     net = buffer.root(schema.Net)
     info = _info(buffer, net)
@@ -81,7 +81,7 @@ def read(bundle: Bundle) -> Program:
         mem_usage=_memory(main, bundle.entry.size, weights, has_all_weights),
     )
     submodel = Submodel(model, weights, cache(partial(_describe_nodes, main)))
-    return Program([submodel], data_files.sizes, warnings)
+    return ReadResult([submodel], data_files.sizes, warnings)
 
 
 def _info(buffer: FlatBuffer, net: schema.Net) -> dict[str, Any]:

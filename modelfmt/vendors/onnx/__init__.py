@@ -14,7 +14,7 @@ from itertools import islice
 from typing import Any
 
 from modelfmt.errors import TruncatedFileError, at_json_path, json_step
-from modelfmt.model.contents import Digest, Program, Repairs, Submodel, Weight
+from modelfmt.model.contents import Digest, ReadResult, Repairs, Submodel, Weight
 from modelfmt.model.graph import make_names_unique
 from modelfmt.model.memory import MemUsage
 from modelfmt.model.model import Model
@@ -40,7 +40,7 @@ _LEADING_KEYS = {
 }
 
 
-def read(bundle: Bundle) -> Program:
+def read(bundle: Bundle) -> ReadResult:
     root, file_size = schema.Model(bundle.data), bundle.entry.size
     _require_whole(root, file_size)
     body, repairs = root.graph, Repairs()
@@ -69,7 +69,7 @@ def read(bundle: Bundle) -> Program:
         )
     sizes, digests = _data_files(graphs, repairs)
     submodel = Submodel(model, weights, cache(partial(describe_nodes, main, opsets, functions)))
-    return Program([submodel], sizes, repairs.warnings(), digests)
+    return ReadResult([submodel], sizes, repairs.warnings(), digests)
 
 
 def _require_whole(root: schema.Model, size: int) -> None:

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError, at_json_path
 from modelfmt.limits import MAX_INT64
-from modelfmt.model.contents import Program, Repairs, Submodel, Weight
+from modelfmt.model.contents import ReadResult, Repairs, Submodel, Weight
 from modelfmt.model.graph import Value, WorkBudget
-from modelfmt.model.memory import MemUsage, memory_with_basis, total_bytes
+from modelfmt.model.memory import MemUsage, memory_with_basis, sum_or_none
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import data_file_name, unique_names
 from modelfmt.model.quant import Quant
@@ -39,7 +39,7 @@ _STAMP_FIELD = 125  # LiteRtStamp is two C strings of this size: the chip's make
 _LONGEST_C_STRING = 256
 
 
-def read(bundle: Bundle) -> Program:
+def read(bundle: Bundle) -> ReadResult:
     return _Reader(bundle).program()
 
 
@@ -72,7 +72,7 @@ class _Reader:
         self._values = [value for graph in self._subgraphs for value in graph.values]
         self._constant_bytes = sum(data.size for data in {v.data for v in self._values} if data)
 
-    def program(self) -> Program:
+    def program(self) -> ReadResult:
         signatures = list(map(_signature, self._root.signatures)) or [_Signature()]
         called = [self._called_from(signature.subgraph) for signature in signatures]
         # A subgraph that no signature is seen to call may be called in a way that we do not know.
@@ -88,7 +88,7 @@ class _Reader:
         data_files: dict[str, int] = {}
         for file, extent, _ in filter(None, (value.external for value in self._values)):
             data_files[file] = max(data_files.get(file, 0), extent.end)
-        return Program(submodels, data_files, self._repairs.warnings())
+        return ReadResult(submodels, data_files, self._repairs.warnings())
 
     def _called_from(self, entry: int) -> list[int]:
         """Return this subgraph's index, and then those of all that it calls, at any depth."""
@@ -343,7 +343,7 @@ def _ethos_memory(
         inout = (graph.io_bytes(), "computed")
         counted = {*scratch, *graph.io()}
         peaks = (g.peak_bytes(without=counted.intersection(g.values)) for g in graph.all_graphs())
-        between = total_bytes(peaks)
+        between = sum_or_none(peaks)
     workspace = [size for size in (*arenas.values(), between) if size != 0]
     return memory_with_basis(
         kernel=(sum(stream.size for stream in streams if stream), "declared"),
