@@ -33,13 +33,12 @@ class ModelError(Exception):
 
     @property
     def cause(self) -> str:
-        """The message without the file's name."""
         reason = str(self.args[0]) if self.args else ""
         return f"{self.part}{self._verb}: {reason}" if self.part else reason
 
 
 class DamagedFileError(ModelError):
-    """A file is not what was written: it was cut or altered, or something else was saved as it."""
+    """A file is not what was written: it is truncated or altered, or was never the model."""
 
     _verb = " is damaged"
 

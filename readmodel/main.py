@@ -2,7 +2,7 @@
 
 `readmodel --all MODEL` takes four steps, and `_run` and `_print_report` show them:
 
-1. `_parse_options` turns the flags into `Options`. Here its `sections` are `["all"]`.
+1. `_parse_options` turns the flags into `Options`. Here its `asked` is `["all"]`.
 2. `open_store` detects the file's format and opens it as a `Store`, whatever the format is.
 3. `build_report` collects the sections from the store, as a dict.
 4. `print_json` prints that.
@@ -52,7 +52,7 @@ class Options(NamedTuple):
 
     Attributes:
         paths: The MODEL arguments, of which there is at least one.
-        sections: The names of the section flags that were given, such as `input` or `all`.
+        asked: The flags that choose what is shown, such as `input`, `files` or `all`.
         model: The name of the model to describe, or None for each file's default model.
         pretty: Whether to print tables instead of JSON.
         save_json: The PATH of `--save_json`. It is "" without a PATH, and None without the flag.
@@ -60,7 +60,7 @@ class Options(NamedTuple):
     """
 
     paths: Sequence[str]
-    sections: Sequence[str]
+    asked: Sequence[str]
     model: str | None
     pretty: bool
     save_json: str | None
@@ -74,8 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: Options) -> int:
+    outputs = _checked_outputs(options)
     # A report or a page that is saved to standard output replaces what would be printed there.
-    should_print = STDOUT not in map(_destination, _checked_outputs(options))
+    should_print = STDOUT not in map(_destination, outputs)
     if options.pretty and not should_print:
         raise UsageError("--pretty needs standard output; save to a file instead")
     if len(options.paths) > 1:
@@ -94,18 +95,18 @@ def _run(options: Options) -> int:
     return terminal.OK
 
 
-def _print_report(store: Store, options: Options, file_label: str | None = None) -> None:
-    """Print the sections that were asked for. With a label, the JSON is one labelled line."""
+def _print_report(store: Store, options: Options, file_name: str | None = None) -> None:
+    """Print the sections that were asked for. With a name, the JSON is one line that has it."""
     if options.pretty:
         from readmodel.pretty import print_pretty
 
-        print_pretty(store, options.sections, options.model)
+        print_pretty(store, options.asked, options.model)
         return
-    report = build_report(store, options.sections, options.model)
-    if file_label is None:
+    report = build_report(store, options.asked, options.model)
+    if file_name is None:
         terminal.print_json(report)
     else:
-        terminal.print_json({"file": file_label} | report, one_line=True)
+        terminal.print_json({"file": file_name} | report, one_line=True)
 
 
 def _inspect_several(options: Options, should_print: bool) -> int:
@@ -138,7 +139,8 @@ def build_parser() -> terminal.Parser:
     parser = terminal.Parser(
         prog=COMMAND_NAME,
         description="Print what a compiled model's file says about it, as JSON.",
-        epilog="Exit codes: 0 success, 2 usage, 3 a file could not be read or written.",
+        epilog="Exit codes: 0 success, 2 usage, 3 a file could not be read or written, or one of "
+        "several files failed.",
     )
     parser.add_argument(
         "paths",

@@ -47,9 +47,7 @@ def open_store(
         bundle.entry.may_map = may_map and isinstance(bundle.entry, LocalSource)
         try:
             return _open(bundle, verify=verify, may_wrap=may_wrap)
-        except BaseException as error:
-            if may_wrap and isinstance(error, UnknownFormatError):
-                return VendorStore(bundle, _wrapped_label(bundle.entry), ReadResult([]))
+        except BaseException:
             bundle.close()
             raise
 
@@ -57,11 +55,11 @@ def open_store(
 def describe_file(source: Source, name: str, role: str) -> StoredFile:
     """Return a file as a container will list it, under this name and with this role."""
     read = partial(source.view, 0, source.size)
-    label = format_label(source, name)
-    return StoredFile(name=name, role=role, format=label, size=source.size, _read=read)
+    format_ = format_name_of(source, name)
+    return StoredFile(name=name, role=role, format=format_, size=source.size, _read=read)
 
 
-def format_label(source: Source, name: str) -> str | None:
+def format_name_of(source: Source, name: str) -> str | None:
     """Return a file's format for the listing of a container: by content, else by its extension."""
     if source.size and (format_ := registry.detect(Bundle(source))):
         return format_.name
@@ -71,14 +69,8 @@ def format_label(source: Source, name: str) -> str | None:
     return None if claims_too_much else extension or None
 
 
-def _wrapped_label(source: Source) -> str:
-    """A wrapped file is a program, so it cannot have the label of a format that holds none."""
-    label = format_label(source, source.base_name)
-    return "" if registry.by_name(label).weights_only else label or ""
-
-
 def _folder_bundle(location: Location) -> Bundle | None:
-    """Return the bundle of a folder that is one model. For anything else, return None."""
+    """Return the bundle of a folder that a format claims by its `folder_entry`, or else None."""
     if not isinstance(location, str | os.PathLike):
         return None
     for format_ in registry.FORMATS:
@@ -101,13 +93,26 @@ def _open(bundle: Bundle, *, verify: bool, may_wrap: bool) -> Store:
         return ContainerStore(Container(bundle.entry, bundle.head, verify=verify))
     text.refuse_failed_download(bundle.head)
     format_ = registry.detect(bundle)
-    if format_ and format_.has_reader:
-        if may_wrap and not format_.read_by_release_1_0:
-            return _read_or_wrap(format_, bundle)
-        return _read(format_, bundle)
-    if _is_json_object(bundle.head):
-        return _read_report(bundle)
-    raise UnknownFormatError(_why_unread(format_, bundle.entry))
+    try:
+        if format_ and format_.has_reader:
+            if may_wrap and not format_.read_by_release_1_0:
+                return _read_or_wrap(format_, bundle)
+            return _read(format_, bundle)
+        if _is_json_object(bundle.head):
+            return _read_report(bundle)
+        raise UnknownFormatError(_why_unread(format_, bundle.entry))
+    except UnknownFormatError:
+        if may_wrap:
+            return _wrap(bundle)
+        raise
+
+
+def _wrap(bundle: Bundle) -> Store:
+    """Open a file as a program that has no models until a spec describes them."""
+    format_name = format_name_of(bundle.entry, bundle.entry.base_name) or ""
+    if registry.by_name(format_name).weights_only:  # such a format holds no program
+        format_name = ""
+    return VendorStore(bundle, format_name, ReadResult([]))
 
 
 def _read(format_: Format, bundle: Bundle) -> Store:
@@ -130,7 +135,7 @@ def _read_or_wrap(format_: Format, bundle: Bundle) -> Store:
     except (ModelError, FileNotFoundError) as error:
         problem = describe_error(error, known_file=bundle.name)
     warn(f"{bundle.name}: {problem}; it is wrapped as it is, and only the spec describes it")
-    raise UnknownFormatError(problem)
+    return _wrap(bundle)
 
 
 def _read_report(bundle: Bundle) -> Store:

@@ -1,7 +1,8 @@
 """Puts together the JSON report of an open file, and reads a model back from a report.
 
 The top level of a report has the sections of one model, or the file's overview where it has one.
-`models` repeats the same sections for every model. `report.sections` renders each section.
+`models` repeats the same sections for every model, and `devices` says where each model runs.
+`report.sections` renders each section.
 """
 
 from __future__ import annotations
@@ -40,9 +41,8 @@ def to_report(
         DamagedFileError: A part of the file that had to be read is damaged.
     """
     if isinstance(subject, Model):
-        store: Store = VendorStore(
-            Bundle(MemorySource(b"")), REPORT, ReadResult([Submodel(subject)])
-        )
+        no_file = Bundle(MemorySource(b""))
+        store: Store = VendorStore(no_file, REPORT, ReadResult([Submodel(subject)]))
     else:
         store = store_of(subject)
     return build_report(store, [ALL, "weights"] if weights else [ALL], model)
@@ -77,7 +77,7 @@ def build_report(store: Store, asked: Collection[str], model: str | None = None)
         if "models" in asked or (ALL in asked and len(store.names) > 1):
             report["models"] = {name: _model_report(store, asked, name) for name in store.names}
         elif ALL in asked:
-            report["models"] = {}
+            report["models"] = {}  # as `readhmm --all` prints it for a file of one model
         if ALL in asked:
             devices = {name: store.model(name).device for name in store.names}
             if known := {name: device for name, device in devices.items() if device is not None}:
@@ -88,11 +88,15 @@ def build_report(store: Store, asked: Collection[str], model: str | None = None)
 def _model_report(
     store: Store, asked: Collection[str], name: str, *, whole_file: bool = False
 ) -> Json:
-    """Return one model's sections. With `whole_file`, the overview and all files are included."""
+    """Return one model's sections. With `whole_file`, the overview and all files are included.
+
+    A key that was asked for by name is shown even if it is empty. `ALL` asks in that way for those
+    in `ALWAYS_SHOWN`, and adds every other section that has content.
+    """
     overview = store.overview if whole_file else None
     even_if_empty = {"info", *asked, *(ALWAYS_SHOWN if ALL in asked else ())}
     wanted = {*even_if_empty, *SECTIONS, "files"} if ALL in asked else set(even_if_empty)
-    if "quant_info" in asked:
+    if "quant_info" in asked:  # that flag shows quantization in either form
         wanted.add("vendor_quant_info")
     report = {}
     for key, section in SECTIONS.items():
@@ -102,9 +106,8 @@ def _model_report(
     if report.get("vendor_quant_info") is not None:
         even_if_empty.add("vendor_quant_info")  # It is shown exactly as its spec gave it.
     if "files" in wanted:
-        report["files"] = list(
-            map(_file_to_json, store.files(None if whole_file else name).values())
-        )
+        files = store.files(None if whole_file else name)
+        report["files"] = [_file_to_json(file) for file in files.values()]
     if "weights" in wanted:
         program = store.program(name)
         report["weights"] = [

@@ -192,7 +192,7 @@ class Store(ABC):
     def is_described_by_program(self, model: str) -> bool:
         """Whether a model's description was read from its program, rather than given by a spec.
 
-        A spec may not contradict the layouts and scales of such a model.
+        A spec may not contradict the layouts and scales of such a model's inputs and outputs.
         """
 
     def graph(self, model: str) -> Graph | None:
@@ -253,9 +253,9 @@ class Store(ABC):
         """
         if program is None or not registry.by_name(program.format).read_by_release_1_0:
             return False
-        # An encrypted file has the same label as a plain one, and was wrapped.
-        same_label = (format_ for format_ in registry.FORMATS if format_.name == program.format)
-        if wrapped := [format_ for format_ in same_label if not format_.read_by_release_1_0]:
+        # An encrypted file has the same format name as a plain one, and was wrapped.
+        namesakes = (format_ for format_ in registry.FORMATS if format_.name == program.format)
+        if wrapped := [format_ for format_ in namesakes if not format_.read_by_release_1_0]:
             head = BlockReader(self.file_blocks(program.name)).take(
                 min(program.size or 0, HEAD_BYTES)
             )

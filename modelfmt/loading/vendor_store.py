@@ -47,22 +47,22 @@ class VendorStore(Store):
     """Serves what a reader found. The bundle's entry is the program, unless it is a report."""
 
     def __init__(
-        self, bundle: Bundle, format_: str, program: ReadResult, overview: Overview | None = None
+        self, bundle: Bundle, format_: str, found: ReadResult, overview: Overview | None = None
     ) -> None:
         self._bundle = bundle
         self.name, self.source = bundle.name, bundle.entry
         self.format = format_
         self.overview = overview
-        self._submodels = {submodel.model.name: submodel for submodel in program.submodels}
+        self._submodels = {submodel.model.name: submodel for submodel in found.submodels}
         self.names = tuple(self._submodels)
-        self._warnings = tuple(dict.fromkeys(program.warnings))
+        self._warnings = tuple(dict.fromkeys(found.warnings))
         self._digests: dict[str, list[Digest]] = defaultdict(list)
-        for digest in program.digests:
+        for digest in found.digests:
             self._digests[digest.file or self.source.base_name].append(digest)
         self._files = _Files(bundle.name)
         if format_ != REPORT:
             self._files[self.source.base_name] = self.source
-            self._open_data_files(program)
+            self._open_data_files(found)
         bundle.forget_parsing()
         for warning in self._warnings:
             warn(f"{self.name}: {warning}")
@@ -70,7 +70,8 @@ class VendorStore(Store):
     def model(self, name: str) -> Model:
         return self._submodels[name].model
 
-    program_model = model
+    def program_model(self, name: str) -> Model:
+        return self.model(name)
 
     def is_described_by_program(self, model: str) -> bool:
         return self.format != REPORT
@@ -142,10 +143,10 @@ class VendorStore(Store):
     def close(self) -> None:
         self._bundle.close()
 
-    def _open_data_files(self, program: ReadResult) -> None:
+    def _open_data_files(self, found: ReadResult) -> None:
         """Open them all, and raise if one is too short. One that is missing gets a warning."""
-        least_sizes = dict(program.data_files)
-        for weight in (weight for submodel in program.submodels for weight in submodel.weights):
+        least_sizes = dict(found.data_files)
+        for weight in (weight for submodel in found.submodels for weight in submodel.weights):
             if weight.file is not None and weight.offset is not None:
                 end = weight.offset + weight.size
                 least_sizes[weight.file] = max(least_sizes.get(weight.file, 0), end)
@@ -196,10 +197,10 @@ class _Files(dict[str, Source | None]):
 
 
 class _VendorWeights(WeightTable):
-    def __init__(self, files: _Files, program: str, weights: Sequence[Weight]) -> None:
+    def __init__(self, files: _Files, program_name: str, weights: Sequence[Weight]) -> None:
         super().__init__(files.model_path)
         self._files = files
-        self._program = program
+        self._program_name = program_name
         self._weights = {weight.tensor.name: weight for weight in weights}
 
     def __len__(self) -> int:
@@ -210,13 +211,15 @@ class _VendorWeights(WeightTable):
 
     def __getitem__(self, name: str) -> Weight:
         weight = self._weights[name]
-        return Weight(weight.tensor, weight.size, weight.offset, weight.file or self._program)
+        return Weight(weight.tensor, weight.size, weight.offset, weight.file or self._program_name)
 
     def _read(self, name: str) -> memoryview | None:
         weight = self._weights[name]
         if weight.offset is None:
             return None
-        return self._files.require(weight.file or self._program).view(weight.offset, weight.size)
+        return self._files.require(weight.file or self._program_name).view(
+            weight.offset, weight.size
+        )
 
 
 class _Range(NamedTuple):

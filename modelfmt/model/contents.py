@@ -69,10 +69,13 @@ class Weight(NamedTuple):
     size: int
     """Its bytes as stored."""
     offset: int | None
-    """Where they start in `file`. None if they are encoded or scattered rather than plain."""
+    """Where they start in their file. None if they are encoded or scattered rather than plain."""
     file: str | None = None
-    """The file that holds it. A reader gives None for the program itself, and a store for a weight
-    that a container holds outside any file."""
+    """The name of the file that holds it.
+
+    A reader leaves this None for the program itself, and the store fills in the program's name. So
+    in a `WeightTable`, None means a weight that a container holds outside any file.
+    """
 
 
 def blob_weight(name: str, size: int, offset: int | None) -> Weight:
@@ -80,7 +83,8 @@ def blob_weight(name: str, size: int, offset: int | None) -> Weight:
     return Weight(Tensor(name=name, dtype="UINT8", shape=[size]), size, offset)
 
 
-class Overview(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Overview:
     """Sections that describe a file of several models as a whole, in place of the default's."""
 
     sections: tuple[str, ...]

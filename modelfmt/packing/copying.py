@@ -38,7 +38,8 @@ def find_attachments(attach: PathLike | Iterable[PathLike], output: PathLike) ->
             raise UsageError(f"{root}: the folder has no file to attach")
         for path in files:
             name = Path(Path(os.path.abspath(root)).name, path.relative_to(root)).as_posix()
-            if not is_same_file(found.setdefault(name, path), path) and found[name] != path:
+            first = found.setdefault(name, path)
+            if first != path and not is_same_file(first, path):
                 raise name_clash(name)
     return found
 
@@ -78,7 +79,7 @@ def copy_payload(
             if origin is not None:
                 weights = _copy_weights(part, part.weight_tables[origin], container, meter)
             files = map(part.packed_name, part.files_of(origin))
-            container.add_model(model, files, weights, part.provenance_to_record(origin))
+            container.add_model(model, files, weights, part.described_by_program(origin))
     for name, path in attached.items():
         with closing(FileSource(path)) as source:
             file = describe_file(source, name, role_of(name, "other"))
@@ -117,8 +118,9 @@ def _cut_copies_alike(
 ) -> None:
     """Give a copy of a cut file the same cuts, so that all of its segments are stored already.
 
-    A copy is recognised by its size and its first bytes. A file that only looks like one loses no
-    byte by being cut, since segments are shared by their digests.
+    `pack hf/model.safetensors --attach hf`, for example, packs one file under two names. A copy is
+    recognised by its size and its first bytes. A file that only looks like one loses no byte by
+    being cut, since segments are shared by their digests.
     """
     files: dict[str, tuple[int, Callable[[], Iterator[Buffer]]]] = {
         name: (path.stat().st_size, partial(_blocks_at, path)) for name, path in attached.items()

@@ -87,7 +87,7 @@ def pack(
     attachments = find_attachments(attach, output)
     with ExitStack() as lock:
         if first_same_file([output], (part.file for part in parts)):
-            lock.enter_context(locked(output))
+            lock.enter_context(locked(output))  # packing it onto itself must not race with `edit`
         # The inputs close before the rename, which Windows refuses over a file that is open.
         with atomic_write(output, sync=sync) as file, ExitStack() as cleanup:
             opened = [open_part(part, cleanup) for part in parts]
@@ -107,7 +107,7 @@ def pack(
                 warn("sections that described one input as a whole are left out of the joint file")
             with in_file(os.fspath(output)):
                 size = container.finish()
-    model_names = tuple(model.name for part in opened for _, model in part.models)
+    model_names = tuple(found.model.name for part in opened for found in part.models)
     return Packed(file=os.fspath(output), size=size, models=model_names, files=file_names)
 
 
@@ -135,15 +135,18 @@ def _protect_inputs(
 
 def _apply_settings(parts: Sequence[OpenPart], values: Mapping[str, Any], name: str | None) -> None:
     """Apply `--set` to the model of this name, or else to the first."""
-    places = {m.name: (part, index) for part in parts for index, (_, m) in enumerate(part.models)}
+    places = {
+        found.model.name: (part.models, index)
+        for part in parts
+        for index, found in enumerate(part.models)
+    }
     if name is not None and name not in places:
         raise unknown_name("model", name, places)
-    part, index = places.pop(next(iter(places)) if name is None else name)
-    origin, model = part.models[index]
-    model = apply_settings(model, values)
+    models, index = places.pop(next(iter(places)) if name is None else name)
+    model = apply_settings(models[index].model, values)
     if model.name in places:
         raise UsageError(f"two models would be named {model.name!r}")
-    part.models[index] = (origin, model)
+    models[index] = models[index]._replace(model=model)
 
 
 def _checked_file_names(parts: Sequence[OpenPart], attached: Iterable[str]) -> tuple[str, ...]:

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 from pathlib import PurePath
-from typing import Any
 
-from modelfmt.errors import SpecError, UsageError, warn
+from modelfmt.errors import UsageError
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import Store, WeightTable
 from modelfmt.model.contents import Overview, StoredFile
-from modelfmt.model.model import Model, changed
+from modelfmt.model.model import changed
 from modelfmt.model.names import name_on_disk
+from modelfmt.packing.precedence import let_spec_win
 from modelfmt.packing.safeguards import warn_of_mistakes
-from modelfmt.report.sections import SECTIONS
-from modelfmt.report.spec import Described, DescribedModel, Spec, SpecLike
+from modelfmt.report.spec import DescribedModel, Spec, SpecLike
 from modelfmt.vendors import registry
 from modelfmt.wire.locations import Location, display_name
-from modelfmt.wording import join_names
 
 _MAX_FOLDER_CHARS = 60  # at four bytes each, a name that every file system takes
 
@@ -53,12 +51,12 @@ class OpenPart:
     """A `Part` whose file is open and whose spec has been applied."""
 
     store: Store | None
-    models: list[tuple[str | None, Model]]
-    """Each model with its *origin*: its name in the store, or None if only the spec knows it."""
+    models: list[DescribedModel]
+    """Each has an `origin`, which is its name in the store, or None if only the spec knows it."""
     overview: Overview | None
     name: str | None
     stem: str | None
-    """Of the name of its file, or else of its spec."""
+    """The file's name without its extension, or the spec's if there is no file."""
     spec_wins: bool = False
     """Whether its spec was allowed to contradict what a reader found."""
     folder: str | None = None
@@ -70,7 +68,7 @@ class OpenPart:
     @cached_property
     def weight_tables(self) -> dict[str, WeightTable]:
         """The weights of the store's models that are packed, by origin."""
-        origins = [origin for origin, _ in self.models if origin is not None]
+        origins = [found.origin for found in self.models if found.origin is not None]
         return {origin: self.store.weights(origin) for origin in origins} if self.store else {}
 
     @cached_property
@@ -78,7 +76,7 @@ class OpenPart:
         """The files of the models that are packed, and those that belong to no model."""
         if self.store is None:
             return []
-        kept = {file for origin, _ in self.models for file in self.store.files(origin)}
+        kept = {file for found in self.models for file in self.store.files(found.origin)}
         kept.update(self._attachments)
         return [file for file in self.store.files().values() if file.name in kept]
 
@@ -90,14 +88,18 @@ class OpenPart:
         own = list(self.store.files(origin)) if self.store else []
         return own if self.folder is None else list(dict.fromkeys(own + self._attachments))
 
-    def provenance_to_record(self, origin: str | None) -> bool | None:
-        """Return whether a model was described by its program, if a reader could not infer it."""
+    def described_by_program(self, origin: str | None) -> bool | None:
+        """Return the value of this field for the container, or None if its absence says the same.
+
+        Leaving it out keeps the container at format 1.0, which release 1.0 can still edit.
+        """
         if self.store is None:
             return None
-        was_read = origin is not None and self.store.is_described_by_program(origin)
-        truth = was_read and not self.spec_wins
-        inferred = self.store.was_read_by_release_1_0(self.store.program(origin))
-        return None if truth == inferred else truth
+        value = not (origin is None or self.spec_wins) and self.store.is_described_by_program(
+            origin
+        )
+        value_if_absent = self.store.was_read_by_release_1_0(self.store.program(origin))
+        return None if value == value_if_absent else value
 
     @cached_property
     def _attachments(self) -> list[str]:
@@ -116,7 +118,7 @@ def open_part(part: Part, cleanup: ExitStack) -> OpenPart:
     else:
         store = cleanup.enter_context(open_store(part.file, may_wrap=spec is not None))
         store.check_structure(to_rewrite=True)
-        models: list[tuple[str | None, Model]] = [(name, store.model(name)) for name in store.names]
+        models = [DescribedModel(name, store.model(name)) for name in store.names]
         stem = PurePath(store.base_name).stem
         opened = OpenPart(store, models, store.overview, part.name, stem)
     if spec is not None:
@@ -125,76 +127,16 @@ def open_part(part: Part, cleanup: ExitStack) -> OpenPart:
 
 
 def _apply_spec(part: OpenPart, spec: Spec) -> None:
-    store, known = part.store, dict(part.models)
+    store, known = part.store, {found.origin: found.model for found in part.models}
     format_ = registry.by_name(store.format if store else None)
     if store and known and format_.has_reader and not format_.read_by_release_1_0:
         part.spec_wins = True
-        described = _let_spec_win(spec, list(known.values()), store.name)
+        described = let_spec_win(spec, known, store.name)
     else:
-        fixed = store.described_by_programs() if store else ()
-        described = spec.describe(list(known.values()), fixed)
+        described = spec.describe([*known.values()], store.described_by_programs() if store else ())
     part.models, part.overview = list(described.models), described.overview or part.overview
-    for origin, model in part.models:
-        warn_of_mistakes(model, known.get(origin))
-
-
-def _let_spec_win(spec: Spec, known: Sequence[Model], file: str) -> Described:
-    """Apply a spec to a file that release 1.0 wrapped, and that a reader now describes too.
-
-    Callers rely on all that the spec says, so the reader's facts may only add to it. If the two
-    describe different models or tensors, the spec alone counts, as it did in 1.0.
-    """
-    try:
-        alone = spec.describe()
-    except SpecError:  # it makes sense only as an addition, so 1.0 would have refused it
-        return spec.describe(known, [model.name for model in known])
-    by_name = {model.name: model for model in known}
-    try:
-        merged = spec.describe(known)
-        touched = [
-            (origin, new) for origin, new in merged.models if new is not by_name[origin or ""]
-        ]
-        for (_, stated), (_, new) in zip(alone.models, touched, strict=True):
-            _require_same_tensors(stated, new)
-    except SpecError as error:
-        warn(f"{file}: only the spec describes it, since the two differ: {error.cause}")
-        return alone
-    paths = [
-        path
-        for origin, new in touched
-        for key, section in SECTIONS.items()
-        for path in _differences(key, section.render(by_name[origin or ""]), section.render(new))
-    ]
-    if paths:
-        warn(f"{file}: the spec wins where it differs from the file: {join_names(paths)}")
-    # The spec's models come first, under the names that the spec alone gives them.
-    pairs = zip(alone.models, touched, strict=True)
-    models = [(origin, changed(new, name=stated.name)) for (_, stated), (origin, new) in pairs]
-    taken = {model.name for _, model in models}
-    others = [(o, m) for o, m in merged.models if m is by_name[o or ""] and m.name not in taken]
-    return Described([DescribedModel(*pair) for pair in models + others], merged.overview)
-
-
-def _require_same_tensors(stated: Model, merged: Model) -> None:
-    """A spec that gives each tensor's dtype and shape lists them all, in the order of use."""
-    sides = {"input": (stated.inputs, merged.inputs), "output": (stated.outputs, merged.outputs)}
-    for side, (listed, found) in sides.items():
-        is_full_list = listed and all(t.dtype and t.shape is not None for t in listed)
-        names = [tensor.name for tensor in found]
-        if is_full_list and [tensor.name for tensor in listed] != names:
-            raise SpecError(side, f"expected {join_names(list(map(repr, names)))}, in that order")
-
-
-def _differences(path: str, read: Any, merged: Any) -> Iterator[str]:
-    """Yield the JSON path of each fact that the reader found, and the spec has changed."""
-    if isinstance(read, Mapping) and isinstance(merged, Mapping):
-        for key in (key for key in read if key not in ("name", "basis", "total", "at_least")):
-            yield from _differences(f"{path}.{key}", read[key], merged.get(key))
-    elif path in ("input", "output"):
-        for index, pair in enumerate(zip(read, merged, strict=False)):
-            yield from _differences(f"{path}[{index}]", *pair)
-    elif read not in (None, [], "FMT_ND") and read != merged:
-        yield path
+    for found in part.models:
+        warn_of_mistakes(found.model, known.get(found.origin))
 
 
 def name_models(parts: Sequence[OpenPart]) -> None:
@@ -209,15 +151,15 @@ def name_models(parts: Sequence[OpenPart]) -> None:
 
 
 def _rename(part: OpenPart, name: str | None) -> None:
-    if name:
-        part.models = [
-            (origin, changed(model, name=f"{name}/{model.name}" if len(part.models) > 1 else name))
-            for origin, model in part.models
-        ]
+    if not name:
+        return
+    for index, found in enumerate(part.models):
+        new_name = f"{name}/{found.model.name}" if len(part.models) > 1 else name
+        part.models[index] = found._replace(model=changed(found.model, name=new_name))
 
 
 def _repeated_names(parts: Sequence[OpenPart]) -> list[str]:
-    counts = Counter(model.name for part in parts for _, model in part.models)
+    counts = Counter(found.model.name for part in parts for found in part.models)
     return [name for name, times in counts.items() if times > 1]
 
 
@@ -231,7 +173,7 @@ def separate_clashing_files(parts: Sequence[OpenPart], attached: Iterable[str]) 
     taken = {name_on_disk(name.partition("/")[0]) for name in staying}
     taken.update(map(name_on_disk, attached))
     for part in (parts[index] for index in sorted(clashing)):
-        _, first_model = part.models[0]
+        first_model = part.models[0].model
         name = part.name or (part.stem if len(part.models) > 1 else None) or first_model.name
         stem = re.sub(r"[^\w#+.-]", "_", name)[:_MAX_FOLDER_CHARS].strip(".") or "model"
         candidates = chain([stem], (f"{stem}-{number}" for number in count(2)))

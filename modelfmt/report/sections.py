@@ -219,7 +219,7 @@ def _merge_info(model: Model, info: Json, _: Collection[str]) -> Json:
 def _merge_tensors(
     side: str, known: Tensors, entries: Iterable[Json], fixed_keys: Collection[str]
 ) -> Tensors:
-    """Apply each entry to the tensor of its name. If no tensors are known, the entries are all."""
+    """Apply each entry to the tensor of its name. If none are known, the entries define them."""
     merged = {tensor.name: replace(tensor, quant=None) for tensor in known}
     seen = set()
     for index, entry in enumerate(entries):

@@ -48,53 +48,56 @@ class Spec:
     document: Mapping[str, Any]
     file: str | None
     """The path that it was read from, if any."""
-    label: str | None
+    shown_name: str | None
     """What messages call it."""
 
     @classmethod
     def load(cls, spec: SpecLike, file: str | None = None) -> Spec:
         """Read a path, `-` for standard input, JSON text, or JSON that was parsed from `file`."""
         if isinstance(spec, Mapping):
-            given, label = spec, file
+            given, shown_name = spec, file
         elif isinstance(spec, str) and _LOOKS_LIKE_JSON.search(spec) and not os.path.lexists(spec):
-            with in_file(label := "--spec"):
+            with in_file(shown_name := "--spec"):
                 given = parse_json(spec)
         else:
-            given, label = read_json(spec), os.fspath(spec)
-            file = None if spec == "-" else label
-        with in_file(label):
+            given, shown_name = read_json(spec), os.fspath(spec)
+            file = None if spec == "-" else shown_name
+        with in_file(shown_name):
             if not looks_like_report(given):
                 raise SpecError("", "expected a report: an object with info, input, output, ...")
             _check_model_count(given)
             document = _plain_copy(given)
             _drop_files_and_weights(document)
             conform(document, "report", allow_unknown_keys=True)
-        return cls(document, file, label)
+        return cls(document, file, shown_name)
 
     def describe(
-        self, known: Sequence[Model] = (), fixed: Collection[str] = (), target: str | None = None
+        self,
+        known: Sequence[Model] = (),
+        from_programs: Collection[str] = (),
+        target: str | None = None,
     ) -> Described:
         """Apply the spec to a file's models.
 
         Args:
             known: The models of the file, if there are any yet.
-            fixed: The names of those whose descriptions were read from their programs.
+            from_programs: The names of those whose descriptions were read from their programs.
             target: The model to which a spec without `models` applies. If this is None, it is the
                 model that the spec names, or else the default model.
 
         Returns:
             If the spec has `models`, only those. Otherwise all the known models, or one new model.
         """
-        with in_file(self.label):
+        with in_file(self.shown_name):
             if self.document.get("models"):
-                models = self._describe_each(known, fixed)
+                models = self._describe_each(known, from_programs)
                 overview = self._overview(models[0].model)
             else:
-                models, overview = self._describe_one(known, fixed, target), None
+                models, overview = self._describe_one(known, from_programs, target), None
             return Described(self._with_devices(models), overview)
 
     def _describe_one(
-        self, known: Sequence[Model], fixed: Collection[str], target: str | None
+        self, known: Sequence[Model], from_programs: Collection[str], target: str | None
     ) -> list[DescribedModel]:
         if not known:
             return [DescribedModel(None, merge(Model(), self.document))]
@@ -102,11 +105,11 @@ class Spec:
         named = (self.document.get("info") or {}).get("name")
         target = target or (named if named in models else known[0].name)
         if target in models:
-            models[target] = merge(models[target], self.document, fixed)
+            models[target] = merge(models[target], self.document, from_programs)
         return [DescribedModel(name, model) for name, model in models.items()]
 
     def _describe_each(
-        self, known: Sequence[Model], fixed: Collection[str]
+        self, known: Sequence[Model], from_programs: Collection[str]
     ) -> list[DescribedModel]:
         entries = self.document["models"]
         by_name = {model.name: model for model in known}
@@ -118,7 +121,7 @@ class Spec:
                 if known and base is None:
                     names = ", ".join(map(repr, list(by_name)[:8]))
                     raise SpecError("", f"expected a model of the file ({names})")
-                model = merge(base or Model(name=name), entry, fixed)
+                model = merge(base or Model(name=name), entry, from_programs)
                 if (entry.get("info") or {}).get("name") not in (name, None):
                     model = replace(model, info={**model.info, "original_name": model.name})
                 models.append(
@@ -147,7 +150,7 @@ class Spec:
         if unknown and self.document.get("models"):
             with at_json_path("devices"), at_json_path(json_step(unknown[0])):
                 raise SpecError("", "expected the name of one of the spec's models")
-        # One model's spec may have been cut from a larger report, so other names are no error.
+        # One model's spec may have been taken from a larger report, so other names are no error.
         if unknown and len(unknown) == len(devices):
             warn(f"devices is ignored, since no model is named {unknown[0]!r}")
         for index, (origin, model) in enumerate(models):

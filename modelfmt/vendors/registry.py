@@ -1,6 +1,6 @@
 """Every vendor's format that we know, and the one way in to their readers.
 
-A reader is a module or package beside this one, named as its format, with two functions:
+A reader is a module or package beside this one, named as its format, with one or two functions:
 
 - `read(bundle) -> ReadResult` describes the model. Its errors give only their reason.
 - `matches(bundle) -> bool` is needed if the format has no magic, or shares its magic with another.
@@ -28,7 +28,7 @@ class Format(NamedTuple):
     name: str
     """As reports give it. It is also the name of the reader's module."""
     title: str
-    """As messages give it. That of a format without a reader has its article."""
+    """As messages give it. If there is no reader, it starts with 'a' or 'an'."""
     magic: bytes | tuple[bytes, ...] | None = None
     magic_offset: int = 0
     has_reader: bool = True
@@ -107,12 +107,12 @@ def detect(bundle: Bundle) -> Format | None:
 def read(format_: Format, bundle: Bundle) -> ReadResult:
     """Describe a bundle with its format's reader. An error from within names the format."""
     with in_part(f"{format_.title} file"):
-        program: ReadResult = format_.reader().read(bundle)
-        if not program.submodels:
+        found: ReadResult = format_.reader().read(bundle)
+        if not found.submodels:
             raise DamagedFileError("it holds no model")
-        if len(program.submodels) > MAX_MODELS:
+        if len(found.submodels) > MAX_MODELS:
             raise UnsupportedFileError(f"it holds more than the limit of {MAX_MODELS} models")
-    return program
+    return found
 
 
 def read_embedded(bundle: Bundle) -> ReadResult:
@@ -124,7 +124,7 @@ def read_embedded(bundle: Bundle) -> ReadResult:
     format_ = detect(bundle)
     if format_ is None or not format_.has_reader:
         raise UnsupportedFileError(f"{bundle.entry.name!r} in it is not a model that we read")
-    program = read(format_, bundle)
+    found = read(format_, bundle)
     start = bundle.entry.start if isinstance(bundle.entry, RangeSource) else None
 
     def moved(weight: Weight) -> Weight:
@@ -132,8 +132,8 @@ def read_embedded(bundle: Bundle) -> ReadResult:
             return weight._replace(offset=None, file=None)
         return weight._replace(offset=start + weight.offset)
 
-    submodels = [sub._replace(weights=[*map(moved, sub.weights)]) for sub in program.submodels]
-    return ReadResult(submodels, warnings=program.warnings)
+    submodels = [sub._replace(weights=[*map(moved, sub.weights)]) for sub in found.submodels]
+    return ReadResult(submodels, warnings=found.warnings)
 
 
 def _matches(format_: Format, bundle: Bundle) -> bool:
