@@ -1,5 +1,7 @@
 """Limits that readers and writers both enforce. `docs/format.md` lists them for users."""
 
+from modelfmt.errors import DamagedFileError
+
 MAX_INT64 = 2**63 - 1  # A size, an offset, a dimension or a count.
 MAX_RANK = 32  # The dimensions of a tensor.
 MAX_NESTING = 32  # The depth of lists, maps and graphs. The FlatBuffers Verifier stops at 64.
@@ -23,3 +25,31 @@ def repeats_too_much(file_size: int, distinct_bytes: int) -> bool:
     A file may list a segment many times, which could turn a few bytes into endless work.
     """
     return file_size > max(1 << 30, 1024 * distinct_bytes)
+
+
+class WorkBudget:
+    """Keeps a reader's work in proportion to the size of its files. Costs are roughly in bytes.
+
+    A small file can describe endless work by referring to one thing many times. A real model is
+    read only a few times over, so the defaults are far above what it needs.
+    """
+
+    def __init__(self, file_size: int, *, per_byte: int = 8, free: int = 1 << 20) -> None:
+        self._per_byte = per_byte
+        self._left = free + per_byte * file_size
+
+    def add_file(self, size: int) -> None:
+        self._left += self._per_byte * size
+
+    def try_charge(self, cost: int) -> bool:
+        """Pay for work that can be left out. Return False, and pay nothing, if it is too much."""
+        if cost > self._left:
+            return False
+        self._left -= cost
+        return True
+
+    def charge(self, cost: int) -> None:
+        """Pay for work that must be done, and raise `DamagedFileError` if it is too much."""
+        self._left -= cost
+        if self._left < 0:
+            raise DamagedFileError("it describes far more than its size can hold")

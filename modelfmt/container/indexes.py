@@ -27,7 +27,7 @@ RAW, ZSTD_PLANES, ZSTD_ROTATED_PLANES = range(3)  # The schema's `Codec`.
 NO_INDEX = 0xFFFFFFFF  # A weight has this for its segment or its file if it has none.
 
 _ENCODING_COLUMNS = ("codec", "stored_size", "chunk_size", "element_width")
-_description_key = attrgetter(*(f.name for f in fields(Tensor) if f.name not in ("name", "quant")))
+_type_key = attrgetter(*(f.name for f in fields(Tensor) if f.name not in ("name", "quant")))
 
 
 class Encoding(NamedTuple):
@@ -109,7 +109,7 @@ class WeightLocation(NamedTuple):
 
     segment: int
     size: int
-    offset: int = 0
+    offset_in_segment: int = 0
     file: int = NO_INDEX
     file_offset: int = 0
 
@@ -117,8 +117,8 @@ class WeightLocation(NamedTuple):
 class WeightIndex:
     """A model's weights, in the order in which they were written.
 
-    Weights of the same dtype, shape and layout share one *description*, a `Tensor` without a name.
-    The schema calls the descriptions `kinds`, and a weight's index into them its `kind`.
+    Weights of the same dtype, shape and layout share one *tensor type*, a `Tensor` without a name.
+    The schema calls the tensor types `kinds`, and a weight's index into them its `kind`.
     """
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
@@ -126,7 +126,7 @@ class WeightIndex:
         self._names = columns.get("names", b"")
         self._name_ends = columns.get("name_ends", ())
         self._sorted_rows = columns.get("sorted_rows", ())
-        self._descriptions: dict[int, Tensor] = {}
+        self._tensor_types: dict[int, Tensor] = {}
         self._all_rows: dict[str, int] | None = None
         self._found_rows: dict[str, int] = {}
         needed = ["sorted_rows", "kind", "segment", "size"]
@@ -168,14 +168,14 @@ class WeightIndex:
             self._found_rows[name] = rows[position]
         return self._found_rows[name]
 
-    def description(self, row: int) -> Tensor:
+    def tensor_type(self, row: int) -> Tensor:
         index = self._columns["kind"][row]
-        if index not in self._descriptions:
+        if index not in self._tensor_types:
             tables = self._columns.get("kinds", ())
             with in_part(METADATA):
                 table = tables[checked_index(index, len(tables))]
-                self._descriptions[index] = read_dataclass(Tensor, table)
-        return self._descriptions[index]
+                self._tensor_types[index] = read_dataclass(Tensor, table)
+        return self._tensor_types[index]
 
     def locate(self, row: int) -> WeightLocation:
         columns = self._columns
@@ -205,21 +205,21 @@ class WeightIndexBuilder:
     """Collects a model's weights as they are written."""
 
     def __init__(self) -> None:
-        self.descriptions: list[Tensor] = []
-        self._description_indices: dict[object, int] = {}
+        self.tensor_types: list[Tensor] = []
+        self._type_indices: dict[object, int] = {}
         self._rows: list[tuple[Any, ...]] = []
 
-    def describe(self, tensor: Tensor) -> int:
-        """Return the index of this tensor's description, which is added if it is new."""
-        count = len(self.descriptions)
-        index = self._description_indices.setdefault(_description_key(tensor), count)
+    def add_tensor_type(self, tensor: Tensor) -> int:
+        """Add this tensor's type unless it is already listed, and return its index."""
+        count = len(self.tensor_types)
+        index = self._type_indices.setdefault(_type_key(tensor), count)
         if index == count:
-            self.descriptions.append(tensor)
+            self.tensor_types.append(tensor)
         return index
 
-    def add(self, name: str, description_index: int, location: Sequence[int]) -> None:
+    def add(self, name: str, type_index: int, location: Sequence[int]) -> None:
         """Add a weight. `location` is a `WeightLocation`, or a plain tuple, which is quicker."""
-        self._rows.append((name, description_index, *location))
+        self._rows.append((name, type_index, *location))
 
     def to_columns(self) -> dict[str, Any] | None:
         """Return the fields of the schema's `WeightIndex`. No weights give None."""
@@ -234,7 +234,7 @@ class WeightIndexBuilder:
             "names": b"".join(encoded),
             "name_ends": list(accumulate(map(len, encoded))),
             "sorted_rows": sorted(range(len(encoded)), key=encoded.__getitem__),
-            "kinds": _without_names(self.descriptions),
+            "kinds": _without_names(self.tensor_types),
             "kind": indices,
             "segment": segments,
             "size": sizes,

@@ -78,7 +78,7 @@ def _check_weights(metadata: Metadata, with_block_types: bool) -> None:
         model_files = set(metadata.files_by_model[model])
         weights.check_order()
         for name, row in weights.rows().items():
-            tensor = weights.description(row)
+            tensor = weights.tensor_type(row)
             segment, size, offset, file, file_offset = weights.locate(row)
             if file != NO_INDEX and file not in model_files:
                 problem = "its file is not its model's"

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from modelfmt.container.indexes import METADATA, SegmentIndex, WeightIndex
-from modelfmt.container.records import RECORDS, Encoder, read_dataclass, stored_fields
+from modelfmt.container.records import TABLES, Encoder, read_dataclass, stored_fields
 from modelfmt.container.workers import DIGEST_BYTES
 from modelfmt.errors import DamagedFileError, SpecError, in_part
 from modelfmt.limits import MAX_FILES, MAX_METADATA_BYTES, MAX_MODELS
@@ -17,7 +17,7 @@ from modelfmt.wire.flatbuffer import FlatBuffer, RawTable, checked_index
 from modelfmt.wire.locations import Buffer
 
 _IDENTIFIER = b"MFT1"
-_CONTAINER, _MODEL = RECORDS["Container"], RECORDS["Model"]
+_CONTAINER, _MODEL = TABLES["Container"], TABLES["Model"]
 _FILE_DEFAULTS: Any = {"name": "", "role": "other", "format": None, "size": 0, "segments": ()}
 
 
@@ -104,9 +104,9 @@ class Metadata:
             if name in self._tables:
                 raise DamagedFileError(f"two models are named {name!r}", part=METADATA)
             self._tables[name] = table
-            self.weights[name] = WeightIndex(RECORDS["WeightIndex"].read(fields.get("weights")))
+            self.weights[name] = WeightIndex(TABLES["WeightIndex"].read(fields.get("weights")))
         self.names = tuple(self._tables)
-        self.segments = SegmentIndex(RECORDS["SegmentIndex"].read(root.get("segments")))
+        self.segments = SegmentIndex(TABLES["SegmentIndex"].read(root.get("segments")))
 
     def model(self, name: str) -> Model:
         if name not in self._models:
@@ -132,7 +132,7 @@ class Metadata:
 
     @cached_property
     def files(self) -> list[FileRecord]:
-        tables = map(RECORDS["File"].read, self._root.get("files", ()))
+        tables = map(TABLES["File"].read, self._root.get("files", ()))
         files = [FileRecord(**_FILE_DEFAULTS | _with_digest(fields)) for fields in tables]
         if len({file.name for file in files}) < len(files):
             raise DamagedFileError("two files have one name", part=METADATA)
@@ -140,13 +140,13 @@ class Metadata:
 
     @cached_property
     def superseded(self) -> list[Superseded]:
-        record = RECORDS["Superseded"]
+        record = TABLES["Superseded"]
         tables = map(record.read, self._root.get("superseded", ()))
         return [Superseded(**record.defaults | _with_digest(fields)) for fields in tables]
 
     @cached_property
     def overview(self) -> Overview | None:
-        fields = RECORDS["Overview"].read(self._root.get("overview"))
+        fields = TABLES["Overview"].read(self._root.get("overview"))
         if "model" not in fields:
             return None
         with in_part(METADATA):

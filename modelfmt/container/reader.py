@@ -73,7 +73,7 @@ class Container:
         return verified(blocks, segment.digest) if self._verify else blocks
 
     def read_weight(self, location: WeightLocation) -> memoryview:
-        index, size, offset = location.segment, location.size, location.offset
+        index, size, offset = location.segment, location.size, location.offset_in_segment
         segment = self.segment(index)
         if offset + size > segment.size:
             raise DamagedFileError("it lies outside its segment")

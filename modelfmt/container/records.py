@@ -1,7 +1,7 @@
 """The tables of `schema/model.fbs`, and the dataclasses that they store.
 
-The schema is parsed when this module is imported, so no field is listed here. A `Record` reads one
-table into a dict, and an `Encoder` writes one. Reading goes by a field's id, through the
+The schema is parsed when this module is imported, so no field is listed here. A `TableSchema` reads
+one table into a dict, and an `Encoder` writes one. Reading goes by a field's id, through the
 bounds-checked reader in `wire`. Writing goes by its name, through flatc's generated builders.
 
 A dataclass is stored in the table of the same name, and each of its fields in the field of the same
@@ -52,11 +52,11 @@ class Field(NamedTuple):
     read: Callable[[RawTable, int], Any]
 
     @property
-    def holds_records(self) -> bool:
-        return self.type in RECORDS and self.type != "Value"
+    def holds_tables(self) -> bool:
+        return self.type in TABLES and self.type != "Value"
 
 
-class Record:
+class TableSchema:
     """A table's declaration. `fields` are in the order of their ids."""
 
     def __init__(self, name: str, fields: Sequence[Field]) -> None:
@@ -81,11 +81,11 @@ class Record:
         return values
 
 
-def _parse_schema(text: str) -> dict[str, Record]:
+def _parse_schema(text: str) -> dict[str, TableSchema]:
     """Return the schema's tables by name. Only the syntax that our schema uses is understood."""
     text = re.sub("//.*", "", text)
     enums = dict(re.findall(r"enum (\w+) : (\w+)", text))
-    records = {}
+    schemas = {}
     for table, table_attributes, body in re.findall(r"table (\w+)(.*)\{([^}]*)\}", text):
         fields: list[Field] = []
         for declaration in body.split(";")[:-1]:
@@ -101,8 +101,8 @@ def _parse_schema(text: str) -> dict[str, Record]:
             keyed_by = attributes.get("keyed_by")
             read = _reader(type_, is_vector, table, "columns" in table_attributes)
             fields.append(Field(name, type_, is_vector, default, minor_version, keyed_by, read))
-        records[table] = Record(table, fields)
-    return records
+        schemas[table] = TableSchema(table, fields)
+    return schemas
 
 
 def _reader(type_: str, is_vector: bool, table: str, has_columns: bool) -> Callable[..., Any]:
@@ -134,9 +134,9 @@ def _read_column(code: str, item_size: int, table: RawTable, slot: int) -> Seque
     return swapped
 
 
-RECORDS = _parse_schema(read_schema("model.fbs"))
-VALUE = RECORDS["Value"]
-NEWEST_MINOR = max(f.minor_version for record in RECORDS.values() for f in record.fields.values())
+TABLES = _parse_schema(read_schema("model.fbs"))
+VALUE = TABLES["Value"]
+NEWEST_MINOR = max(f.minor_version for schema in TABLES.values() for f in schema.fields.values())
 
 
 def read_dataclass(cls: type[Dataclass], table: RawTable) -> Dataclass:
@@ -146,15 +146,15 @@ def read_dataclass(cls: type[Dataclass], table: RawTable) -> Dataclass:
 
 def _read_arguments(cls: type, table: RawTable) -> dict[str, Any]:
     """Return a table's fields, with its nested tables decoded into dataclasses."""
-    record = RECORDS[cls.__name__]
+    schema = TABLES[cls.__name__]
     # A model's build options and entry follow from its info. They are there for other readers.
-    names = _init_fields(cls) - {"build_options", "entry"} if cls is Model else record.fields
-    values = record.read(table, names)
+    names = _init_fields(cls) - {"build_options", "entry"} if cls is Model else schema.fields
+    values = schema.read(table, names)
     for name, value in values.items():
-        field = record.fields[name]
-        if field.holds_records:
+        field = schema.fields[name]
+        if field.holds_tables:
             values[name] = _read_nested(vars(sys.modules[cls.__module__])[field.type], field, value)
-    defaults = record.defaults.items()
+    defaults = schema.defaults.items()
     return {name: value for name, value in defaults if name in names} | values
 
 
@@ -191,8 +191,8 @@ def stored_fields(instance: Any) -> dict[str, Any]:
         TypeError: The dataclass has a field that the schema lacks.
     """
     # A caller's subclass is stored as the class of ours that it extends.
-    cls = next((c for c in type(instance).__mro__ if c.__name__ in RECORDS), type(instance))
-    record = RECORDS[cls.__name__]
+    cls = next((c for c in type(instance).__mro__ if c.__name__ in TABLES), type(instance))
+    schema = TABLES[cls.__name__]
     values = {name: getattr(instance, name) for name in _init_fields(cls)}
     if isinstance(instance, Tensor):
         del values["quant"]  # It is stored in the model's `quant_info`.
@@ -201,8 +201,8 @@ def stored_fields(instance: Any) -> dict[str, Any]:
         values |= {f"{part}_basis": BASES.index(word) for part, word in values.pop("basis").items()}
     elif isinstance(instance, Model):
         values["build_options"] = build_options.as_json(instance.build_options)
-    if missing := values.keys() - record.fields.keys():
-        raise TypeError(f"table {record.name} of schema/model.fbs lacks {sorted(missing)}")
+    if missing := values.keys() - schema.fields.keys():
+        raise TypeError(f"table {schema.name} of schema/model.fbs lacks {sorted(missing)}")
     for name, default in _omitted_defaults(cls).items():
         if name in values and values[name] == default:
             del values[name]
@@ -224,9 +224,9 @@ def _omitted_defaults(cls: type) -> dict[str, Any]:
     parameters = inspect.signature(cls).parameters
     return {
         name: parameters[name].default
-        for name, field in RECORDS[cls.__name__].fields.items()
+        for name, field in TABLES[cls.__name__].fields.items()
         if name in parameters and field.default is None
-        if field.minor_version > 0 or not field.holds_records
+        if field.minor_version > 0 or not field.holds_tables
     }
 
 
@@ -239,17 +239,17 @@ class Encoder:
         self.builder = flatbuffers.Builder(expected_size)
         self.minor_version = 0
 
-    def table(self, record: Record, values: Any) -> int:
+    def table(self, schema: TableSchema, values: Any) -> int:
         """Build a table from a dataclass or from a dict, and return its offset. None is omitted."""
         if not isinstance(values, dict):
             values = stored_fields(values)
         contents = {}
-        for name, field in record.fields.items():
+        for name, field in schema.fields.items():
             value = values.get(name)
             if value is not None and (field.default is None or value != field.default):
                 contents[name] = self._content(field, value)
                 self.minor_version = max(self.minor_version, field.minor_version)
-        return self._finish_table(record, contents)
+        return self._finish_table(schema, contents)
 
     def _content(self, field: Field, value: Any) -> Any:
         """Build what a field points to, and return its offset. A scalar is returned as it is."""
@@ -265,7 +265,7 @@ class Encoder:
             case "string", True:
                 return self._vector([builder.CreateString(text or "") for text in value])
             case name, False:
-                return self.table(RECORDS[name], value) if name in RECORDS else value
+                return self.table(TABLES[name], value) if name in TABLES else value
             case "ubyte", True:
                 return builder.CreateByteVector(bytes(value))
             case name, True if name in _STRUCT_CODES:
@@ -274,7 +274,7 @@ class Encoder:
                 return builder.CreateNumpyVector(np.asarray(value, _STRUCT_CODES[name]))
         if field.keyed_by:
             value = (stored_fields(item) | {field.keyed_by: key} for key, item in value.items())
-        return self._vector([self.table(RECORDS[field.type], item) for item in value])
+        return self._vector([self.table(TABLES[field.type], item) for item in value])
 
     def _value(self, value: Any, key: str | None = None) -> int:
         value_type, field, content = _classify(value)
@@ -295,11 +295,11 @@ class Encoder:
             self.builder.PrependUOffsetTRelative(offset)
         return int(self.builder.EndVector())
 
-    def _finish_table(self, record: Record, contents: Mapping[str, Any]) -> int:
-        _generated(record.name, "start")(self.builder)
+    def _finish_table(self, schema: TableSchema, contents: Mapping[str, Any]) -> int:
+        _generated(schema.name, "start")(self.builder)
         for name, content in contents.items():
-            _generated(record.name, f"add_{name}")(self.builder, content)
-        return int(_generated(record.name, "end")(self.builder))
+            _generated(schema.name, f"add_{name}")(self.builder, content)
+        return int(_generated(schema.name, "end")(self.builder))
 
 
 @cache

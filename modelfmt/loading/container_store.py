@@ -116,7 +116,7 @@ class ContainerStore(Store):
                 if location.size == segments[location.segment].size:
                     purposes[location.segment] = ("weights", name)
                 elif not segments[location.segment].encoding:
-                    start = segments[location.segment].offset + location.offset
+                    start = segments[location.segment].offset + location.offset_in_segment
                     inner_weights.append(Region(start, start + location.size, "weights", name))
         parts = [
             Region(0, header.length, "header"),
@@ -189,7 +189,7 @@ class _ContainerWeights(WeightTable):
                 files = self._container.metadata.files
                 file = files[checked_index(location.file, len(files))].name
             offset = None if location.segment == NO_INDEX else location.file_offset
-            return Weight(self._index.description(row), location.size, offset, file)
+            return Weight(self._index.tensor_type(row), location.size, offset, file)
         except ModelError:  # The context is entered only now, since lookups may number millions.
             with in_file(self._file), in_part(METADATA):
                 raise

@@ -10,7 +10,7 @@ subclass all three to keep what only its format has. It then works in two stages
    A reader that takes its memory figures from the file builds the whole graph in that function.
 
 A small file can describe a great deal of work by referring to one thing many times. A reader
-charges such repeats to a `WorkBudget`, for example a graph that several models share.
+charges such repeats to a `limits.WorkBudget`, for example a graph that several models share.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Self
 
-from modelfmt.errors import DamagedFileError
 from modelfmt.model.memory import MemUsage, memory_with_basis, sum_or_none
 from modelfmt.model.names import unique_names
 from modelfmt.model.tensor import dense_bytes
@@ -136,6 +135,11 @@ class Graph:
                     graphs.append(inner)
         return graphs
 
+    def walk_cost(self) -> int:
+        """Return what one walk over the graph costs a `WorkBudget`, without nested graphs."""
+        operands = sum(1 + len(node.inputs) + len(node.outputs) for node in self.nodes)
+        return 8 * (4 + len(self.values) + len(self.inputs) + len(self.outputs) + operands)
+
     def mem_usage(
         self,
         *,
@@ -241,34 +245,3 @@ def make_names_unique(values: Sequence[Value], first: Collection[Value]) -> None
     unique = unique_names(names, first=[index_of[value] for value in first])
     for value, name in zip(values, unique, strict=True):
         value.name = name
-
-
-class WorkBudget:
-    """Keeps a reader's work in proportion to the size of its files. Costs are roughly in bytes.
-
-    The defaults are far above what a real model needs.
-    """
-
-    def __init__(self, file_size: int, *, per_byte: int = 8, free: int = 1 << 20) -> None:
-        self._per_byte = per_byte
-        self._left = free + per_byte * file_size
-
-    def add_file(self, size: int) -> None:
-        self._left += self._per_byte * size
-
-    def try_charge(self, cost: int) -> bool:
-        """Pay for work that can be left out. Return False, and pay nothing, if it is too much."""
-        if cost > self._left:
-            return False
-        self._left -= cost
-        return True
-
-    def charge(self, cost: int) -> None:
-        """Pay for work that must be done, and raise `DamagedFileError` if it is too much."""
-        if not self.try_charge(cost):
-            raise DamagedFileError("it describes far more than its size can hold")
-
-    def charge_graph(self, graph: Graph) -> None:
-        """Pay for one walk over a graph, without those nested in it."""
-        operands = sum(1 + len(node.inputs) + len(node.outputs) for node in graph.nodes)
-        self.charge(8 * (4 + len(graph.values) + len(graph.inputs) + len(graph.outputs) + operands))

@@ -159,11 +159,10 @@ def _copy_weights(
         if weight.file is not None:
             location = container.locate(part.packed_name(weight.file), weight.offset, weight.size)
         elif weight.offset is None:
-            location = WeightLocation(NO_INDEX, weight.size)
+            location = WeightLocation(segment=NO_INDEX, size=weight.size)
         else:
-            location = WeightLocation(
-                container.segments.add(table.read(name), weight.tensor.dtype), weight.size
-            )
+            segment = container.segments.add(table.read(name), weight.tensor.dtype)
+            location = WeightLocation(segment=segment, size=weight.size)
             meter.advance(weight.size)
-        weights.add(name, weights.describe(weight.tensor), location)
+        weights.add(name, weights.add_tensor_type(weight.tensor), location)
     return weights

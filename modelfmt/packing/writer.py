@@ -100,7 +100,7 @@ class Writer:
                 self._add_file(name, files[name], "program" if name == program else role_of(name))
             index, quants = _add_weights(self._container.segments, weights)
             model = _with_quants(model, quants)
-            warn_of_mistakes(model, weights=index.descriptions)
+            warn_of_mistakes(model, weights=index.tensor_types)
             self._container.add_model(model, names, index)
 
     def attach(self, name: str, file: Location, *, role: str | None = None) -> None:
@@ -186,23 +186,23 @@ def _add_weights(
 ) -> tuple[WeightIndexBuilder, dict[str, Quant]]:
     """Store them, and give their index and the quantization that their Tensors carry."""
     index, quants = WeightIndexBuilder(), {}
-    # By dtype and shape, for arrays whose own bytes are what is stored: description, dtype.
+    # By dtype and shape, for arrays whose own bytes are what is stored: type_index, dtype.
     plain: dict[object, tuple[int, str | None]] = {}
     data: Buffer
     value: Any
     for name, value in weights.items() if isinstance(weights, Mapping) else weights:
         seen = plain.get((value.dtype, value.shape)) if type(value) is np.ndarray else None
         if seen:
-            description, dtype = seen
+            type_index, dtype = seen
             data = value.tobytes() if value.nbytes < _COPY_BELOW else as_stored(value)[1]
         else:
             tensor, data = _describe(name, value)
-            description, dtype = index.describe(tensor), tensor.dtype
+            type_index, dtype = index.add_tensor_type(tensor), tensor.dtype
             if tensor.quant:
                 quants[name] = tensor.quant
             if _is_stored_as_it_is(value, dtype):
-                plain[value.dtype, value.shape] = (description, dtype)
-        index.add(name, description, (segments.add(data, dtype), len(data), 0, NO_INDEX, 0))
+                plain[value.dtype, value.shape] = (type_index, dtype)
+        index.add(name, type_index, (segments.add(data, dtype), len(data), 0, NO_INDEX, 0))
     return index, quants
 
 

@@ -87,7 +87,7 @@ class _Reader:
 
     def _submodel(self, name: str, net: _Net, stage: _Stage) -> Submodel:
         input_count, tables = len(stage.inputs), [*stage.inputs, *stage.outputs]
-        self._flatbuffer.charge(fb.TENSOR_COST * (1 + len(tables)))
+        self._flatbuffer.budget.charge(fb.TENSOR_COST * (1 + len(tables)))
         names = self._unique([table.name for table in tables])
         tensors = [
             self._tensor(names[index], table, stage, is_input=index < input_count)

@@ -66,7 +66,7 @@ class _Reader:
 
     def __init__(self, storage: _Storage) -> None:
         self._storage = storage
-        self._charge = storage.flatbuffer.charge
+        self._charge = storage.flatbuffer.budget.charge
         self._named_data = storage.named_data()
         self._keys = {weight.tensor.name for weight in self._named_data}
         self._methods = list(storage.root.methods)
@@ -315,7 +315,7 @@ class _Storage:
         if (extent := Extent(start + offset, length)) not in self._xnnpack_keys:
             graph = fb.FlatBuffer(self.flatbuffer.data, extent).root(_XnnpackGraph)
             self._xnnpack_keys[extent] = [key for each in graph.constants if (key := each.key)]
-        self.flatbuffer.charge(sum(4 + len(key) // 8 for key in self._xnnpack_keys[extent]))
+        self.flatbuffer.budget.charge(sum(4 + len(key) // 8 for key in self._xnnpack_keys[extent]))
         return self._xnnpack_keys[extent]
 
     def _program(self, delegate: _Delegate) -> Extent:

@@ -319,7 +319,7 @@ class _Toolkit2Reader:
     """Describes each graph of a FlatBuffer body as a model."""
 
     def __init__(self, flatbuffer: fb.FlatBuffer, manifest: _Manifest) -> None:
-        self._charge = flatbuffer.charge
+        self._charge = flatbuffer.budget.charge
         self._warnings = manifest.warnings
         self._root = root = flatbuffer.root(_Root)
         self._buffers = root.buffers if root.has_buffers else root.old_buffers

@@ -26,6 +26,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError
+from modelfmt.limits import WorkBudget
 from modelfmt.wire.source import Bytes, Extent
 
 T = TypeVar("T")
@@ -37,21 +38,19 @@ _UOFFSET = _LAYOUTS["I"].unpack
 _SOFFSET = _LAYOUTS["i"].unpack
 _NOWHERE = Extent(0, 0)
 
-# Offsets may point at one object many times, so a small buffer can describe a huge tree. Reading is
-# therefore charged by the byte, and an honest buffer is read only a few times over.
-_READS_PER_BYTE = 8
-_FREE_READS = 1 << 20
+# Reading a byte costs the `WorkBudget` 1. These costs come on top of the bytes that are read.
 _TABLE_COST = 32
-TENSOR_COST = 128  # what a reader charges for describing a tensor, beside the bytes that it reads
+TENSOR_COST = 128  # A format's reader charges this for each tensor that it describes.
 
 
 class FlatBuffer:
     """The FlatBuffer that lies in `extent` of `data`, by default all of it.
 
-    All positions, also those that are returned, count from the start of `data`.
+    All positions, also those that are returned, count from the start of `data`. Offsets may point
+    at one object many times, so all reading is charged to `budget`.
     """
 
-    __slots__ = ("_allowance", "_vtables", "data", "end", "reached", "start")
+    __slots__ = ("_vtables", "budget", "data", "end", "reached", "start")
 
     def __init__(self, data: Bytes, extent: Extent | None = None) -> None:
         self.data = data
@@ -60,7 +59,7 @@ class FlatBuffer:
             raise TruncatedFileError(len(data), self.end, at_least=True)
         self.reached = self.start
         """The end of the furthest object seen so far."""
-        self._allowance = (self.end - self.start) * _READS_PER_BYTE + _FREE_READS
+        self.budget = WorkBudget(self.end - self.start)
         self._vtables: dict[int, tuple[int, ...]] = {}
 
     @overload
@@ -69,12 +68,6 @@ class FlatBuffer:
     def root(self, table_type: type[TableT]) -> TableT: ...
     def root(self, table_type: type[Table] | None = None) -> Table:
         return (table_type or RawTable)(self, self.follow(self.start))
-
-    def charge(self, cost: int) -> None:
-        """Count work against the budget, in which reading a byte costs 1."""
-        self._allowance -= cost
-        if self._allowance < 0:
-            raise DamagedFileError("it describes far more than its size can hold")
 
     def require(self, position: int, size: int) -> None:
         """Raise an error unless these bytes lie inside the buffer."""
@@ -92,7 +85,7 @@ class FlatBuffer:
 
     def read(self, extent: Extent) -> bytes | memoryview:
         """Return the bytes of an extent that has been checked, and charge for them."""
-        self.charge(extent.size)
+        self.budget.charge(extent.size)
         return self.data[extent.offset : extent.end]
 
     def follow(self, reference: int) -> int:
@@ -119,7 +112,7 @@ class FlatBuffer:
             end += _UOFFSET(data[start - 4 : start])[0] * item_size
         if end > self.reached:
             self.require(reference, end - reference)
-        self.charge(end - start)
+        self.budget.charge(end - start)
         return data[start:end]
 
     def text(self, reference: int) -> str:
@@ -133,7 +126,7 @@ class FlatBuffer:
             (size,) = _LAYOUTS["H"].unpack(self.take(position, 2))
             if size < 4 or size % 2:
                 raise DamagedFileError(f"no table is described at {position}")
-            self.charge(size)
+            self.budget.charge(size)
             entries = struct.unpack(f"<{size // 2 - 1}H", self.take(position + 2, size - 2))
             self._vtables[position] = entries
         return entries
@@ -150,7 +143,7 @@ class Table:
     __slots__ = ("_buffer", "_position", "_vtable")
 
     def __init__(self, buffer: FlatBuffer, position: int) -> None:
-        buffer.charge(_TABLE_COST)
+        buffer.budget.charge(_TABLE_COST)
         self._buffer = buffer
         self._position = position
         self._vtable = buffer.vtable(position - _SOFFSET(buffer.take(position, 4))[0])
@@ -167,7 +160,7 @@ class Table:
 
     def _strings(self, slot: int) -> list[str]:
         extent = self._extent(slot, 4)
-        self._buffer.charge(extent.size)
+        self._buffer.budget.charge(extent.size)
         return list(map(self._buffer.text, range(extent.offset, extent.end, 4)))
 
 

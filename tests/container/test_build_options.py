@@ -64,7 +64,7 @@ def test_many_values_are_stored_whole_and_a_report_does_not_parse_them(tmp_path,
     with modelfmt.Writer(tmp_path / "m") as writer:
         writer.add(model)
     table = Metadata(metadata_of((tmp_path / "m").read_bytes()))._tables["main"]
-    assert repr(records.RECORDS["Model"].read(table)["build_options"]) == repr(values)
+    assert repr(records.TABLES["Model"].read(table)["build_options"]) == repr(values)
     monkeypatch.delattr(build_options, "_parse")
     with modelfmt.open(tmp_path / "m") as file:
         assert modelfmt.from_report(modelfmt.to_report(file)) == model

@@ -87,7 +87,7 @@ for name, value in dict(
 def run_with_fields(folder, fields):
     shutil.copytree(ROOT / "modelfmt", folder / "modelfmt")
     schema = shutil.copytree(ROOT / "schema", folder / "schema") / "model.fbs"
-    first_id = len(records.RECORDS["Calibration"].fields)
+    first_id = len(records.TABLES["Calibration"].fields)
     lines = [f.format(f'id: {n}, since: "1.7"') + ";\n" for n, f in enumerate(fields, first_id)]
     table = r"(table Calibration \{[^}]*)"
     schema.write_text(re.sub(table, TABLES + r"\1" + "".join(lines), schema.read_text()))
@@ -114,7 +114,7 @@ def test_a_field_that_the_schema_lacks_is_an_error_even_at_its_default(tmp_path)
 def test_each_field_added_to_a_table_of_format_1_0_says_since_when():
     frozen = records._parse_schema((FIXTURES / "v1" / "frozen.fbs").read_text())
     for table, old in frozen.items():
-        for name, field in records.RECORDS[table].fields.items():
+        for name, field in records.TABLES[table].fields.items():
             assert (field.minor_version == 0) == (name in old.fields), f"{table}.{name}"
 
 

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from modelfmt import DamagedFileError
-from modelfmt.model.graph import Graph, Node, Product, Value, WorkBudget, make_names_unique
+from modelfmt.limits import WorkBudget
+from modelfmt.model.graph import Graph, Node, Product, Value, make_names_unique
 
 
 def value(*shape, name="v", **fields):
@@ -95,4 +96,4 @@ def test_the_budget_grows_with_the_files():
     budget.add_file(1)
     assert budget.try_charge(2)
     with pytest.raises(DamagedFileError, match="far more than its size"):
-        budget.charge_graph(Graph([], []))
+        budget.charge(Graph([], []).walk_cost())

@@ -13,7 +13,7 @@ from typing import get_type_hints
 import pytest
 
 from modelfmt import MemUsage, Model, Profile, SpecError, Tensor
-from modelfmt.container.records import RECORDS
+from modelfmt.container import records
 from modelfmt.model.tensor import Tensors
 from modelfmt.model.values import split_annotation
 from modelfmt.report.schemas import validator
@@ -64,7 +64,7 @@ def test_the_json_schema_has_each_field_of_a_sections_values(key):
 
 
 def test_the_containers_schema_has_each_field():
-    assert FIELDS - RECORDS["Model"].fields.keys() == set()
+    assert FIELDS - records.TABLES["Model"].fields.keys() == set()
 
 
 def test_each_field_is_a_documented_keyword_argument():
@@ -143,7 +143,7 @@ def add_a_section(tree):
     insert("modelfmt/model/model.py", "Power, ", before="Calibration, Profile")
     insert("modelfmt/model/model.py", "    power: Power | None = None\n", before="    profiles: tu")
 
-    slot = len(RECORDS["Model"].fields)
+    slot = len(records.TABLES["Model"].fields)
     schema = (tree / "schema/model.fbs").read_text(encoding="utf-8")
     end = schema.index("\n}", schema.index("\ntable Model {"))
     schema = f'{schema[:end]}\n  power: Power (id: {slot}, since: "1.1");{schema[end:]}{TABLES}'

@@ -50,7 +50,7 @@ def read(bundle: Bundle) -> ReadResult:
     nodes = []
     for whole in (node for graph in main.all_graphs() for node in graph.nodes):
         for node in chain([whole], operators.inner_nodes(whole)):
-            buffer.charge(len(node.name) // 4)
+            buffer.budget.charge(len(node.name) // 4)
             node.weights = operators.find_weights(node, data_files)
             nodes.append(node)
     if unknown := next(filter(operators.is_unknown, nodes), None):
@@ -104,7 +104,7 @@ def _info(buffer: FlatBuffer, net: schema.Net) -> dict[str, Any]:
 def _main_graph(buffer: FlatBuffer, net: schema.Net, warnings: list[str]) -> Graph:
     names = net.tensor_names
     nameless = max(net.tensor_count - len(names), 0)
-    buffer.charge(nameless * _NAMELESS_TENSOR_COST)
+    buffer.budget.charge(nameless * _NAMELESS_TENSOR_COST)
     main = _graph(net, names + [""] * nameless)
     main.nested = [_graph(subgraph, subgraph.tensor_names) for subgraph in net.subgraphs]
 
@@ -163,7 +163,7 @@ def _assign_names(buffer: FlatBuffer, main: Graph, nodes: Sequence[Node]) -> Non
             if role == CONSTANT_ROLE and node.outputs and node.outputs[0] not in owners:
                 owners[node.outputs[0]] = node, role
             else:
-                buffer.charge(len(node.name) // 4)
+                buffer.budget.charge(len(node.name) // 4)
                 unlisted.append(Value(".".join(filter(None, (node.name, role)))))
                 owners[unlisted[-1]] = node, role
     common.make_names_unique(tensors + unlisted, first=[*main.inputs, *main.outputs])

@@ -14,10 +14,9 @@ from itertools import islice
 from typing import Any
 
 from modelfmt.errors import DamagedFileError, at_json_path, json_step
-from modelfmt.limits import MAX_INLINE_SCALES
+from modelfmt.limits import MAX_INLINE_SCALES, WorkBudget
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Repairs
-from modelfmt.model.graph import WorkBudget
 from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.vendors.onnx import operators
 from modelfmt.vendors.onnx.graph import Constant, Graph, Node, Value

@@ -15,9 +15,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError, at_json_path
-from modelfmt.limits import MAX_INT64
+from modelfmt.limits import MAX_INT64, WorkBudget
 from modelfmt.model.contents import ReadResult, Repairs, Submodel, Weight
-from modelfmt.model.graph import Value, WorkBudget
+from modelfmt.model.graph import Value
 from modelfmt.model.memory import MemUsage, memory_with_basis, sum_or_none
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import data_file_name, unique_names
@@ -105,7 +105,7 @@ class _Reader:
     def _submodel(self, name: str, signature: _Signature, indices: Sequence[int]) -> Submodel:
         subgraphs = [self._subgraphs[index] for index in indices]
         for each in subgraphs:  # models may share it, so having read it does not pay for this walk
-            self._budget.charge_graph(each)
+            self._budget.charge(each.walk_cost())
         graph = subgraph.link(subgraphs)
         quants: dict[str, Quant] = {}
         for each in subgraphs:
