@@ -21,7 +21,7 @@ class ModelError(Exception):
         cause: The message without the file's name.
     """
 
-    _verb = ""
+    _link = ": "  # what stands between the part and the reason
 
     def __init__(self, *reason: object, file: str | None = None, part: str | None = None) -> None:
         super().__init__(*reason)
@@ -34,38 +34,36 @@ class ModelError(Exception):
     @property
     def cause(self) -> str:
         reason = str(self.args[0]) if self.args else ""
-        return f"{self.part}{self._verb}: {reason}" if self.part else reason
+        return f"{self.part}{self._link}{reason}" if self.part else reason
 
 
 class DamagedFileError(ModelError):
     """A file is not what was written: it is truncated or altered, or was never the model."""
 
-    _verb = " is damaged"
+    _link = " is damaged: "
 
 
 class TruncatedFileError(DamagedFileError):
     """A file ends early. With `at_least`, its full length is unknown, or an offset is wrong."""
 
+    _link = " is "
+
     def __init__(
         self, found: int, expected: int, at_least: bool = False, **context: str | None
     ) -> None:
-        super().__init__(found, expected, at_least, **context)
+        state, bound = ("truncated or damaged", "at least ") if at_least else ("truncated", "")
+        reason = f"{state}: found {found} bytes, expected {bound}{expected}"
+        super().__init__(f"{reason}; download or copy it again", **context)
+        self._arguments = (found, expected, at_least)
 
-    @property
-    def cause(self) -> str:
-        found, expected, at_least = self.args
-        if at_least:
-            state = f"truncated or damaged: found {found} bytes, expected at least {expected}"
-        else:
-            state = f"truncated: found {found} bytes, expected {expected}"
-        subject = f"{self.part} is " if self.part else ""
-        return f"{subject}{state}; download or copy it again"
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._arguments, vars(self)
 
 
 class UnsupportedFileError(ModelError):
     """A file may be intact, but this release cannot do what was asked with it."""
 
-    _verb = " cannot be read"
+    _link = " cannot be read: "
 
 
 class UnknownFormatError(UnsupportedFileError):

@@ -25,7 +25,7 @@ from modelfmt.model import dtypes, tensor as geometry
 from modelfmt.model.tensor import INTERLEAVED_AXIS, STRIDED_FORMATS, Axis, Tensor
 from modelfmt.model.values import integers
 
-REPACK_ADVICE = "take the program out with `modelfmt extract`, and pack it again"
+REPACK_ADVICE = "extract the program and pack it again, or use `edit --spec` if it is encrypted"
 _BYTE = np.dtype(np.uint8)
 
 # A program asks for the same placement at every frame, so placements are cached. The key is these

@@ -141,9 +141,12 @@ class ContainerStore(Store):
             )
         for name in self.names:
             if any(map(omits_row_padding, self.model(name).inputs)):
+                remedy = "correct it with edit --spec"
+                if self.is_described_by_program(name):
+                    remedy = "extract the program and pack it again"
                 yield (
                     f"an input of {name!r} has the stride that release 1.0 gave it, without the "
-                    "padding of its rows; extract the program and pack it again"
+                    f"padding of its rows; {remedy}"
                 )
 
     @cached_property

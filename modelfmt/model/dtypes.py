@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from modelfmt.errors import SpecError
@@ -125,10 +126,11 @@ def name_of(path: str, dtype: object) -> str:
         return canonical(text(path, dtype))
     is_scalar_type = isinstance(dtype, type) and issubclass(dtype, numpy.generic)
     if is_scalar_type or isinstance(dtype, numpy.dtype):
-        found = numpy.dtype(dtype)
-        name: str = "STRING" if found.kind in "SUT" else found.name.upper()
-        if name in BITS or name == "STRING":
-            return name
+        with suppress(TypeError):  # an abstract type, such as numpy.floating, has no dtype
+            found = numpy.dtype(dtype)
+            name: str = "STRING" if found.kind in "SUT" else found.name.upper()
+            if name in BITS or name == "STRING":
+                return name
     raise SpecError(path, f"expected text, or a numpy dtype that a tensor has, found {dtype!r}")
 
 

@@ -95,9 +95,8 @@ class OpenPart:
         """
         if self.store is None:
             return None
-        value = not (origin is None or self.spec_wins) and self.store.is_described_by_program(
-            origin
-        )
+        was_read = origin is not None and self.store.is_described_by_program(origin)
+        value = was_read and not self.spec_wins
         value_if_absent = self.store.was_read_by_release_1_0(self.store.program(origin))
         return None if value == value_if_absent else value
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from collections import Counter
@@ -28,15 +29,20 @@ def decode(data: bytes, *, lenient: bool = False, name: str = "") -> str:
     try:
         return data.decode(_unicode_encoding(data))
     except UnicodeDecodeError as error:
-        problem = f"byte {error.start} is not valid {error.encoding.upper()} or GBK text"
-    from charset_normalizer import from_bytes
+        problem = f"byte {error.start} is not valid {error.encoding.upper()} text"
+    text = peek(data)
+    # Read as UTF-8, GBK gives mostly errors. UTF-8 with a few stray bytes gives mostly characters.
+    if text.count("\ufffd") >= len(re.findall("[\u0800-\ufffc]", text)):
+        from charset_normalizer import from_bytes
 
-    if match := from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best():
-        return str(match)
+        # Its default threshold takes full-width punctuation for garbage.
+        if match := from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best():
+            return str(match)
+        text = min(text, data.decode("gb18030", "replace"), key=lambda t: t.count("\ufffd"))
     if not lenient:
         raise DamagedFileError(f"{problem}; save the file as UTF-8")
     warn(f"{name or 'a file'}: {problem}; such bytes are shown as U+FFFD")
-    return peek(data)
+    return text
 
 
 def peek(head: bytes) -> str:

@@ -3,6 +3,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import modelfmt
 from modelfmt.model import dtypes
 
 
@@ -22,3 +23,8 @@ def test_block_types_are_as_ggufs_package_has_them():
     del theirs["Q8_1"]  # the package says 40 bytes, but ggml's own struct has 36
     assert {name: tuple(dtypes.DTYPES[name][2:]) for name in theirs} == theirs
     assert dtypes.byte_size("Q4_K", 512) == 288
+
+
+def test_an_abstract_numpy_type_is_refused():
+    with pytest.raises(modelfmt.SpecError, match="numpy dtype"):
+        modelfmt.Tensor(name="x", dtype=np.floating)

@@ -272,3 +272,16 @@ def test_who_gets_the_hugging_face_token(
     server.answer = tls_server.answer = answer
     assert modelfmt.verify(f"{start}/start").ok
     assert (seen[0], set(seen[1:])) == (sent[0], {sent[1]})
+
+
+def test_a_cookie_from_a_redirect_is_sent_back_to_its_own_host_only(server, other_server):
+    elsewhere = other_server.add("m.bin", BIRDS).replace("127.0.0.1", "localhost")
+
+    def answer(request):
+        if request.headers.get("Cookie") == "ticket=1":
+            return Answer(302, {"Location": elsewhere}, b"")
+        return Answer(302, {"Location": "/m.bin", "Set-Cookie": "ticket=1"}, b"")
+
+    server.answer = answer
+    assert modelfmt.open(server.url("m.bin")).model.name == "birds"
+    assert not any(request.headers.get("Cookie") for request in other_server.requests)

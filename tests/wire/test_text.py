@@ -47,6 +47,31 @@ def test_garbage_is_refused_or_replaced_with_a_warning(tmp_path):
         assert text.read_text(tmp_path / "log", lenient=True) == "boot \ufffd\n入口 12 us\n"
 
 
+@pytest.mark.parametrize(
+    "written",
+    ["数字（零）\n数字（一）\n", "限速（30）\n停止\n", "【人】\n【车】\n"],  # noqa: RUF001
+)
+def test_gbk_with_full_width_punctuation(written):
+    assert text.decode(written.encode("gbk")) == written
+
+
+def test_random_lists_of_chinese_words_in_gbk():
+    chance = random.Random(2)
+    common = [bytes([high, low]) for high in range(0xB0, 0xD7) for low in range(0xA1, 0xFF)]
+    for _ in range(500):
+        data = b"\n".join(
+            b"".join(chance.choices(common, k=2)) for _ in range(chance.randint(4, 9))
+        )
+        assert text.decode(data) == data.decode("gbk")
+
+
+@pytest.mark.parametrize(("encoding", "stray"), [("utf-8", b"\xfeA"), ("gbk", b"\xff")])
+def test_a_stray_byte_damages_only_itself(encoding, stray):
+    data = b"boot " + stray + "\nlayer 入口 12 us\n".encode(encoding)
+    with pytest.warns(ModelWarning, match="byte 5"):
+        assert text.decode(data, lenient=True).endswith("\nlayer 入口 12 us\n")
+
+
 def test_a_report_in_gbk(tmp_path):
     (tmp_path / "r").write_bytes(REPORT.replace('"a"', '"人脸检测"').encode("gbk"))
     assert report(tmp_path / "r")["info"]["name"] == "人脸检测"

@@ -19,9 +19,10 @@ from contextlib import contextmanager
 from functools import cache
 from http import HTTPStatus
 from http.client import BadStatusLine, LineTooLong
+from http.cookiejar import CookieJar
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.request import Request, getproxies, proxy_bypass
 
 import urllib3
 from urllib3 import BaseHTTPResponse, Retry, exceptions
@@ -66,6 +67,7 @@ class HttpTransport(Transport):
     def __init__(self, url: Url) -> None:
         super().__init__(url)
         self._redirect: SplitResult | None = None  # where the last good request ended
+        self._cookies = CookieJar()  # some servers set one as they redirect, and then require it
 
     def fetch(self, offset: int, size: int) -> Window:
         timeout = _timeout_seconds()
@@ -90,10 +92,13 @@ class HttpTransport(Transport):
         origin = urlsplit(f"{self.url.scheme}://{self.url.host}{self.url.path}{self.url.query}")
         url = redirect or origin
         for _ in range(_MAX_REDIRECTS + 1):
-            headers = {"Range": f"bytes={offset}-{offset + size - 1}"}
+            request = Request(url.geturl())
+            self._cookies.add_cookie_header(request)
+            headers = {"Range": f"bytes={offset}-{offset + size - 1}", **request.unredirected_hdrs}
             if authorization := _authorization(url, origin, self.url.userinfo):
                 headers["Authorization"] = authorization
             with _get(url, headers, timeout) as response:
+                self._cookies.extract_cookies(response, request)  # type: ignore[arg-type]
                 if not (location := response.get_redirect_location()):
                     window = self._receive(response, offset, size)
                     self._redirect = None if url == origin else url
