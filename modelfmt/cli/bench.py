@@ -1,24 +1,27 @@
-"""`modelfmt bench`: time models, and print how they compare with the first."""
+"""Time models on their engines, and compare each with the first.
+
+The models take turns, so that a busy machine slows them all alike. A speed-up
+is a ratio of medians, and is marked if it is within the noise. A folder stands
+for the models in and below it. The exit code is 3 if a file that was named
+cannot be timed, or if nothing can.
+
+examples:
+  modelfmt bench float.onnx int8.onnx --loops 200
+  modelfmt bench model.onnx --fusion on,off --shape image=1,3,640,640
+  modelfmt bench model.bin --layers --into model.bin
+"""
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
+from modelfmt import terminal
 from modelfmt.cli import options
 from modelfmt.errors import UsageError, warn
 from modelfmt.runtime.bench import Benchmark, Plan, Result, benchmark
 from modelfmt.runtime.engines import DEFAULT_BACKEND
 from modelfmt.runtime.inputs import parse_shape
 from modelfmt.runtime.timing import DEFAULT_LOOPS, DEFAULT_WARMUP
-from modelfmt.terminal import (
-    BAD_FILE,
-    OK,
-    complain,
-    print_json,
-    print_line,
-    print_table,
-    progress_bar,
-)
 from modelfmt.wording import pluralize
 
 _SWITCH = {"on": True, "off": False}
@@ -27,22 +30,14 @@ _VERDICTS = {True: "exceeds the noise", False: "within the noise", None: "too fe
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE-OR-DIR", help="the first is what the rest are held to")
-    add(
-        "--warmup", type=int, default=DEFAULT_WARMUP, metavar="N", help="untimed calls (default: 5)"
-    )
-    add("--loops", type=int, default=DEFAULT_LOOPS, metavar="N", help="timed calls (default: 50)")
+    add("files", nargs="+", metavar="FILE-OR-DIR", help="the first model is the baseline")
+    add("--warmup", type=int, default=DEFAULT_WARMUP, metavar="N", help="untimed runs (default: 5)")
+    add("--loops", type=int, default=DEFAULT_LOOPS, metavar="N", help="timed runs (default: 50)")
     add("--threads", type=int, metavar="N", help="the engine's threads (default: 1)")
-    add("--backend", default=DEFAULT_BACKEND, metavar="NAME[,NAME]", help="(default: cpu)")
+    add("--backend", default=DEFAULT_BACKEND, metavar="A,B", help="the backends (default: cpu)")
     add("--fusion", metavar="on,off", help="time with the engine's graph fusion on, off or both")
     add("--layers", action="store_true", help="time each layer too")
-    add(
-        "--shape",
-        action="append",
-        default=[],
-        metavar="NAME=1,3,...",
-        help="the shape of an input that the model leaves open",
-    )
+    options.add_repeatable(parser, "--shape", "NAME=1,3,...", "the shape of a dynamic input")
     add("--into", metavar="FILE", help="store the result as a profile in this container")
     options.add_model(parser, "to time, and to store the result with")
     options.add_json(parser)
@@ -60,18 +55,18 @@ def run(args: Namespace) -> int:
         model=args.model,
         into=args.into,
     )
-    with progress_bar("bench", counts_bytes=False) as progress:
+    with terminal.progress_bar("bench", counts_bytes=False) as progress:
         outcome = benchmark(args.files, plan, progress)
     for warning in outcome.warnings:
         warn(warning)
     failures = [entry for entry in outcome.skipped if entry.was_named or not outcome.results]
     for failure in failures:
-        complain("modelfmt", f"{failure.file}: {failure.reason}")
+        terminal.complain("modelfmt", f"{failure.file}: {failure.reason}")
     if args.json:
-        print_json(outcome.to_json())
+        terminal.print_json(outcome.to_json())
     elif outcome.results:
         _print_benchmark(outcome, plan)
-    return BAD_FILE if failures else OK
+    return terminal.BAD_FILE if failures else terminal.OK
 
 
 def _split_commas(listing: str) -> list[str]:
@@ -91,20 +86,18 @@ def _print_benchmark(outcome: Benchmark, plan: Plan) -> None:
     if len(rows) > 1:
         headers += ["speed-up", ""]
         rows = [[*row, *_verdict(outcome, r)] for row, r in zip(rows, outcome.results, strict=True)]
-    print_table(headers, rows, right=range(2, 9))
+    terminal.print_table(headers, rows, right=range(2, 9))
     threads = pluralize(plan.threads or 1, "thread")
-    print_line(f"{pluralize(plan.loops, 'loop')} after {plan.warmup} to warm up, on {threads}")
-    for note in outcome.notes:
-        print_line(note)
-    for entry in outcome.skipped:
-        if not entry.was_named:
-            print_line(f"skipped {entry.file}: {entry.reason}")
+    counts = f"{pluralize(plan.loops, 'loop')} after {plan.warmup} to warm up, on {threads}"
+    skipped = [f"skipped {s.file}: {s.reason}" for s in outcome.skipped if not s.was_named]
+    for line in (counts, *outcome.notes, *skipped):
+        terminal.print_line(line)
     for result in outcome.results:
         if result.layers:
-            print_line()
+            terminal.print_line()
             _print_layers(result)
     if plan.into is not None:
-        print_line(f"{plan.into}: stored {pluralize(len(outcome.results), 'profile')}")
+        terminal.print_line(f"{plan.into}: stored {pluralize(len(outcome.results), 'profile')}")
 
 
 def _row(result: Result) -> list[object]:
@@ -129,5 +122,5 @@ def _print_layers(result: Result) -> None:
         for layer in result.layers
         if (us := layer.time_us) is not None
     ]
-    print_line(f"Layers of {result.name}:")
-    print_table(("id", "median us", "share", "op", "name"), rows, right=(0, 1, 2))
+    terminal.print_line(f"Layers of {result.name}:")
+    terminal.print_table(("id", "median us", "share", "op", "name"), rows, right=(0, 1, 2))

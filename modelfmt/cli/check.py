@@ -16,63 +16,44 @@ from __future__ import annotations
 import warnings
 from argparse import ArgumentParser, Namespace
 
+from modelfmt import terminal
 from modelfmt.cli import options
 from modelfmt.cli.verify import warn_once
 from modelfmt.gates.check import FileCheck, check
 from modelfmt.gates.policy import RULES
-from modelfmt.terminal import (
-    BAD_FILE,
-    GATE_SAID_NO,
-    OK,
-    complain,
-    print_json,
-    print_line,
-    print_wrapped,
-    progress_bar,
-)
 from modelfmt.wording import pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.set_description(parser, __doc__)
     options.add_files(parser)
     add = parser.add_argument
     keys = ", ".join([*RULES, "max_memory", "fit", "models"])
     add("--policy", metavar="JSON", help=f"the path of a policy, which may have the keys {keys}")
-    add(
-        "--target",
-        action="append",
-        metavar="CHIP",
-        help="the chip that the models must be built for; repeat it to allow several",
-    )
-    add(
-        "--max-memory",
-        metavar="SIZE",
-        help="the most that a file may need on a device, as `fit` counts it: bytes, 512MB, 2GiB",
-    )
+    options.add_repeatable(parser, "--target", "CHIP", "a chip that the models may be built for")
+    add("--max-memory", metavar="SIZE", help="a device's limit, as in `fit`: bytes, 512MB, 2GiB")
     options.add_json(parser)
 
 
 def run(args: Namespace) -> int:
-    with warnings.catch_warnings(record=True) as raised, progress_bar("check") as progress:
+    with warnings.catch_warnings(record=True) as raised, terminal.progress_bar("check") as progress:
         result = check(
             args.files,
             policy=args.policy,
-            target=args.target,
+            target=args.target or None,
             max_memory=args.max_memory,
             progress=progress,
         )
     warn_once(raised, [f"{file.file}: {text}" for file in result.files for text in file.warnings])
     for file in result.files:
         for problem in file.problems:
-            complain("modelfmt", f"{file.file}: {problem}")
+            terminal.complain("modelfmt", f"{file.file}: {problem}")
         if not args.json:
             _print_file(file)
     if args.json:
-        print_json(result.to_json())
+        terminal.print_json(result.to_json())
     if any(file.problems for file in result.files):
-        return BAD_FILE
-    return OK if result.ok else GATE_SAID_NO
+        return terminal.BAD_FILE
+    return terminal.OK if result.ok else terminal.GATE_SAID_NO
 
 
 def _print_file(file: FileCheck) -> None:
@@ -80,10 +61,10 @@ def _print_file(file: FileCheck) -> None:
     if file.ok:
         has_no_digests = file.checked == "structure" and not file.digests
         summary = "only its structure was checked" if has_no_digests else file.summary
-        print_line(f"{file.file}: ok; {summary}")
+        terminal.print_line(f"{file.file}: ok; {summary}")
     elif file.failures:
-        print_line(f"{file.file}: {pluralize(len(file.failures), 'failure')}")
+        terminal.print_line(f"{file.file}: {pluralize(len(file.failures), 'failure')}")
         width = max(len(failure.rule) for failure in file.failures)
         for model, rule, message in file.failures:
             text = message if model is None else f"{model}: {message}"
-            print_wrapped(f"  {rule:{width}}  ", text)
+            terminal.print_wrapped(f"  {rule:{width}}  ", text)

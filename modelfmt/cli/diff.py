@@ -1,4 +1,14 @@
-"""`modelfmt diff`: prints the changes as rows of what changed and how, with breaking ones first."""
+"""List what changed between two files, and say what would break a caller.
+
+The files may be of different formats. A change to an input, an output, their
+preprocessing or the target chip can break a caller; one to weights or memory
+cannot. A fact that only one file states is listed as not compared. The exit
+code is 1 if a change is breaking, and 3 if a file is damaged or unreadable.
+
+examples:
+  modelfmt diff released.bin candidate.bin
+  modelfmt diff report.json model.rknn --json
+"""
 
 from __future__ import annotations
 
@@ -12,7 +22,7 @@ from typing import Any, NamedTuple
 from modelfmt.cli import options
 from modelfmt.gates.changes import Change, identical
 from modelfmt.gates.diff import Diff, diff
-from modelfmt.terminal import GATE_SAID_NO, OK, print_json, print_line, print_wrapped, progress_bar
+from modelfmt.terminal import GATE_SAID_NO, OK, print_line, print_wrapped, progress_bar
 from modelfmt.wording import format_size, join_names, pluralize, shorten
 
 _UNCOMPARED = {
@@ -42,14 +52,11 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     with progress_bar("diff") as progress:
         result = diff(args.old, args.new, progress=progress)
-    if args.json:
-        print_json(result.to_json())
-    else:
-        _print(result)
+    options.print_result(args, result, _print_diff)
     return OK if result.ok else GATE_SAID_NO
 
 
-def _print(result: Diff) -> None:
+def _print_diff(result: Diff) -> None:
     harmless = [change for change in result.changes if not change.breaking]
     tables = {
         "Breaking:": list(_rows(result.breaking)),
@@ -140,7 +147,7 @@ def _contrast(old: Any, new: Any) -> str:
 
 
 def _brief(value: Any) -> str:
-    """Return a value in a short form: rounded, cut off, or only counted."""
+    """Return a value in a short form: rounded, truncated, or only counted."""
     if isinstance(value, float):
         return repr(float(f"{value:.6g}"))
     if not isinstance(value, list):

@@ -1,7 +1,8 @@
 """Change a container's metadata in place, without copying its payload.
 
 An edit that is interrupted leaves either the old content or the new. To change
-what is known about a vendor's file, put it into a container with `pack`.
+what is known about a vendor's file, put it into a container with `pack`. A spec
+is a JSON report, whole or in part, given as a path, as -, or inline.
 
 example:
   modelfmt edit llm.bin --model decode --set device=0 --unset version
@@ -18,23 +19,10 @@ from modelfmt.terminal import OK
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.set_description(parser, __doc__)
-    add = parser.add_argument
-    add("file", metavar="FILE", help="the container's path")
+    parser.add_argument("file", metavar="FILE", help="the container's path")
     options.add_set(parser)
-    add(
-        "--unset",
-        action="append",
-        default=[],
-        metavar="KEY",
-        help="remove such a key; may be repeated",
-    )
-    add(
-        "--spec",
-        metavar="JSON",
-        help="first merge this description: a JSON report, whole or in part, given as a path, "
-        "as -, or inline",
-    )
+    options.add_repeatable(parser, "--unset", "KEY", "remove such a key")
+    parser.add_argument("--spec", metavar="JSON", help="merge this spec first")
     options.add_model(parser, "to change")
 
 

@@ -2,6 +2,8 @@
 
 Files come out byte for byte as they were packed. Each is checked against its
 digest, and its path is printed. Nothing is written outside the folder.
+A NAME is that of a file, a folder or a model in the container. With --weights,
+it is that of a model or a weight.
 
 examples:
   modelfmt extract llm.bin -o everything
@@ -19,15 +21,9 @@ from modelfmt.terminal import OK, print_json, print_line, progress_bar
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.set_description(parser, __doc__)
     add = parser.add_argument
     add("file", metavar="FILE", help="a model's path or URL")
-    add(
-        "names",
-        nargs="*",
-        metavar="NAME",
-        help="a file, folder or model in it; with --weights, a model or a weight (default: all)",
-    )
+    add("names", nargs="*", metavar="NAME", help="what to write (default: everything)")
     add("-o", "--output", required=True, metavar="DIR", help="the folder to write into")
     add("--weights", action="store_true", help="write the weights instead, as safetensors")
     add("--metadata", action="store_true", help=f"write the FlatBuffer instead, as {METADATA_NAME}")

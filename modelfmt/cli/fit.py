@@ -2,7 +2,9 @@
 
 Each device gets two figures. The unshared one is the sum over its models. The
 shared one counts equal weights and shared tensors once, and only the largest
-workspace. With --memory, the exit code is 1 unless the models are known to fit.
+workspace. --same-weights and --shared-io change only the shared figure: with
+--shared-io, inputs and outputs of one name count once if the name matches.
+With --memory, the exit code is 1 unless the models are known to fit.
 
 examples:
   modelfmt fit prefill.bin decode.bin --memory 2GiB --shared
@@ -16,38 +18,19 @@ from collections.abc import Iterator
 
 from modelfmt.cli import options
 from modelfmt.gates.fit import Fit, Footprint, fit
-from modelfmt.terminal import (
-    GATE_SAID_NO,
-    OK,
-    print_json,
-    print_line,
-    print_table,
-    print_wrapped,
-    progress_bar,
-)
+from modelfmt.terminal import GATE_SAID_NO, OK, print_line, print_table, print_wrapped, progress_bar
 from modelfmt.wording import format_size, join_names
 
 _VERDICTS = {True: "fits in", False: "does not fit in", None: "is not known to fit in"}
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.set_description(parser, __doc__)
     options.add_files(parser)
     add = parser.add_argument
     add("--memory", metavar="SIZE", help="what each device has: bytes, 512MB, 2GiB")
     add("--shared", action="store_true", help="judge by the shared figure, not the unshared one")
-    add(
-        "--same-weights",
-        action="store_true",
-        help="in the shared figure, take a device's models to have the same weights",
-    )
-    add(
-        "--shared-io",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="in the shared figure, count tensors of one name once if it matches; may be repeated",
-    )
+    add("--same-weights", action="store_true", help="take a device's models to share all weights")
+    options.add_repeatable(parser, "--shared-io", "GLOB", "share the tensors whose names match")
     add("--parts", metavar="A,B", help="count only these of kernel, weights, inout and workspace")
     options.add_json(parser)
 
@@ -63,14 +46,11 @@ def run(args: Namespace) -> int:
             parts=args.parts,
             progress=progress,
         )
-    if args.json:
-        print_json(result.to_json())
-    else:
-        _print_result(result)
+    options.print_result(args, result, _print_fit)
     return OK if result.ok else GATE_SAID_NO
 
 
-def _print_result(result: Fit) -> None:
+def _print_fit(result: Fit) -> None:
     headers = ["device", "", *result.parts, "total"]
     print_table(headers, _rows(result), right=range(2, len(headers)))
     sections = {

@@ -9,6 +9,7 @@ damaged or cannot be read or written.
 from __future__ import annotations
 
 import sys
+from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -39,8 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def command_parser(name: str) -> Parser:
     """Import a subcommand's module, and return the parser of its arguments."""
-    parser = Parser(prog=f"{COMMAND_NAME} {name}", description=COMMANDS[name])
-    import_module(f"modelfmt.cli.{name}").configure(parser)
+    module = import_module(f"modelfmt.cli.{name}")
+    parser = Parser(f"{COMMAND_NAME} {name}", description=module.__doc__)
+    parser.formatter_class = RawDescriptionHelpFormatter
+    module.configure(parser)
     return parser
 
 

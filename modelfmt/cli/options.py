@@ -1,21 +1,17 @@
-"""The arguments that several subcommands share."""
+"""The arguments that several subcommands share, and the printing that `--json` chooses."""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from typing import Any
 
 from modelfmt.errors import ModelError, UsageError
+from modelfmt.terminal import print_json
 from modelfmt.wire.text import parse_json
 
 # `--set` reads the values of these keys as integers, and all others as text.
 _INTEGER_KEYS = ("device", "core_num", "args_num", "batch_num", "tile_num")
-
-
-def set_description(parser: ArgumentParser, text: str | None) -> None:
-    """Open a command's `--help` with its module's docstring, line for line as it is written."""
-    parser.description = text
-    parser.formatter_class = RawDescriptionHelpFormatter
 
 
 def add_files(parser: ArgumentParser) -> None:
@@ -28,6 +24,20 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def print_result(args: Namespace, result: Any, print_text: Callable[[Any], None]) -> None:
+    """Print a result as JSON if `--json` was given, and otherwise with `print_text`."""
+    if args.json:
+        print_json(result.to_json())
+    else:
+        print_text(result)
+
+
+def add_repeatable(parser: ArgumentParser, flag: str, metavar: str, summary: str) -> None:
+    """Add a flag whose values are collected in a list."""
+    text = f"{summary}; may be repeated"
+    parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+
+
 def add_model(parser: ArgumentParser, purpose: str) -> None:
     """Add `--model`. `purpose` continues the words "the model" in its help."""
     parser.add_argument("--model", metavar="NAME", help=f"the model {purpose} (default: the first)")
@@ -35,14 +45,8 @@ def add_model(parser: ArgumentParser, purpose: str) -> None:
 
 def add_set(parser: ArgumentParser) -> None:
     """Add `--set`, whose values `settings` returns."""
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="set a key of the model's info, or its device; write KEY:=JSON for a value that is "
-        "not text; may be repeated",
-    )
+    summary = "set a key of the model's info, or its device; use KEY:=JSON if it is not text"
+    add_repeatable(parser, "--set", "KEY=VALUE", summary)
 
 
 def settings(args: Namespace) -> dict[str, Any]:

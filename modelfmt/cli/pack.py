@@ -3,7 +3,11 @@
 A model file brings its data files or shards with it. A file in a format that
 modelfmt does not read is stored as it is, and needs a spec to describe it. A
 spec is a JSON report, whole or in part, as `readmodel` or `readhmm` prints it.
-The container appears whole or not at all.
+It is given as a path, as -, or inline. Without any FILE, each spec is packed
+by itself. The container appears whole or not at all.
+
+With --share or --compress, the files still extract byte for byte, but a runtime
+can no longer map them in place. --compress implies --share.
 
 examples:
   modelfmt pack model.tflite --attach labels.txt --set owner=vision -o model.bin
@@ -29,34 +33,15 @@ from modelfmt.wording import format_size, pluralize
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.set_description(parser, __doc__)
     add = parser.add_argument
     add("files", nargs="*", metavar="[NAME=]FILE", help="a model's path or URL; NAME renames it")
     add("-o", "--output", required=True, metavar="OUT", help="the container to write")
-    add(
-        "--spec",
-        action="append",
-        default=[],
-        metavar="JSON",
-        help="a spec for the FILE before it, given as a path, as -, or inline; without any FILE, "
-        "each spec is packed by itself",
-    )
-    add(
-        "--attach",
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="add a file or a folder, such as labels or a tokenizer; may be repeated",
-    )
+    options.add_repeatable(parser, "--spec", "JSON", "a spec for the FILE before it")
+    options.add_repeatable(parser, "--attach", "PATH", "add a file or a folder, such as labels")
     options.add_set(parser)
     options.add_model(parser, "that --set changes")
-    add(
-        "--share",
-        action="store_true",
-        help="store equal weights once; the files still extract byte for byte, but a runtime can "
-        "no longer map them in place",
-    )
-    add("--compress", action="store_true", help="compress the weights; implies --share")
+    add("--share", action="store_true", help="store equal weights once")
+    add("--compress", action="store_true", help="compress programs, weights and attachments")
     options.add_json(parser)
 
 

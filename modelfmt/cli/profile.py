@@ -1,4 +1,15 @@
-"""`modelfmt profile`: import the timings in a log, or compare two runs."""
+"""Import a device's timings from its log, or explain why two runs differ.
+
+`import` prints the runs and the memory figures in a log, or stores them in a
+container. `compare` matches the layers of two runs, names those that make up
+the gap, and says if the runs were measured under different conditions.
+`modelfmt profile ACTION --help` lists an action's arguments.
+
+examples:
+  modelfmt profile import board.log --into model.bin
+  modelfmt profile compare simulator.log board.log
+  modelfmt profile compare model.bin --runs 1 3
+"""
 
 from __future__ import annotations
 
@@ -12,24 +23,23 @@ from modelfmt.model.measurements import Layer, Profile
 from modelfmt.report.sections import memory_to_json, profile_to_json
 from modelfmt.runtime.profiles import Log, tool_titles
 from modelfmt.runtime.profiles.comparison import Comparison, compare
-from modelfmt.runtime.profiles.runs import Additions, pick_runs, read_log, store_log
+from modelfmt.runtime.profiles.runs import pick_runs, read_log, store_log
 from modelfmt.runtime.profiles.times import format_fact, format_us
 from modelfmt.terminal import OK, print_json, print_line, print_table
-from modelfmt.wording import format_size, join_names, pluralize
+from modelfmt.wording import format_size
 
 _MAX_COMPARED_LAYERS = 10
 
 
 def configure(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
 
     summary = f"read the timings and memory figures in a log of {tool_titles()}"
     importing = actions.add_parser("import", help=summary, description=summary)
-    importing.add_argument("log", metavar="LOG")
+    importing.add_argument("log", metavar="LOG", help="the path of the log")
     importing.add_argument("--into", metavar="FILE", help="store them in this container")
     options.add_model(importing, "to store them with")
     options.add_json(importing)
-    importing.set_defaults(action=_import)
 
     summary = "explain the difference between two runs"
     comparing = actions.add_parser("compare", help=summary, description=summary)
@@ -42,11 +52,14 @@ def configure(parser: ArgumentParser) -> None:
     )
     options.add_model(comparing, "whose runs to take from a container")
     options.add_json(comparing)
-    comparing.set_defaults(action=_compare)
 
 
 def run(args: Namespace) -> int:
-    args.action(args)
+    if args.action == "import":
+        _import(args)
+    else:
+        comparison = compare(*pick_runs(args.a, args.b, args.runs, args.model))
+        options.print_result(args, comparison, _print_comparison)
     return OK
 
 
@@ -57,25 +70,11 @@ def _import(args: Namespace) -> None:
     additions = None if args.into is None else store_log(log, args.into, args.model)
     if args.json:
         print_json(_log_to_json(log))
-    elif additions:
-        print_line(f"{args.into}: {_describe_additions(additions)}")
+    elif additions is not None:
+        summary = "; ".join(additions) or "the log adds nothing to what it holds"
+        print_line(f"{args.into}: {summary}")
     else:
         _print_log(log)
-
-
-def _compare(args: Namespace) -> None:
-    comparison = compare(*pick_runs(args.a, args.b, args.runs, args.model))
-    if args.json:
-        print_json(comparison.to_json())
-    else:
-        _print_comparison(comparison)
-
-
-def _describe_additions(additions: Additions) -> str:
-    changes = [f"stored {pluralize(additions.runs, 'run')}"] if additions.runs else []
-    if additions.memory_parts:
-        changes.append(f"filled {join_names(additions.memory_parts)} in mem_usage")
-    return "; ".join(changes) or "the log adds nothing to what it holds"
 
 
 def _log_to_json(log: Log) -> dict[str, object]:

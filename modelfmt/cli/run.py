@@ -1,4 +1,15 @@
-"""`modelfmt run`: run a model on photos or arrays, and print or save its outputs."""
+"""Run a model on photos or arrays, and print or save its outputs as real values.
+
+An INPUT is a photo, or a .npy file of real values. It is given by position or
+as NAME=FILE. A photo is prepared as the model's preprocessing says, which a
+spec can state: a path, or the JSON itself. A model with one input runs once
+for each INPUT. For a classifier, the five best classes are printed.
+
+examples:
+  modelfmt run model.bin cat.jpg dog.jpg
+  modelfmt run model.onnx cat.jpg --spec preprocess.json --labels labels.txt
+  modelfmt run model.tflite ids=ids.npy mask=mask.npy -o outputs.npz
+"""
 
 from __future__ import annotations
 
@@ -14,22 +25,12 @@ _MAX_PRINTED_VALUES = 10
 
 
 def configure(parser: ArgumentParser) -> None:
-    formats = list_formats(ENGINES, "or")
-    parser.add_argument("file", metavar="FILE", help=f"a container, or an {formats} file")
-    parser.add_argument(
-        "inputs",
-        nargs="*",
-        default=[],
-        metavar="INPUT",
-        help="a photo or a .npy of real values, by position or as NAME=FILE",
-    )
-    parser.add_argument(
-        "-o", "--output", metavar="OUT", help="save the outputs in an .npz, a .npy or a folder"
-    )
-    parser.add_argument(
-        "--spec", metavar="JSON", help="adds to the model, such as its preprocessing: file or text"
-    )
-    parser.add_argument("--labels", metavar="FILE", help="the names of the classes, one a line")
+    add = parser.add_argument
+    add("file", metavar="FILE", help=f"a container, or an {list_formats(ENGINES, 'or')} file")
+    add("inputs", nargs="*", default=[], metavar="INPUT", help="a photo or a .npy file")
+    add("-o", "--output", metavar="OUT", help="save the outputs in an .npz, a .npy or a folder")
+    add("--spec", metavar="JSON", help="add to the model's description, such as its preprocessing")
+    add("--labels", metavar="FILE", help="the names of the classes, one on each line")
     options.add_model(parser, "to run")
     options.add_json(parser)
 
@@ -71,10 +72,8 @@ def _summary(output: Output) -> str:
     if values.size <= _MAX_PRINTED_VALUES and not output.top:
         details = [_format_value(value) for value in values.ravel().tolist()]
     else:
-        statistics = output.statistics().items()
-        details = [
-            f"{key} {_format_value(value)}" for key, value in statistics if value is not None
-        ]
+        known = {key: value for key, value in output.statistics().items() if value is not None}
+        details = [f"{key} {_format_value(value)}" for key, value in known.items()]
     head = f"{output.name}: {output.dtype} {list(values.shape)}"
     return f"{head}  {', '.join(details)}".rstrip()
 

@@ -14,42 +14,33 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 
+from modelfmt import terminal
 from modelfmt.cli import options
 from modelfmt.errors import describe_error, warn
 from modelfmt.gates.verify import verify
 from modelfmt.loading.store import Verification
-from modelfmt.terminal import (
-    BAD_FILE,
-    FILE_ERRORS,
-    OK,
-    complain,
-    print_json,
-    print_line,
-    progress_bar,
-)
 from modelfmt.wire.locations import display_name
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.set_description(parser, __doc__)
     options.add_files(parser)
     options.add_json(parser)
 
 
 def run(args: Namespace) -> int:
-    code = OK
+    code = terminal.OK
     for file in args.files:
         with warnings.catch_warnings(record=True) as raised:
             result = _verify(file)
         warn_once(raised, [f"{result.file}: {warning}" for warning in result.warnings])
         for problem in result.problems:
-            complain("modelfmt", f"{result.file}: {problem}")
+            terminal.complain("modelfmt", f"{result.file}: {problem}")
         if args.json:
-            print_json(result.to_json(), one_line=len(args.files) > 1)
+            terminal.print_json(result.to_json(), one_line=len(args.files) > 1)
         elif result.ok:
-            print_line(f"{result.file}: ok; {result.summary}")
+            terminal.print_line(f"{result.file}: ok; {result.summary}")
         if not result.ok:
-            code = BAD_FILE
+            code = terminal.BAD_FILE
     return code
 
 
@@ -63,8 +54,8 @@ def _verify(file: str) -> Verification:
     """Verify a file. An error becomes its result, so that the other files are still checked."""
     name = display_name(file)
     try:
-        with progress_bar(f"verify {name}") as progress:
+        with terminal.progress_bar(f"verify {name}") as progress:
             return verify(file, progress=progress)
-    except FILE_ERRORS as error:
+    except terminal.FILE_ERRORS as error:
         problem = describe_error(error, known_file=name)
         return Verification(file=name, format=None, checked="nothing", problems=(problem,))

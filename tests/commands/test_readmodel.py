@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from modelfmt.cli.main import COMMANDS
 from tests.support import (
     FIXTURES,
     assert_refused,
@@ -64,6 +65,11 @@ def test_help_version_and_usage():
     assert_refused(readmodel("--inp", BIRDS), "--inp", code=2)
     assert_refused(modelfmt_cli("pakc"), "pack", code=2)
     assert_refused(modelfmt_cli(), "COMMAND", code=2)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_help_of_each_subcommand_has_an_example(command):
+    assert f"\n  modelfmt {command} " in modelfmt_cli(command, "--help").stdout
 
 
 def test_several_files_give_json_lines_and_a_failure_stops_none():

@@ -5,18 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
+from modelfmt import errors
 from modelfmt.container.header import looks_like_container
-from modelfmt.errors import (
-    ModelError,
-    UnknownFormatError,
-    UnsupportedFileError,
-    UsageError,
-    in_file,
-    warn,
-)
+from modelfmt.errors import UnknownFormatError, UsageError, in_file, warn
 from modelfmt.limits import MAX_TEXT_BYTES
 from modelfmt.loading.detection import open_store
 from modelfmt.model.measurements import Profile
@@ -29,14 +23,6 @@ from modelfmt.wire.locations import STDIN, display_name, is_url, open_stream
 from modelfmt.wire.source import HEAD_BYTES
 from modelfmt.wire.text import check_text_size, decode, read_text
 from modelfmt.wording import join_names, pluralize
-
-
-@dataclass
-class Additions:
-    """What a log added to a model: a number of runs, and the parts of `mem_usage` it filled."""
-
-    runs: int = 0
-    memory_parts: list[str] = field(default_factory=list)
 
 
 def read_log(path: str | os.PathLike[str]) -> Log:
@@ -53,21 +39,20 @@ def _parse_log_of(path: str | os.PathLike[str], text: str) -> Log:
     return log
 
 
-def store_log(log: Log, container: str, model: str | None) -> Additions:
-    """Add the log's new runs and memory figures to the named model, or to the default one."""
-    additions = Additions()
+def store_log(log: Log, container: str, model: str | None) -> list[str]:
+    """Add the log's new runs and memory figures to a model, and return words for each addition."""
+    additions = []
 
     def add_log(old: Model) -> Model:
         # Names are ignored, so that a renamed copy of a log is not stored a second time.
         known = [replace(profile, name=None) for profile in old.profiles]
         added = [profile for profile in log.profiles if replace(profile, name=None) not in known]
         memory = fill_memory(old.mem_usage, log.mem_usage) if log.mem_usage else old.mem_usage
-        additions.runs = len(added)
-        additions.memory_parts = [
-            part
-            for part in (*PARTS, "total")
-            if getattr(memory, part) != getattr(old.mem_usage, part)
-        ]
+        if added:
+            additions.append(f"stored {pluralize(len(added), 'run')}")
+        filled = [p for p in (*PARTS, "total") if getattr(memory, p) != getattr(old.mem_usage, p)]
+        if filled:
+            additions.append(f"filled {join_names(filled)} in mem_usage")
         return replace(old, profiles=(*old.profiles, *added), mem_usage=memory)
 
     update_model(container, add_log, model=model)
@@ -114,11 +99,9 @@ def pick_runs(
 def _timed_runs(location: str, model: str | None) -> list[Profile]:
     runs = [profile for profile in _read_profiles(location, model) if (run_us(profile) or 0) > 0]
     if not runs:
-        with in_file(display_name(location)):
-            raise UnsupportedFileError(
-                f"it holds no timings; give a timing log of {tool_titles()}, or a container that "
-                "one was imported into"
-            )
+        advice = f"give a timing log of {tool_titles()}, or a container that one was imported into"
+        file = display_name(location)
+        raise errors.UnsupportedFileError(f"it holds no timings; {advice}", file=file)
     return runs
 
 
@@ -143,7 +126,7 @@ def _read_piped_profiles(path: str, model: str | None) -> Sequence[Profile]:
             store.name = path
             return store.model(store.choose(model)).profiles
         return _parse_log_of(path, decode(data, lenient=True, name=path)).profiles
-    except ModelError as error:
+    except errors.ModelError as error:
         error.file = path  # Bytes have no name of their own.
         raise
 
