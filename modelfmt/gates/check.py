@@ -8,7 +8,7 @@ from typing import Any
 
 from modelfmt.errors import ModelError, describe_error, in_file
 from modelfmt.gates.policy import Failure, Policy, PolicyLike
-from modelfmt.gates.verify import locations
+from modelfmt.gates.verify import locations, result_to_json
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import CheckedDigest, Progress, Verification
 from modelfmt.wire.locations import Location, display_name
@@ -68,7 +68,7 @@ class Check:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `modelfmt check --json` prints."""
-        return {"ok": self.ok, "files": [file.to_json() for file in self.files]}
+        return result_to_json(self, "ok")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,12 +103,7 @@ class FileCheck:
 
     def to_json(self) -> dict[str, Any]:
         """Return this file's entry in what `modelfmt check --json` prints."""
-        lists = {"problems": list(self.problems), "warnings": list(self.warnings)}
-        records = {
-            "digests": [digest._asdict() for digest in self.digests],
-            "failures": [failure._asdict() for failure in self.failures],
-        }
-        return {"file": self.file, "ok": self.ok, **vars(self), **lists, **records}
+        return result_to_json(self, "file", "ok")
 
 
 def _check_file(location: Location, policy: Policy, progress: Progress | None) -> FileCheck:

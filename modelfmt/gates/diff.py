@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelfmt.gates.changes import Address, Change, compare_section, pair_up, section_keys
-from modelfmt.gates.verify import open_verified
+from modelfmt.gates.verify import open_verified, result_to_json, with_build_info
 from modelfmt.loading.store import Progress, Store
 from modelfmt.model.contents import Weight
 from modelfmt.wire.locations import Location
@@ -54,13 +54,7 @@ class Diff:
         Returns:
             What `modelfmt diff --json` prints.
         """
-        return {
-            "ok": self.ok,
-            "old": self.old,
-            "new": self.new,
-            "changes": [change.to_json() for change in self.changes],
-            "not_compared": [fact.to_json() for fact in self.not_compared],
-        }
+        return result_to_json(self, "ok")
 
 
 def diff(old: Location, new: Location, *, progress: Progress | None = None) -> Diff:
@@ -98,6 +92,8 @@ def _compare_stores(old: Store, new: Store) -> Iterator[Change]:
     pairs = [(old.names[before], new.names[after]) for before, after in positions.items()]
     for old_name, new_name in pairs:
         before, after = old.model(old_name), new.model(new_name)
+        if ("target" in before.info) != ("target" in after.info):  # The other's file may state it.
+            before, after = with_build_info(old, old_name), with_build_info(new, new_name)
         for key in section_keys():
             yield from compare_section(Address(old_name, key), before, after)
         yield from Address(old_name, "device").compare(before.device, after.device)

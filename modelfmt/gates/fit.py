@@ -16,7 +16,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from modelfmt.errors import UsageError, closest_match
-from modelfmt.gates.verify import locations, models_of, open_verified
+from modelfmt.gates.verify import locations, open_verified, result_to_json, with_build_info
 from modelfmt.loading.store import Progress, Store
 from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
 from modelfmt.model.model import Model
@@ -59,11 +59,10 @@ def fit(
         OSError: A file cannot be opened or fetched.
         ValueError: `files` is empty, `memory` is not a size, or a part is unknown.
     """
-    limit = None if memory is None else parse_size(memory)
-    options = FitOptions(shared, same_weights, shared_io, parts)
+    options = FitOptions(memory, shared, same_weights, shared_io, parts)
     with ExitStack() as cleanup:
         stores = [cleanup.enter_context(open_verified(file, progress)) for file in locations(files)]
-        return fit_stores(stores, limit, options)
+        return fit_stores(stores, options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,9 +102,7 @@ class Fit:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `modelfmt fit --json` prints."""
-        lists = {key: list(getattr(self, key)) for key in ("parts", "assumptions", "problems")}
-        devices = [device.to_json() for device in self.devices]
-        return {"ok": self.ok, "fits": self.fits, **vars(self), **lists, "devices": devices}
+        return result_to_json(self, "ok", "fits")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,8 +128,7 @@ class DeviceFit:
 
     def to_json(self) -> dict[str, Any]:
         """Return this device's entry in what `modelfmt fit --json` prints."""
-        figures = {"unshared": self.unshared.to_json(), "shared": self.shared.to_json()}
-        return {**vars(self), "models": [model._asdict() for model in self.models], **figures}
+        return result_to_json(self)
 
 
 class Deployed(NamedTuple):
@@ -170,19 +166,21 @@ class Footprint:
 
     def to_json(self) -> dict[str, Any]:
         """Return the figures by their names."""
-        return dict(vars(self))
+        return result_to_json(self)
 
 
 class FitOptions:
-    """The arguments of `fit` that say how to count, once they are checked."""
+    """The arguments of `fit` that give the limit and say how to count, once they are checked."""
 
     def __init__(
         self,
+        memory: int | str | None = None,
         shared: bool = False,
         same_weights: bool = False,
         shared_io: str | Iterable[str] = (),
         parts: str | Iterable[str] | None = None,
     ) -> None:
+        self.limit = None if memory is None else parse_size(memory)
         self.shared, self.same_weights = shared, same_weights
         self.shared_io = (shared_io,) if isinstance(shared_io, str) else tuple(shared_io)
         self.parts = PARTS if parts is None else _parse_parts(parts)
@@ -207,34 +205,29 @@ class _Entry(NamedTuple):
     label: str
 
 
-def fit_stores(stores: Sequence[Store], limit: int | None, options: FitOptions) -> Fit:
+def fit_stores(stores: Sequence[Store], options: FitOptions) -> Fit:
     """Do the work of `fit` on files that are open already."""
-    entries = [
-        _Entry(store, model, _label(store, model, is_only_file=len(stores) == 1))
-        for store in stores
-        for model in models_of(store)
-    ]
+    entries = [entry for store in stores for entry in _entries(store, len(stores) == 1)]
     by_device: dict[int | None, list[_Entry]] = {}
     for entry in entries:
         by_device.setdefault(_device_of(entry.model), []).append(entry)
-    devices = tuple(
-        _fit_device(device, by_device, limit, options)
-        for device in sorted(by_device, key=lambda device: (device is None, device))
-    )
+    numbers = sorted(by_device, key=lambda device: (device is None, device))
+    devices = tuple(_fit_device(device, by_device, options) for device in numbers)
     return Fit(
-        memory=limit,
+        memory=options.limit,
         counted="shared" if options.shared else "unshared",
         parts=options.parts,
         devices=devices,
         assumptions=tuple(_assumptions(by_device, options)),
-        problems=tuple(_problems(devices, entries, limit, options)),
+        problems=tuple(_problems(devices, entries, options)),
     )
 
 
-def _label(store: Store, model: Model, *, is_only_file: bool) -> str:
-    if is_only_file:
-        return repr(model.name)
-    return f"{store.name} {model.name!r}" if len(store.names) > 1 else store.name
+def _entries(store: Store, is_only_file: bool) -> Iterator[_Entry]:
+    for name in store.names:
+        model = with_build_info(store, name)
+        label = f"{store.name} {model.name!r}" if len(store.names) > 1 else store.name
+        yield _Entry(store, model, repr(model.name) if is_only_file else label)
 
 
 def _device_of(model: Model) -> int | None:
@@ -249,10 +242,7 @@ def _device_of(model: Model) -> int | None:
 
 
 def _fit_device(
-    device: int | None,
-    by_device: dict[int | None, list[_Entry]],
-    limit: int | None,
-    options: FitOptions,
+    device: int | None, by_device: dict[int | None, list[_Entry]], options: FitOptions
 ) -> DeviceFit:
     entries = by_device[device]
     memories = [entry.model.mem_usage for entry in entries]
@@ -267,7 +257,7 @@ def _fit_device(
     shared = _footprint(memories, sums | with_sharing, options)
     needed = shared if options.shared else unshared
     headroom = fits = None
-    if limit is not None and device is not None:
+    if (limit := options.limit) is not None and device is not None:
         # A model whose device is unknown may turn out to be on this one. Then only a no is certain.
         if needed.total is not None and None not in by_device:
             headroom, fits = limit - needed.total, needed.total <= limit
@@ -385,11 +375,11 @@ def _count_buffers_once(usages: Iterable[_Usage]) -> int:
 
 
 def _problems(
-    devices: Iterable[DeviceFit], entries: Iterable[_Entry], limit: int | None, options: FitOptions
+    devices: Iterable[DeviceFit], entries: Iterable[_Entry], options: FitOptions
 ) -> Iterator[str]:
     """Yield a message for each device that is over the limit, and then for each missing fact."""
     for device in devices:
-        if limit is not None and device.fits is False:
+        if (limit := options.limit) is not None and device.fits is False:
             needed = (device.shared if options.shared else device.unshared).at_least
             bound = "at least " if device.headroom is None else ""
             excess = f"{format_size(needed - limit)} over the limit of {format_size(limit)}"

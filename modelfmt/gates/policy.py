@@ -21,12 +21,12 @@ from typing import Any, NamedTuple, TypeAlias
 from modelfmt import errors
 from modelfmt.errors import SpecError, UsageError, at_json_path, unknown_name
 from modelfmt.gates.fit import FitOptions, fit_stores
-from modelfmt.gates.verify import chips, models_of
+from modelfmt.gates.verify import chips, with_build_info
 from modelfmt.loading.store import Store
 from modelfmt.model.build_options import as_json
 from modelfmt.model.dtypes import is_wide_float
 from modelfmt.model.model import Model
-from modelfmt.model.values import freeze, thaw
+from modelfmt.model.values import freeze, python_literal, thaw
 from modelfmt.report.schemas import conform
 from modelfmt.vendors import registry
 from modelfmt.wire.text import read_json
@@ -44,8 +44,7 @@ _VERSION_BOUNDS = {
     "max": (operator.le, "at most"),
     "below": (operator.lt, "below"),
 }
-_BOOLEAN_WORDS = {"true": True, "on": True, "yes": True, "1": True}
-_BOOLEAN_WORDS |= {"false": False, "off": False, "no": False, "0": False}
+_BOOLEAN_WORDS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _CASELESS_TENSOR_KEYS = ("dtype", "format", "runtime_format", "mem_type")
 _INDEX_AND_MASK_DTYPES = {"INT32", "INT64", "BOOL", "STRING"}  # a float model has these too
 _MISSPELLING_SIMILARITY = 0.9
@@ -84,22 +83,22 @@ class Policy:
                 raise UsageError("the target is empty")
             self._rules_for_all.append({"targets": targets})
         limits = (size for size in (document.get("max_memory"), max_memory) if size is not None)
-        self._max_memory = min(map(parse_size, limits), default=None)
         self._fit_options = document.get("fit") or FitOptions()
+        self._fit_options.limit = min(map(parse_size, limits), default=None)
 
     def apply(self, store: Store) -> Iterator[Failure | str]:
         """Yield every failure of an open file, and every warning as text."""
         for name in self._rules_by_model:
             if name not in store.names:
                 yield Failure(name, "models", str(unknown_name("model", name, store.names)))
-        for model in models_of(store):
+        for model in (with_build_info(store, name) for name in store.names):
             for rules in (*self._rules_for_all, self._rules_by_model.get(model.name, {})):
                 for key, rule in RULES.items():
                     messages = rule(rules[key], model, store) if key in rules else ()
                     yield from (Failure(model.name, key, message) for message in messages)
                 yield from _misspelt_options(rules.get("forbidden_options", ()), model)
-        if self._max_memory is not None:
-            for problem in fit_stores([store], self._max_memory, self._fit_options).problems:
+        if self._fit_options.limit is not None:
+            for problem in fit_stores([store], self._fit_options).problems:
                 yield Failure(None, "max_memory", problem)
 
 
@@ -220,8 +219,8 @@ def _forbidden_options(forbidden: Collection[str], model: Model, store: Store) -
         if options is None:
             yield _options_unknown(model, key)
         elif key in options:
-            found = _word_as_bool(options[key])
-            is_forbidden = found == _word_as_bool(keys[key]) if isinstance(keys, dict) else found
+            found = _meaning(options[key])
+            is_forbidden = found == _meaning(keys[key]) if isinstance(keys, dict) else found
             if is_forbidden:
                 yield f"built with {key} = {_show(options[key])}, which is forbidden"
 
@@ -267,9 +266,12 @@ def _options_unknown(model: Model, key: str) -> str:
     return f"the file does not state its build options, so {key} is unknown"
 
 
-def _word_as_bool(value: Any) -> Any:
-    """Return a word such as `on` as a bool. To a compiler, `on`, 1 and true mean the same."""
-    return _BOOLEAN_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+def _meaning(value: Any) -> Any:
+    """Return what text means to a compiler, to which `on` is true, and "2" is the number 2."""
+    if not isinstance(value, str):
+        return value
+    number = python_literal(value)
+    return number if isinstance(number, int | float) else _BOOLEAN_WORDS.get(value.lower(), value)
 
 
 def _quantized(wanted: bool, model: Model, store: Store) -> Iterator[str]:

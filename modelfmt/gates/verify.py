@@ -1,4 +1,4 @@
-"""`modelfmt.verify`, and what the other gates do with their files before they judge them."""
+"""`modelfmt.verify`, and what the other gates share: opening files, and reporting as JSON."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from modelfmt.errors import DamagedFileError, UsageError, describe_error, in_file
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import Progress, Store, Verification
 from modelfmt.model.model import Model
+from modelfmt.model.values import thaw
 from modelfmt.wire.locations import Location, display_name, is_url
 
 # These keys of `info` describe a whole build, so a model inherits them from its file.
@@ -65,16 +67,27 @@ def locations(files: Location | Iterable[Location]) -> list[Location]:
     return several
 
 
-def models_of(store: Store) -> list[Model]:
-    """Return every model. What a file says of its build holds for the models that do not say it."""
-    models = [store.model(name) for name in store.names]
-    file_info = store.overview.model.info if store.overview else {}
-    if inherited := {key: file_info[key] for key in _INHERITED_KEYS if key in file_info}:
-        return [replace(model, info={**inherited, **model.info}) for model in models]
-    return models
+def with_build_info(store: Store, name: str) -> Model:
+    """Return a model. What its file says of the build holds where the model does not say it."""
+    model, file_info = store.model(name), store.overview.model.info if store.overview else {}
+    inherited = {key: file_info[key] for key in _INHERITED_KEYS if key in file_info}
+    return replace(model, info={**inherited, **model.info}) if inherited else model
 
 
 def chips(target: object) -> set[str]:
     """Return the chips that a target names, in lower case. Several are listed between commas."""
     names = target if isinstance(target, list) else str(target).split(",")
     return {str(name).strip().casefold() for name in names}
+
+
+def result_to_json(result: object, *first: str) -> dict[str, Any]:
+    """Return the fields of a result as JSON, in their order, after the attributes in `first`."""
+
+    def convert(value: Any) -> Any:
+        if hasattr(value, "to_json"):
+            return value.to_json()
+        if hasattr(value, "_asdict"):
+            return value._asdict()
+        return list(map(convert, value)) if isinstance(value, tuple | list) else thaw(value)
+
+    return {key: convert(getattr(result, key)) for key in (*first, *vars(result))}

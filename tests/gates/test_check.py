@@ -194,6 +194,13 @@ def test_a_bad_policy_is_an_error(tmp_path, policy, words):
     assert words in str(error.value)
 
 
+@pytest.mark.parametrize(("built", "forbidden"), [("2", 2), (2, "2"), ("0.5", 0.5), ("On", "1")])
+def test_a_forbidden_value_is_found_whether_it_is_text_or_a_number(failures, built, forbidden):
+    model = Model(name="net", build_options={"level": built})
+    assert failures({"forbidden_options": {"level": forbidden}}, model)
+    assert not failures({"forbidden_options": {"level": 3}}, model)
+
+
 def test_a_misspelt_forbidden_option_gets_a_warning():
     (file,) = check(FIXTURES / "birds.bin", policy={"forbidden_options": ["enable_profle"]}).files
     assert "did you mean 'enable_profile'?" in file.warnings[0]

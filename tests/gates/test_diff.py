@@ -186,7 +186,7 @@ def test_which_weights_and_programs_changed(tmp_path):
     new = {"same": filled(1), "tuned": filled(9), "grown": filled(3, 200), "come": filled(4)}
     result = diff(
         container(tmp_path / "a", BASE, weights={"net": old}),
-        container(tmp_path / "b", BASE, weights={"net": new}, program=b"COMMAND_NAME"),
+        container(tmp_path / "b", BASE, weights={"net": new}, program=b"PROGRAM"),
     )
     assert result.ok
     assert summary(result.changes) == [
@@ -230,6 +230,17 @@ def test_an_overview_is_compared_but_is_no_model():
 
     result = diff(saved("xh1"), saved("xh2"))
     assert [(c.model, c.key, c.breaking) for c in result.changes] == [(None, "target", True)]
+
+
+@pytest.mark.parametrize("old_file_info", [{}, {"info": {"version": "1.0"}}])
+def test_a_target_is_compared_whether_the_model_or_its_file_states_it(old_file_info):
+    models = {name: {"info": {"target": "xh1"}} for name in "ab"}
+    old = json.dumps({**old_file_info, "models": models}).encode()
+    for target in ("xh1", "xh2"):
+        new = json.dumps({"info": {"target": target}, "models": {"a": {}, "b": {}}}).encode()
+        expected = [] if target == "xh1" else [("a", "target"), ("b", "target")]
+        for result in (diff(old, new), diff(new, old)):
+            assert [(change.model, change.key) for change in result.breaking] == expected
 
 
 def test_the_command(tmp_path):
