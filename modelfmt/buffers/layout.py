@@ -1,6 +1,6 @@
 """Convert between an array in a tensor's logical shape and the bytes of its buffer.
 
-A buffer may pad its rows, order its dimensions differently, cut one of them into blocks, or pack
+A buffer may pad its rows, order its dimensions differently, split one of them into blocks, or pack
 several elements into a byte. `model.tensor` describes all of that as nested loops. A `Placement`
 turns those loops into one or two strided views of the buffer, so that numpy does the copying.
 """
@@ -179,7 +179,7 @@ class Region(NamedTuple):
 
     Attributes:
         part: The index that selects it from the array.
-        shape: The shape that the part is given. A dimension that is cut into blocks becomes two.
+        shape: The shape that the part is given. A dimension that is split into blocks becomes two.
         offset: Where the part starts in the buffer, in the placement's units.
         strides: The step along each dimension of `shape`, in the same units.
     """
@@ -264,7 +264,7 @@ def _unknown_layout(tensor: Tensor) -> SpecError:
 def _regions(
     tensor: Tensor, shape: tuple[int, ...], loops: list[Axis], unit_bits: int
 ) -> Iterator[Region]:
-    """Yield one region, and a second if a dimension that is cut into blocks ends in a short one."""
+    """Yield one region, and a second if a dimension is split into blocks and the last is short."""
 
     def region(part: Sequence[slice], offset: int, loops: list[Axis]) -> Region:
         # A loop of length one never takes its step, which may be any number.

@@ -14,14 +14,9 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
+from modelfmt import errors
 from modelfmt.buffers.elements import Array, check_shape, tensor_error
-from modelfmt.errors import (
-    DamagedFileError,
-    SpecError,
-    UnsupportedFileError,
-    in_file,
-    missing_extra,
-)
+from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError
 from modelfmt.model.preprocess import CHANNELS, RESIZES, Preprocess
 from modelfmt.model.tensor import INTERLEAVED_AXIS, Tensor
 
@@ -52,7 +47,7 @@ def require_pillow() -> None:
     try:
         import PIL.Image  # noqa: F401
     except ImportError as error:
-        raise missing_extra("image", "preparing a photo") from error
+        raise errors.missing_extra("image", "preparing a photo") from error
 
 
 def _load(photo: object) -> Image:
@@ -61,11 +56,11 @@ def _load(photo: object) -> Image:
     if isinstance(photo, np.ndarray):
         return _from_array(photo)
     if isinstance(photo, Image):
-        with in_file(os.fsdecode(getattr(photo, "filename", "")) or None):
+        with errors.in_file(os.fsdecode(getattr(photo, "filename", "")) or None):
             return _decode(photo)
     if isinstance(photo, str | os.PathLike):
         # The file is opened here, so that a missing one raises OSError and is not called damaged.
-        with open(photo, "rb") as file, in_file(os.fsdecode(photo)):
+        with open(photo, "rb") as file, errors.in_file(os.fsdecode(photo)):
             return _decode(file)
     raise TypeError(f"expected a path, a PIL image or an array, found {type(photo).__name__}")
 

@@ -14,18 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from modelfmt.buffers import photos
 from modelfmt.buffers.elements import Array, integer_range, tensor_error
 from modelfmt.buffers.layout import REPACK_ADVICE
-from modelfmt.buffers.photos import (
-    USUAL_COLORS,
-    Frame,
-    Photo,
-    batch_pixels,
-    check_choice,
-    frame_of,
-    load_photos,
-    possible_frames,
-)
+from modelfmt.buffers.photos import Frame, Photo, check_choice, frame_of, possible_frames
 from modelfmt.buffers.quantization import dequantize, is_quantized, quantize
 from modelfmt.errors import SpecError, warn
 from modelfmt.model import dtypes
@@ -72,11 +64,11 @@ def prepare(model: Model, image: Photo | Sequence[Photo]) -> dict[str, Array]:
     """
     if not (targets := photo_inputs(model)):
         raise SpecError("", _unknown_preprocessing(model))
-    photos = load_photos(image)
+    images = photos.load_photos(image)
     arrays: dict[str, Array] = {}
     for target in targets:
         tensors = [_with_whole_batch(model, tensor) for tensor in target.tensors]
-        arrays |= PhotoInput(tensors, target.step).arrays(photos)
+        arrays |= PhotoInput(tensors, target.step).arrays(images)
     for tensor in model.inputs:
         frames = possible_frames(tensor, None) if len(tensor.shape or ()) == 4 else []
         if tensor.name not in arrays and any(frame.length("C") == 3 for frame in frames):
@@ -95,11 +87,11 @@ class PhotoInput(NamedTuple):
     tensors: Sequence[Tensor]
     step: Preprocess
 
-    def arrays(self, photos: Sequence[Image]) -> dict[str, Array]:
+    def arrays(self, images: Sequence[Image]) -> dict[str, Array]:
         """Return the array that each of the tensors takes for these photos, by its name."""
         if len(self.tensors) == 2:
-            return _yuv_arrays(self.tensors[0], self.tensors[1], self.step, photos)
-        return {self.tensors[0].name: _input_array(self.tensors[0], self.step, photos)}
+            return _yuv_arrays(self.tensors[0], self.tensors[1], self.step, images)
+        return {self.tensors[0].name: _input_array(self.tensors[0], self.step, images)}
 
 
 def photo_inputs(model: Model) -> list[PhotoInput]:
@@ -122,7 +114,7 @@ def real_input(tensor: Tensor, step: Preprocess, image: Photo | Sequence[Photo])
 
     The mean and the scale are applied unless they are compiled into the program.
     """
-    frame, pixels = _frame_and_pixels(tensor, step, load_photos(image))
+    frame, pixels = _frame_and_pixels(tensor, step, photos.load_photos(image))
     real = pixels.astype(np.float32) if step.compiled_in else _normalize(pixels, step)
     return frame.arrange(real)
 
@@ -167,8 +159,8 @@ def _with_whole_batch(model: Model, tensor: Tensor) -> Tensor:
     return replace(tensor, shape=(batch, *shape[1:]), stride=None, upper_bound=None)
 
 
-def _input_array(tensor: Tensor, step: Preprocess, photos: Sequence[Image]) -> Array:
-    frame, pixels = _frame_and_pixels(tensor, step, photos)
+def _input_array(tensor: Tensor, step: Preprocess, images: Sequence[Image]) -> Array:
+    frame, pixels = _frame_and_pixels(tensor, step, images)
     if not _host_normalizes(tensor, step):
         return _pixels_as_dtype(tensor, frame.arrange(pixels))
     real = frame.arrange(_normalize(pixels, step))
@@ -179,16 +171,16 @@ def _input_array(tensor: Tensor, step: Preprocess, photos: Sequence[Image]) -> A
 
 
 def _frame_and_pixels(
-    tensor: Tensor, step: Preprocess, photos: Sequence[Image]
+    tensor: Tensor, step: Preprocess, images: Sequence[Image]
 ) -> tuple[Frame, Array]:
     if step.yuv_format not in (None, "YUV400"):  # YUV400 is only the Y plane, which is grey
         planes = f"'{tensor.name}.y' and '{tensor.name}.uv'"
         raise tensor_error(tensor, f"expected {step.yuv_format} to go in as two inputs, {planes}")
     frame = frame_of(tensor, step.color, step.layout)
-    color = step.color or USUAL_COLORS.get(frame.length("C"), "RGB")
+    color = step.color or photos.USUAL_COLORS.get(frame.length("C"), "RGB")
     if not step.color and color != "GRAY":
         _assume(tensor, "color", color)
-    return frame, batch_pixels(frame, step, color, photos)
+    return frame, photos.batch_pixels(frame, step, color, images)
 
 
 def _assume(tensor: Tensor, field: str, value: str) -> str:
@@ -247,7 +239,7 @@ def _pixels_as_dtype(tensor: Tensor, pixels: Array) -> Array:
 
 
 def _yuv_arrays(
-    luma: Tensor, chroma: Tensor, step: Preprocess, photos: Sequence[Image]
+    luma: Tensor, chroma: Tensor, step: Preprocess, images: Sequence[Image]
 ) -> dict[str, Array]:
     """Return the arrays for an input of Y and an input of interleaved U and V, by their names."""
     check_choice(luma, "color", step.color, CHANNELS)
@@ -265,7 +257,7 @@ def _yuv_arrays(
     frame = frame_of(luma, "GRAY", None)
     # The program turns YUV into its own order of channels. Here only `pad_value` is in that order.
     is_bgr = step.color == "BGR"
-    pixels = batch_pixels(frame, step, "BGR" if is_bgr else "RGB", photos, multiple=columns)
+    pixels = photos.batch_pixels(frame, step, "BGR" if is_bgr else "RGB", images, multiple=columns)
     if pixels.shape[1] % rows or pixels.shape[2] % columns:
         raise tensor_error(luma, f"{yuv_format} needs even sizes, found {list(pixels.shape[1:3])}")
     y, uv = _rgb_to_yuv(pixels[..., ::-1] if is_bgr else pixels, yuv_format, matrix, yuv_range)

@@ -14,16 +14,10 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from modelfmt.errors import (
-    ModelError,
-    UnknownFormatError,
-    UsageError,
-    describe_error,
-    in_file,
-    unknown_name,
-)
+from modelfmt import errors
+from modelfmt.errors import ModelError, UsageError, in_file
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.store import REPORT, Meter, Progress, Store
+from modelfmt.loading.store import REPORT, Meter, Progress
 from modelfmt.model.measurements import Layer, Profile
 from modelfmt.packing.editing import require_editable, update_model
 from modelfmt.report.sections import profile_to_json
@@ -231,10 +225,15 @@ class _BenchRun:
     def add_file(self, file: str, *, was_named: bool) -> bool:
         """Load a file's model, or record why it is skipped. Return whether it is a model at all."""
         with self._skip_on_error(display_name(file), was_named):
-            store = open_store(file) if was_named else _open_if_model(file)
-            if store is None:
-                return False
+            try:
+                store = open_store(file)
+            except errors.UnknownFormatError:
+                if was_named:
+                    raise
+                return False  # Photos and labels usually lie beside models, and so do specs.
             with store:
+                if store.format == REPORT and not was_named:
+                    return False
                 # With --into, --model may name the container's model rather than the file's.
                 takes_only_model = self._plan.into is not None and len(store.names) == 1
                 name = store.choose(None if takes_only_model else self._plan.model)
@@ -246,7 +245,7 @@ class _BenchRun:
         plan = self._plan
         for name in plan.shapes:
             if self._jobs and name not in self._input_names:
-                raise unknown_name("input", name, dict.fromkeys(self._input_names))
+                raise errors.unknown_name("input", name, dict.fromkeys(self._input_names))
         meter = Meter(plan.loops * len(self._jobs), progress)
         # Another model's turn empties the caches, so each later turn begins with an untimed call.
         later_warmup = min(plan.warmup, 1) if len(self._jobs) > 1 else 0
@@ -256,9 +255,14 @@ class _BenchRun:
                 if not self._take_turn(job, calls, later_warmup if done else plan.warmup):
                     self._jobs.remove(job)
                 meter.advance(calls)
+        # The layers get runs of their own, since timing each layer slows the whole model.
+        loops, warmup = min(plan.loops, _MAX_LAYER_LOOPS), min(plan.warmup, _MAX_LAYER_LOOPS)
         for job in self._jobs:
             if plan.layers and job.process.runnable.engine.times_layers:
-                self._time_layers(job)
+                try:
+                    job.result.layers = job.process.layers(loops, warmup)
+                except EngineError as error:
+                    self._warnings.append(str(error))
             if job.shape_note:
                 self._notes.append(f"{job.process.runnable.file}: {job.shape_note}")
         return Benchmark(
@@ -296,14 +300,6 @@ class _BenchRun:
             return True
         return False
 
-    def _time_layers(self, job: _Job) -> None:
-        """Time the layers in runs of their own, since timing each layer slows the whole model."""
-        loops, warmup = (min(n, _MAX_LAYER_LOOPS) for n in (self._plan.loops, self._plan.warmup))
-        try:
-            job.result.layers = job.process.layers(loops, warmup)
-        except EngineError as error:
-            self._warnings.append(str(error))
-
     @contextmanager
     def _skip_on_error(self, file: str, was_named: bool, shape_note: str = "") -> Iterator[None]:
         """Record an error from within and go on, unless the options do not suit a named file."""
@@ -312,7 +308,7 @@ class _BenchRun:
         except (ModelError, OSError, UsageError) as error:
             if was_named and isinstance(error, UsageError):
                 raise
-            reason = describe_error(error, known_file=file)
+            reason = errors.describe_error(error, known_file=file)
             if shape_note and isinstance(error, EngineError):
                 reason += f" ({shape_note})"
             self._skipped.append(Skipped(file, reason, was_named))
@@ -329,15 +325,3 @@ def _files_under(root: str) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         paths = (os.path.join(folder, name) for name in sorted(names) if not name.startswith("."))
         yield from (path for path in paths if os.path.isfile(path) and os.path.getsize(path))
-
-
-def _open_if_model(file: str) -> Store | None:
-    """Open a file, or return None for what usually lies beside models: photos, labels and specs."""
-    try:
-        store = open_store(file)
-    except UnknownFormatError:
-        return None
-    if store.format == REPORT:
-        store.close()
-        return None
-    return store

@@ -17,20 +17,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from modelfmt import buffers
+from modelfmt import buffers, errors
 from modelfmt.buffers.elements import Array, check_shape, dtype_name, integer_range, numpy_dtype
 from modelfmt.buffers.photos import load_photos, possible_frames
 from modelfmt.buffers.preparation import example_spec, likely_color, photo_inputs
 from modelfmt.buffers.quantization import is_quantized
-from modelfmt.errors import (
-    DamagedFileError,
-    SpecError,
-    UnsupportedFileError,
-    UsageError,
-    in_file,
-    unknown_name,
-    warn,
-)
+from modelfmt.errors import SpecError, UnsupportedFileError, UsageError, in_file, warn
 from modelfmt.limits import MAX_RANK
 from modelfmt.model import dtypes
 from modelfmt.model.model import Model
@@ -62,12 +54,10 @@ def read_overrides(
     remaining = []
     for argument in arguments:
         name, file = _parse_argument(tensors, argument)
-        if name is None or tensors[name] not in optional:
-            remaining.append(argument)
-        elif name in feeds:
-            raise UsageError(f"input {name!r} is given twice")
+        if name is not None and tensors[name] in optional:
+            _add_feeds(feeds, file, _read_file(model, tensors[name], file))
         else:
-            feeds[name] = Feed(name, file, _read_file(model, tensors[name], file)[name])
+            remaining.append(argument)
     return list(feeds.values()), remaining
 
 
@@ -76,16 +66,21 @@ def read_inputs(model: Model, arguments: Sequence[str]) -> list[Feed]:
     feeds: dict[str, Feed] = {}
     parsed = (_parse_argument(model.inputs, argument) for argument in arguments)
     for name, file in sorted(parsed, key=lambda pair: pair[0] is None):  # The named go first.
-        if name in feeds:
-            raise UsageError(f"input {name!r} is given twice")
         name = name or next((t.name for t in model.inputs if t.name not in feeds), None)
         if name is None:
             raise UsageError(f"{file} is one file too many: {_describe_inputs(model)}")
-        arrays = _read_file(model, model.inputs[name], file)
-        feeds |= {key: Feed(key, file, array) for key, array in arrays.items()}
+        _add_feeds(feeds, file, _read_file(model, model.inputs[name], file))
     if missing := [tensor.name for tensor in model.inputs if tensor.name not in feeds]:
         raise UsageError(f"no file is given for input {missing[0]!r}: {_describe_inputs(model)}")
     return [feeds[tensor.name] for tensor in model.inputs]
+
+
+def _add_feeds(feeds: dict[str, Feed], file: str, arrays: Mapping[str, Array]) -> None:
+    """Add the arrays that a file gave, but never in place of another file's."""
+    for name, array in arrays.items():
+        if name in feeds:
+            raise UsageError(f"input {name!r} is given twice")
+        feeds[name] = Feed(name, file, array)
 
 
 def _parse_argument(inputs: Tensors, argument: str) -> tuple[str | None, str]:
@@ -96,14 +91,12 @@ def _parse_argument(inputs: Tensors, argument: str) -> tuple[str | None, str]:
             return inputs[name].name, argument[equals.end() :]
     name, _, file = argument.partition("=")
     if os.path.isfile(file) and not os.path.exists(argument):
-        raise unknown_name("input", name, (tensor.alias or tensor.name for tensor in inputs))
+        raise errors.unknown_name("input", name, (t.alias or t.name for t in inputs))
     return None, argument
 
 
 def _describe_inputs(model: Model) -> str:
-    inputs = [
-        f"{t.name!r} {'' if t.shape is None else list(t.shape)}".strip() for t in model.inputs
-    ]
+    inputs = [repr(t.name) + ("" if t.shape is None else f" {list(t.shape)}") for t in model.inputs]
     return f"model {model.name!r} takes {', '.join(inputs) or 'no input'}"
 
 
@@ -134,7 +127,7 @@ def _read_npy(stream: io.BufferedReader, head: bytes) -> Array:
     """Read the array in a `.npy` file that begins with `head`.
 
     `numpy.load` cannot serve. It either allocates whatever size the header claims, or maps the
-    file, and touching a mapping of a file that has been cut kills the process.
+    file, and touching a mapping of a truncated file kills the process.
     """
     header = io.BytesIO(head)
     try:
@@ -155,7 +148,7 @@ def _read_npy(stream: io.BufferedReader, head: bytes) -> Array:
             raise ValueError(f"found {found} bytes of values, expected {size}")
         return np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
     except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
-        raise DamagedFileError(f"the array is truncated or damaged: {error}") from error
+        raise errors.DamagedFileError(f"the array is truncated or damaged: {error}") from error
 
 
 def _convert_array(tensor: Tensor, array: Array, file: str) -> Array:

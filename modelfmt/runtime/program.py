@@ -62,7 +62,7 @@ def open_runnable(store: Store, name: str, stated: Model | None = None) -> Itera
                 path = str(Path(folder, files[0].name))
             program_model = store.program_model(name) or _read_program(path, store.model(name))
             # Only the program's own target counts, since a container may set one on any model.
-            _refuse_chip(_target_chip(program_model))
+            _refuse_chip(program_model)
             if find_spec(engine.package) is None:
                 raise engine.not_installed()
         size = sum(file.size or 0 for file in files)
@@ -93,21 +93,17 @@ def _choose_engine(model: Model, files: Sequence[StoredFile]) -> Engine:
     for engine in ENGINES:
         if engine.format == label:
             return engine
-    _refuse_chip(_target_chip(model) or registry.by_name(label).chip)
+    _refuse_chip(model, registry.by_name(label).chip)
     described = f"of format {label!r}" if label else "of an unknown format"
     raise UnsupportedFileError(f"its program is {described}, and names no chip; {_WHAT_RUNS}")
 
 
-def _target_chip(model: Model) -> str | None:
-    words = [model.info.get(key) for key in ("target_vendor", "target")]
-    return " ".join(map(str, filter(None, words))) or model.info.get("execution_provider")
-
-
-def _refuse_chip(chip: str | None) -> None:
-    if chip:
-        raise UnsupportedFileError(
-            f"it is compiled for {chip}, which is not here; give the model it was compiled from"
-        )
+def _refuse_chip(model: Model, chip_of_format: str | None = None) -> None:
+    """Raise if the model, or else its format, names a chip that it is compiled for."""
+    words = filter(None, (model.info.get("target_vendor"), model.info.get("target")))
+    if chip := " ".join(map(str, words)) or model.info.get("execution_provider") or chip_of_format:
+        advice = "give the model it was compiled from"
+        raise UnsupportedFileError(f"it is compiled for {chip}, which is not here; {advice}")
 
 
 def _path_in_place(store: Store, files: Sequence[StoredFile]) -> str | None:

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from modelfmt.model.tensor import Tensor
 from modelfmt.packing.pack import pack
 from modelfmt.packing.parts import Part
 from modelfmt.packing.safeguards import require_replaceable
-from modelfmt.report.sections import to_json
+from modelfmt.report.sections import Json, to_json
 from modelfmt.runtime.engines import Settings, calibration
 from modelfmt.runtime.engines.calibration import Config, Method, Samples
 from modelfmt.runtime.engines.catalog import QUANTIZING_ENGINES, Engine, Quantizer, list_formats
@@ -67,7 +67,7 @@ def quantize(
         config = calibration.read_config(config_file)
         photos = calibration.find_photos(config.folder)
         sources = [source, *store.local_paths(), config_file, *photos]
-        _check_destination(destination, original.engine, quantizer, sources)
+        _check_destination(destination, quantizer, sources)
         frame, preprocess, size_mismatch = _size_input(original, config)
         method = quantizer.choose_method(config)
 
@@ -84,7 +84,8 @@ def quantize(
         program = str(folder / f"{stem}_int8{quantizer.suffix}")
         samples = _drop_partial_batch(samples, quantizer.batch_size(method, len(photos)), config)
         with start_engine(original) as process, in_file(original.file):
-            method = _calibrate(process, quantizer, program, samples, method, config)
+            reported = _calibrate(process, quantizer, program, samples, method)
+            method = quantizer.method_used(reported, process.read_log(), config, original.file)
             meter.advance(len(samples.files))
             quantized = _open_result(program, process, cleanup)
 
@@ -104,11 +105,13 @@ def quantize(
         _warn_of_poor_outputs(result)
         if result.failures:
             return result
-        if _engine_of_suffix(destination):
+        if _suffix(destination) == quantizer.suffix:
             with atomic_write(destination) as file, open(program, "rb") as stream:
                 shutil.copyfileobj(stream, file)
         else:
-            _pack(destination, program, store, original, preprocess, result.to_record(method))
+            steps, record = {frame.tensor.name: preprocess}, result.to_record(method)
+            spec = to_json({"preprocess": steps, "calibration": record})
+            _pack(destination, program, store, original, spec)
     return result
 
 
@@ -172,23 +175,26 @@ def _choose_quantizer(runnable: Runnable) -> Quantizer:
         if has_data_file and not engine.quantizer.reads_data_files:
             problem = f"{engine.title}'s quantizer reads no weights from a data file"
             raise UnsupportedFileError(f"{problem}; convert the model without one")
+        if (count := len(runnable.model.inputs)) != 1:
+            problem = f"it has {count} inputs, and photos can calibrate only a model of one"
+            raise UnsupportedFileError(problem)
+        if (dtype := runnable.model.inputs[0].dtype) != "FLOAT32":
+            problem = f"its input is {dtype}, and only a FLOAT32 model can be quantized"
+            raise UnsupportedFileError(problem)
     return engine.quantizer
 
 
-def _engine_of_suffix(path: str) -> Engine | None:
-    """Return the engine whose quantizer writes bare programs with this suffix, if there is one."""
-    return QUANTIZING_ENGINES.get(os.path.splitext(path)[1].lower())
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
 
 
-def _check_destination(
-    target: str, engine: Engine, quantizer: Quantizer, sources: Iterable[object]
-) -> None:
+def _check_destination(target: str, quantizer: Quantizer, sources: Iterable[object]) -> None:
     """Raise now if `target` could not be written after the work, or is one of `sources`."""
     if first_same_file([target], sources) is not None:
         raise UsageError(f"{target} is one of the inputs; choose another DST")
     if descriptor_at(target) is not None:
         raise UsageError(f"{target} is a stream, or one is redirected to it; choose another DST")
-    if _engine_of_suffix(target) not in (None, engine):
+    if _suffix(target) in QUANTIZING_ENGINES.keys() - {quantizer.suffix}:
         raise UsageError(
             f"{target}: quantizing does not convert; end DST in {quantizer.suffix} for the bare "
             "program, or in .bin for a container"
@@ -200,27 +206,18 @@ def _check_destination(
         raise OSError(errno.ENOENT, "its folder does not exist", target)
     if not os.access(folder, os.W_OK):
         raise OSError(errno.EACCES, "its folder cannot be written to", target)
-    if not _engine_of_suffix(target):
+    if _suffix(target) != quantizer.suffix:
         require_replaceable(target)
 
 
-class _SizedInput(NamedTuple):
-    """A model's input at the size at which it is calibrated.
+def _size_input(runnable: Runnable, config: Config) -> tuple[Frame, Preprocess, str | None]:
+    """Check that the config's photos suit the model's input, and choose their size.
 
-    Attributes:
-        frame: The input, with no dynamic dimension left.
-        preprocess: How the photos are prepared. A container records this.
-        size_mismatch: Words that say so, if the model fixes another size than the config's.
+    Returns:
+        The input with no dynamic dimension left, the way to prepare the photos, and words that say
+        so if the model fixes another size than the config's.
     """
-
-    frame: Frame
-    preprocess: Preprocess
-    size_mismatch: str | None
-
-
-def _size_input(runnable: Runnable, config: Config) -> _SizedInput:
-    """Check that the config's photos suit the model's input, and settle their size."""
-    tensor, color = _image_input(runnable), str(config.preprocess.color)
+    tensor, color = runnable.model.inputs[0], str(config.preprocess.color)
     with in_file(config.file):
         layout_count = len(possible_frames(tensor, color))
         if not layout_count:
@@ -248,18 +245,7 @@ def _size_input(runnable: Runnable, config: Config) -> _SizedInput:
     preprocess = replace(config.preprocess, size=size)
     if layout_count > 1:
         preprocess = replace(preprocess, layout="NHWC" if frame.axes.endswith("C") else "NCHW")
-    return _SizedInput(Frame(sized, frame.axes), preprocess, mismatch)
-
-
-def _image_input(runnable: Runnable) -> Tensor:
-    inputs = runnable.model.inputs
-    if len(inputs) != 1:
-        problem = f"it has {len(inputs)} inputs, and photos can calibrate only a model of one"
-    elif inputs[0].dtype != "FLOAT32":
-        problem = f"its input is {inputs[0].dtype}, and only a FLOAT32 model can be quantized"
-    else:
-        return inputs[0]
-    raise UnsupportedFileError(problem, file=runnable.file)
+    return Frame(sized, frame.axes), preprocess, mismatch
 
 
 def _cannot_resize(engine: Engine, size_mismatch: str, engine_message: str = "") -> SpecError:
@@ -303,24 +289,18 @@ def _drop_partial_batch(samples: Samples, batch_size: int, config: Config) -> Sa
 
 
 def _calibrate(
-    process: EngineProcess,
-    quantizer: Quantizer,
-    target: str,
-    samples: Samples,
-    method: Method,
-    config: Config,
+    process: EngineProcess, quantizer: Quantizer, target: str, samples: Samples, method: Method
 ) -> Method:
-    """Write the quantized program to `target`, and return the method that was really used."""
+    """Write the quantized program to `target`, and return the method that the child reports."""
     try:
         reported = process.quantize(quantizer.module, target, samples, method)
     except EngineError as error:
         if failure := quantizer.find_failure(process.read_log(), samples, method):
             raise process.error(failure) from error
         raise
-    log = process.read_log()
-    if failure := quantizer.find_failure(log, samples, method):
+    if failure := quantizer.find_failure(process.read_log(), samples, method):
         raise process.error(failure)
-    return quantizer.method_used(reported, log, config, process.runnable.file)
+    return reported
 
 
 def _open_result(program: str, writer: EngineProcess, cleanup: ExitStack) -> Runnable:
@@ -397,29 +377,18 @@ def _warn_of_poor_outputs(result: Quantization) -> None:
             )
 
 
-def _pack(
-    target: str,
-    program: str,
-    store: Store,
-    original: Runnable,
-    preprocess: Preprocess,
-    record: Calibration,
-) -> None:
-    """Pack the quantized program with what the float model's container added to its own program.
+def _pack(target: str, program: str, store: Store, original: Runnable, spec: Json) -> None:
+    """Pack the quantized program with a spec, and with what the float model's container added.
 
     That is its name, its device, any info that was set, and attachments such as labels.
     """
     model, program_info = original.model, original.program_model.info
-    spec = {
-        "info": {k: v for k, v in model.info.items() if k != "name" and program_info.get(k) != v},
-        "preprocess": {model.inputs[0].name: to_json(preprocess)},
-        "calibration": to_json(record),
-    }
+    info = {k: v for k, v in model.info.items() if k != "name" and program_info.get(k) != v}
     files = [file for file in related_files(store, model.name) if file.role in ("labels", "other")]
     folder = Path(program).with_name("attached")
     write_files(store, files, folder)
     pack(
-        Part(file=program, spec=spec, name=model.name),
+        Part(file=program, spec={"info": info, **spec}, name=model.name),
         target,
         attach=sorted(folder.iterdir()) if files else [],
         set={} if model.device is None else {"device": model.device},

@@ -76,25 +76,24 @@ def infer(
         version = process.load(Settings(threads=min(os.cpu_count() or 1, _MAX_THREADS)))
         with in_file(runnable.file):
             overrides, inputs = read_overrides(runnable.model, process.optional_inputs(), inputs)
-        process.override({feed.name: feed.array for feed in overrides})
-        runs = [inputs]
-        if len(runnable.model.inputs) == 1 and inputs:
-            runs = [[argument] for argument in inputs]
-        if output is not None and len(runs) > 1:
+        has_several_runs = len(runnable.model.inputs) == 1 and len(inputs) > 1
+        runs = [[argument] for argument in inputs] if has_several_runs else [inputs]
+        if output is not None and has_several_runs:
             raise UsageError(f"-o saves one run, and these inputs make {len(runs)}")
         for arguments in runs:
             with in_file(runnable.file):
                 feeds = read_inputs(runnable.model, arguments)
-                outputs = _real_outputs(runnable.model, process.run([f.array for f in feeds]))
+                arrays = process.run([feed.array for feed in feeds], overrides)
+                outputs = _real_outputs(runnable.model, arrays)
                 outputs = [_rank(each, label_sets, is_only=len(outputs) == 1) for each in outputs]
             if labels and not any(each.top for each in outputs):
                 warn(f"{labels} is not used: no output is a row of {label_sets[0].classes} scores")
             feeds += overrides
             sources = [file, *store.local_paths(), spec, labels, *(feed.file for feed in feeds)]
             saved = [] if output is None else _save(outputs, output, sources)
-            engine, is_one_of_several = runnable.engine.name, len(runs) > 1
+            engine = runnable.engine.name
             yield Inference(
-                runnable.file, name, engine, version, feeds, outputs, saved, is_one_of_several
+                runnable.file, name, engine, version, feeds, outputs, saved, has_several_runs
             )
 
 
@@ -141,12 +140,16 @@ class Output(NamedTuple):
         return {"min": finite.min().item(), "max": finite.max().item(), "mean": mean}
 
     def to_json(self) -> dict[str, Any]:
+        top = [
+            {"index": index, "label": label, "score": _finite_or_none(score)}
+            for index, label, score in self.top
+        ]
         return {
             "name": self.name,
             "dtype": self.dtype,
             "shape": list(self.values.shape),
             **self.statistics(),
-            "top": [prediction.to_json() for prediction in self.top] or None,
+            "top": top or None,
             "values": _json_values(self.values),
         }
 
@@ -155,13 +158,6 @@ class Prediction(NamedTuple):
     class_index: int
     label: str | None
     score: float
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "index": self.class_index,
-            "label": self.label,
-            "score": _finite_or_none(self.score),
-        }
 
 
 class Labels(NamedTuple):
@@ -187,15 +183,14 @@ def _real_outputs(model: Model, arrays: Sequence[Array | None]) -> list[Output]:
         if array is None:
             warn(f"output {tensor.name!r} is not an array, and is left out")
         elif dtype_name(array.dtype) is None:  # Engines give strings as Python objects.
-            strings = [_to_str(item) for item in array.flat]
+            strings = [
+                item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item)
+                for item in array.flat
+            ]
             outputs.append(Output(tensor.name, np.array(strings, dtype=str).reshape(array.shape)))
         else:
             outputs.append(Output(tensor.name, widened(buffers.dequantize(tensor, array))))
     return outputs
-
-
-def _to_str(item: object) -> str:
-    return item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item)
 
 
 def _finite_or_none(number: float) -> float | None:

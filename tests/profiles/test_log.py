@@ -359,7 +359,7 @@ def test_warnings():
         "left out rows that do not fit their table's headings, at line 9",
         "the layers sum to 2,330 us, but the total is 3,600 us",
     ]
-    assert "may be cut short" in parse(board.partition("Total")[0]).warnings[0]
+    assert "may be truncated" in parse(board.partition("Total")[0]).warnings[0]
     headless = re.sub(r"ID +OpType.*", "", LOGS["toolkit2"])
     assert "no headings above them, at lines 12, 13" in parse(headless).warnings[0]
 

@@ -374,6 +374,9 @@ def test_a_photo_fills_both_planes_or_the_advice_is_for_yuv(tmp_path):
     assert json.loads(advised)["preprocess"]["x"]["yuv_format"] == "YUV420SP"
     found = values(file, RED, "--spec", advised)
     assert found["x.uv'"][..., 0].max() < 128 < found["x.uv'"][..., 1].min()  # red: low U, high V
+    chroma = save_array(tmp_path / "uv.npy", np.zeros(planes["x.uv"], np.uint8))
+    outcome = modelfmt_cli("run", file, f"x.uv={chroma}", RED, "--spec", advised)
+    assert_one_line(outcome, 2, "'x.uv' is given twice")  # The photo must not replace the array.
 
 
 def test_a_scale_that_only_a_spec_states_is_applied(tmp_path):

@@ -8,7 +8,7 @@ An engine may print, abort or leave files behind, so it is only ever imported in
 - The values that pass between the two are defined here and in `calibration`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 DEFAULT_BACKEND = "cpu"
 
@@ -19,13 +19,6 @@ class Settings(NamedTuple):
     threads: int = 1
     backend: str = DEFAULT_BACKEND
     fusion: bool = True
-
-
-class Request(NamedTuple):
-    """A call to a method of the child's `_Worker`, or of the `Session` that it has loaded."""
-
-    method: str
-    arguments: tuple[Any, ...]
 
 
 class Failure(NamedTuple):

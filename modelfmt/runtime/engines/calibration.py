@@ -15,17 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from modelfmt import errors
 from modelfmt.buffers.elements import Array
 from modelfmt.buffers.photos import Frame, cropped, fitted, load_photos, require_pillow
 from modelfmt.buffers.preparation import real_input
-from modelfmt.errors import (
-    SpecError,
-    UnsupportedFileError,
-    closest_match,
-    in_file,
-    unknown_name,
-    warn,
-)
+from modelfmt.errors import SpecError, UnsupportedFileError, in_file, unknown_name, warn
 from modelfmt.loading.store import Meter
 from modelfmt.model import values
 from modelfmt.model.preprocess import CHANNELS, Preprocess
@@ -145,7 +139,7 @@ def _normalize(document: Any, file: str) -> dict[str, Any]:
         if key in rules and value is not None:
             stated[key] = _normalize_value(value, rules[key])
         elif value:
-            guess = closest_match(written_key, rules, cutoff=0.75)
+            guess = errors.closest_match(written_key, rules, cutoff=0.75)
             hint = f"; is it {guess!r}?" if guess else ""
             warn(f"{file}: {written_key!r} does not apply, and is ignored{hint}")
     return stated
@@ -205,9 +199,8 @@ def find_photos(folder: Path) -> list[Path]:
     if len(photos) < 2:
         problem = "is empty; put the calibration photos in it"
         if photos:
-            problem = (
-                "holds one photo; at least two are needed, as one is kept out to measure the error"
-            )
+            reason = "one is kept out to measure the error"
+            problem = f"holds one photo; at least two are needed, as {reason}"
         elif others:
             problem = f"holds no photo, only {join_names(others)}"
         raise UnsupportedFileError(f"the image folder {problem}", file=str(folder))

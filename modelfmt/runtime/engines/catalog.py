@@ -8,13 +8,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from modelfmt.errors import SpecError, UnsupportedFileError, in_file, missing_extra, warn
-from modelfmt.runtime.engines.calibration import (
-    FEATURE_METHOD,
-    SKIPPED_OPS,
-    Config,
-    Method,
-    Samples,
-)
+from modelfmt.runtime.engines import calibration
+from modelfmt.runtime.engines.calibration import Config, Method, Samples
 from modelfmt.vendors import registry
 
 # A quantizer that ignores one of these options behaves as if it had this value.
@@ -96,9 +91,10 @@ class _OnnxQuantizer(Quantizer):
     def choose_method(self, config: Config) -> Method:
         equivalents = {"KL": "Entropy", "EMA": "MovingAverage"}
         method = Method("MinMax", config.options)
-        if name := equivalents.get(config.options.get(FEATURE_METHOD, "")):
-            method = Method(name, config.options).without(FEATURE_METHOD)
-        return _drop_options(method, method.options.keys() - {SKIPPED_OPS}, "onnxruntime", config)
+        if name := equivalents.get(config.options.get(calibration.FEATURE_METHOD, "")):
+            method = Method(name, config.options).without(calibration.FEATURE_METHOD)
+        unused = method.options.keys() - {calibration.SKIPPED_OPS}
+        return _drop_options(method, unused, "onnxruntime", config)
 
 
 class _MnnQuantizer(Quantizer):
@@ -107,7 +103,7 @@ class _MnnQuantizer(Quantizer):
 
     def choose_method(self, config: Config) -> Method:
         options = {"weight_quantize_method": "MAX_ABS", **config.options}
-        name = options.pop(FEATURE_METHOD, "KL")
+        name = options.pop(calibration.FEATURE_METHOD, "KL")
         if (bits := options.get("quant_bits", 8)) != 8:
             with in_file(config.file):
                 raise SpecError(

@@ -24,10 +24,11 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
     frame, preprocess = samples.frame, samples.preprocess
     shape = [1 if axis == "N" else frame.length(axis) for axis in frame.axes]
     inputs = [{"name": frame.tensor.name, "shape": shape}]
+    net = FlatBuffer(Path(source).read_bytes()).root(Net)
     config: dict[str, Any] = {
         **method.options,
         FEATURE_METHOD: method.name,
-        SKIPPED_OPS: method.skipped_operators(_operator_names(source)),
+        SKIPPED_OPS: method.skipped_operators([operator.name or "" for operator in net.ops]),
         "format": preprocess.color,
         "mean": preprocess.mean,
         "normal": preprocess.scale,
@@ -48,11 +49,6 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
     if not Path(target).exists():  # MNN prints its errors, and raises none.
         raise RuntimeError("it wrote no model")
     return method
-
-
-def _operator_names(source: str) -> list[str]:
-    net = FlatBuffer(Path(source).read_bytes()).root(Net)
-    return [operator.name or "" for operator in net.ops]
 
 
 def _can_read_photos(samples: Samples, method: Method) -> bool:

@@ -62,7 +62,7 @@ class OnnxSession(Session):
             name: _to_ort_value(array)
             if self._has_raw_outputs or _numpy_lacks(dtype_name(array.dtype))
             else array
-            for name, array in (feeds | self.overrides).items()
+            for name, array in {**feeds, **self.overrides}.items()
         }
 
     def call(self) -> None:

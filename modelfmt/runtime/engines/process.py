@@ -1,7 +1,7 @@
 """The parent's handle on an engine in a child process, where it may print or abort without harm.
 
-Each method of `EngineProcess` pickles a `Request` to the child's standard input, and waits for the
-reply. All that the engine prints goes to a log, which is quoted if the engine fails.
+Each method of `EngineProcess` pickles a method's name and arguments to the child's standard input,
+and waits for the reply. All that the engine prints goes to a log, which is quoted if it fails.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, cast
@@ -22,8 +22,9 @@ from modelfmt.buffers.elements import Array
 from modelfmt.errors import ModelError, UsageError, in_file
 from modelfmt.model.measurements import Layer
 from modelfmt.model.tensor import Tensor
-from modelfmt.runtime.engines import Failure, Request, Settings
+from modelfmt.runtime.engines import Failure, Settings
 from modelfmt.runtime.engines.calibration import Method, Samples
+from modelfmt.runtime.inputs import Feed
 from modelfmt.runtime.program import Runnable
 from modelfmt.wording import shorten
 
@@ -94,11 +95,9 @@ class EngineProcess:
     def optional_inputs(self) -> list[Tensor]:
         return cast(list[Tensor], self._request("list its inputs", "optional_inputs"))
 
-    def override(self, arrays: Mapping[str, Array]) -> None:
-        self._request("run it", "override", arrays)
-
-    def run(self, arrays: Sequence[Array]) -> list[Array | None]:
-        return cast(list[Array | None], self._request("run it", "run", arrays))
+    def run(self, arrays: Sequence[Array], overrides: Iterable[Feed] = ()) -> list[Array | None]:
+        by_name = {feed.name: feed.array for feed in overrides}
+        return cast(list[Array | None], self._request("run it", "run", arrays, by_name))
 
     def feed(self, arrays: Sequence[Array]) -> None:
         self._request("run it", "feed", arrays)
@@ -140,7 +139,7 @@ class EngineProcess:
         requests, replies = cast(IO[bytes], self._child.stdin), cast(IO[bytes], self._child.stdout)
         with in_file(self.runnable.file):
             try:
-                pickle.dump(Request(method, arguments), requests, pickle.HIGHEST_PROTOCOL)
+                pickle.dump((method, arguments), requests, pickle.HIGHEST_PROTOCOL)
                 requests.flush()
                 reply = pickle.load(replies)
             except (EOFError, OSError, pickle.UnpicklingError) as error:

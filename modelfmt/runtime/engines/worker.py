@@ -21,12 +21,12 @@ from typing import Any, BinaryIO, NoReturn
 
 from modelfmt.buffers.elements import Array
 from modelfmt.errors import UsageError
-from modelfmt.model.measurements import Layer
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
-from modelfmt.runtime.engines import Failure, Request, Settings
+from modelfmt.runtime.engines import Failure, Settings
 from modelfmt.runtime.timing import measure
 
+_Request = tuple[str, tuple[Any, ...]]  # the name of a method, and its arguments
 _PR_SET_PDEATHSIG = 1
 
 
@@ -41,16 +41,16 @@ def main() -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.excepthook = partial(_report_failure, replies)
-    inbox: SimpleQueue[Request] = SimpleQueue()
+    inbox: SimpleQueue[_Request] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
     worker = _Worker()
     while True:
-        request = inbox.get()
-        receiver = worker if hasattr(worker, request.method) else worker.session
-        _reply(replies, getattr(receiver, request.method)(*request.arguments))
+        method, arguments = inbox.get()
+        receiver = worker if hasattr(worker, method) else worker.session
+        _reply(replies, getattr(receiver, method)(*arguments))
 
 
-def _listen(requests: BinaryIO, inbox: SimpleQueue[Request]) -> None:
+def _listen(requests: BinaryIO, inbox: SimpleQueue[_Request]) -> None:
     """Queue each request, and end the process as soon as the parent closes the pipe."""
     try:
         while True:
@@ -91,11 +91,15 @@ class _Worker:
 
 
 class Session(ABC):
-    """A loaded model. Arrays are in the order of its tensors, and have their logical shapes."""
+    """A loaded model. Arrays are in the order of its tensors, and have their logical shapes.
+
+    The session of an engine that `times_layers` also has the method `layers(loops, warmup)`, which
+    returns each layer with its median time.
+    """
 
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
         self.path, self.model, self.settings = path, model, settings
-        self.overrides: dict[str, Array] = {}
+        self.overrides: Mapping[str, Array] = {}
 
     @abstractmethod
     def feed(self, arrays: Sequence[Array]) -> None:
@@ -113,16 +117,9 @@ class Session(ABC):
         """Return the inputs that have a default value, which the model's description omits."""
         return []
 
-    def override(self, arrays: Mapping[str, Array]) -> None:
-        """Give optional inputs their values, by name, for every later `feed`."""
-        self.overrides.update(arrays)
-
-    def layers(self, loops: int, warmup: int) -> list[Layer]:
-        """Return each layer with its median time, if the engine can report that."""
-        return []
-
-    def run(self, arrays: Sequence[Array]) -> list[Array | None]:
-        """Run the model once on these inputs, and return its outputs."""
+    def run(self, arrays: Sequence[Array], overrides: Mapping[str, Array]) -> list[Array | None]:
+        """Run the model once, and return its outputs. `overrides` sets optional inputs by name."""
+        self.overrides = overrides
         self.feed(arrays)
         self.call()
         return self.outputs()

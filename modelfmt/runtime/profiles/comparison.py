@@ -10,8 +10,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelfmt.model.measurements import Layer, Profile
 from modelfmt.model.values import thaw
@@ -50,8 +49,7 @@ def compare(profile_a: Profile, profile_b: Profile) -> Comparison:
     return Comparison(a, b, matching, sorted(caveats, key=lambda caveat: not caveat.unfair))
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+class Run(NamedTuple):
     """One of the two profiles, with the label that messages give it."""
 
     label: str
@@ -60,6 +58,12 @@ class Run:
     @property
     def time_us(self) -> float:
         return run_us(self.profile) or 0
+
+    @property
+    def debug_option(self) -> str:
+        """The name of the setting that times each layer."""
+        is_on_host = self.setting("source") == "host"
+        return "per-layer profiling" if is_on_host else parser_of(self.profile).debug_option
 
     def setting(self, key: str) -> Any:
         """Return a value from the run's context, or None if the run does not state it."""
@@ -70,8 +74,7 @@ class Run:
         return {"name": self.profile.name, "total_us": self.time_us, "context": context}
 
 
-@dataclass(frozen=True, slots=True)
-class Comparison:
+class Comparison(NamedTuple):
     """Two runs, their matched layers, and the caveats, of which the unfair ones come first."""
 
     a: Run
@@ -114,9 +117,10 @@ class Comparison:
         return [ratio, *self._explain_gap()]
 
     def to_json(self) -> dict[str, Any]:
+        only_a, only_b = map(_layers_to_json, (self.matching.only_a, self.matching.only_b))
         return {
             "fair": not any(caveat.unfair for caveat in self.caveats),
-            "caveats": [asdict(caveat) for caveat in self.caveats],
+            "caveats": [caveat._asdict() for caveat in self.caveats],
             "summary": self.summary(),
             "a": self.a.to_json(),
             "b": self.b.to_json(),
@@ -125,7 +129,7 @@ class Comparison:
             "matched_by": self.matching.by,
             "main_layers": [pair.key for pair in self.main_layers()],
             "layers": [self._pair_to_json(pair) for pair in self.ranked_pairs()],
-            "unmatched": {"a": _to_json(self.matching.only_a), "b": _to_json(self.matching.only_b)},
+            "unmatched": {"a": only_a, "b": only_b},
         }
 
     def _explain_gap(self) -> list[str]:
@@ -150,9 +154,8 @@ class Comparison:
     def _describe_part(self, part_us: float) -> str:
         part, whole = format_us(abs(part_us)), format_us(abs(self.gap_us))
         if part_us / self.gap_us > 1:
-            return (
-                f"more than the whole gap ({part} against {whole} us); the rest goes the other way"
-            )
+            figures = f"{part} against {whole} us"
+            return f"more than the whole gap ({figures}); the rest goes the other way"
         return f"most of the gap ({part} of {whole} us, {part_us / self.gap_us:.0%})"
 
     def _pair_to_json(self, pair: LayerPair) -> dict[str, Any]:
@@ -168,7 +171,7 @@ class Comparison:
         }
 
 
-def _to_json(layers: Sequence[Layer]) -> list[dict[str, Any]]:
+def _layers_to_json(layers: Sequence[Layer]) -> list[dict[str, Any]]:
     keys = ("name", "op", "time_us", "id", "uid")
     return [{key: getattr(layer, key) for key in keys} for layer in layers]
 
@@ -176,8 +179,7 @@ def _to_json(layers: Sequence[Layer]) -> list[dict[str, Any]]:
 # Matching the layers of the two runs
 
 
-@dataclass(frozen=True, slots=True)
-class LayerPair:
+class LayerPair(NamedTuple):
     """A layer that is in both runs. A compiler may split a layer, so each side is a list."""
 
     key: int | str
@@ -206,8 +208,7 @@ class LayerPair:
         return next((layer for layer in (*self.b, *self.a) if layer.op), self.b[0])
 
 
-@dataclass(frozen=True, slots=True)
-class Matching:
+class Matching(NamedTuple):
     """The layers that are in both runs, and those that are in only one."""
 
     by: str | None
@@ -260,8 +261,7 @@ def _group_layers(profile: Profile, field: str) -> dict[int | str, list[Layer]]:
 # Checking that the two runs were measured under the same conditions
 
 
-@dataclass(frozen=True, slots=True)
-class Caveat:
+class Caveat(NamedTuple):
     """A condition that a reader of the comparison should know about."""
 
     rule: str
@@ -273,20 +273,14 @@ class Caveat:
 def _check_debug_mode(a: Run, b: Run) -> Iterator[Caveat]:
     advice = "which slows a run; measure again with it off"
     if a.setting("debug") and b.setting("debug"):
-        yield Caveat("debug", f"both ran with {_debug_option(a)} on, {advice}", unfair=False)
+        yield Caveat("debug", f"both ran with {a.debug_option} on, {advice}", unfair=False)
         return
     for run, other in ((a, b), (b, a)):
         if run.setting("debug"):
-            yield Caveat("debug", f"{run.label} ran with {_debug_option(run)} on, {advice}")
+            yield Caveat("debug", f"{run.label} ran with {run.debug_option} on, {advice}")
         elif run.setting("debug") is None and other.setting("debug") is not None:
-            message = f"{run.label} does not say whether {_debug_option(run)} was on"
+            message = f"{run.label} does not say whether {run.debug_option} was on"
             yield Caveat("debug", message, unfair=False)
-
-
-def _debug_option(run: Run) -> str:
-    if run.setting("source") == "host":
-        return "per-layer profiling"
-    return parser_of(run.profile).debug_option
 
 
 def _check_source(a: Run, b: Run) -> Iterator[Caveat]:

@@ -3,7 +3,7 @@
 A log is free text that holds any number of runs, among other output. Each run has a preamble with
 versions and clocks, then a table of layers, a total time or both, and then a footer with frame
 rates. `_LogReader` reads the lines in order and splits them into runs. It hands each line to a
-`_Table`, or else to `_Preamble` and `_MemoryReader`. A table's `_Layout` cuts its rows into cells.
+`_Table`, or else to `_Preamble` and `_MemoryReader`. A table's `_Layout` splits rows into cells.
 
 Outside tables, patterns are matched against `text`: the line in lower case, with single spaces.
 That is much faster than searching the line itself with patterns that ignore case.
@@ -229,7 +229,7 @@ class _Run:
         if summed is None:
             return "the table has no times for its layers; eval_perf with perf_debug gives them"
         if total is None and not self.table.layout.delimiter:  # A CSV file never has a total.
-            return "no total follows the table, so the log may be cut short"
+            return "no total follows the table, so the log may be truncated"
         if total is None and (untimed := sum(layer.time_us is None for layer in profile.layers)):
             return f"the sum of the layers leaves out {pluralize(untimed, 'layer')} with no time"
         if total is not None and abs(summed - total) >= 1:
@@ -581,7 +581,7 @@ def _layer_from(cells: Mapping[_Column, str]) -> Layer:
     return Layer(**fields, details=values)
 
 
-# Cutting rows into cells
+# Splitting rows into cells
 
 _DELIMITERS = ",;|\t"
 _DELIMITERS_TO_SPACES = str.maketrans(dict.fromkeys(_DELIMITERS + '"', " "))
@@ -599,7 +599,7 @@ _MAX_UNKNOWN_COLUMNS = 6  # Each may be blank, which doubles the number of ways 
 
 
 class _Layout:
-    """A table's columns, and the way to cut its rows into cells.
+    """A table's columns, and the way to split its rows into cells.
 
     Args:
         columns: The columns, from left to right.
