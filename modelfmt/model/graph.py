@@ -128,7 +128,7 @@ class Graph:
     def all_graphs(self) -> list[Self]:
         """Return this graph and then each one below it, once even if it is shared or recursive."""
         graphs, seen = [self], {self}
-        for graph in graphs:
+        for graph in graphs:  # breadth first: the list grows as it is walked
             for inner in graph.nested:
                 if inner not in seen:
                     seen.add(inner)
@@ -151,14 +151,15 @@ class Graph:
         """Return the model's memory, given the bytes of its code and of its weights.
 
         The workspace is the sum of each graph's peak. It is unknown if the graph `is_opaque`,
-        which means that it holds a compiled program that plans its own memory.
+        which means that it holds a compiled program that plans its own memory. A negative `kernel`
+        is unknown too: it is what remains of a file whose weights overlap.
         """
         workspace = None
         if not is_opaque:
             peaks = [graph.peak_bytes() for graph in self.all_graphs()[1:]]
             workspace = [sum_or_none([self.peak_bytes(without=self.io()), *peaks])]
         return memory_with_basis(
-            kernel=(kernel, "computed"),
+            kernel=(None if kernel and kernel < 0 else kernel, "computed"),
             weights=(weights, "computed"),
             inout=(self.io_bytes(), io_basis),
             workspace=(workspace, "estimated"),

@@ -35,7 +35,7 @@ _SHA256_BYTES = 32
 
 def read(bundle: Bundle) -> ReadResult:
     flatbuffer, payload = _read_header(bundle.entry)
-    return _Reader(fb.FlatBuffer(bundle.data, flatbuffer), payload).program(bundle.entry.size)
+    return _Reader(fb.FlatBuffer(bundle.data, flatbuffer), payload).read(bundle.entry.size)
 
 
 def _read_header(source: Source) -> tuple[Extent, Extent]:
@@ -65,8 +65,8 @@ class _Reader:
         self._digests: list[Digest] = []
         self._repairs = Repairs()
 
-    def program(self, file_size: int) -> ReadResult:
-        stages, names = [], []
+    def read(self, file_size: int) -> ReadResult:
+        names, nets, stages = [], [], []
         for net in self._root.nets:
             if (net.has_old_static or net.has_old_dynamic) and not net.has_stages:
                 raise UnsupportedFileError(
@@ -75,11 +75,9 @@ class _Reader:
             for index, stage in enumerate(net.stages):
                 name = net.name or DEFAULT_NAME
                 names.append(f"{name}#{index}" if index else name)
-                stages.append((net, stage))
-        submodels = [
-            self._submodel(name, net, stage)
-            for name, (net, stage) in zip(self._unique(names), stages, strict=True)
-        ]
+                stages.append(stage)
+                nets.append(net)
+        submodels = list(map(self._submodel, self._unique(names), nets, stages))
         if module := self._root.kernel_module:
             self._locate([module.data])
         self._require_whole_payload(file_size)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -86,8 +86,11 @@ class _Reader:
     def _submodel(self, name: str, method: _Method, metadata: Mapping[str, Any]) -> Submodel:
         input_count, indices = len(method.inputs), method.inputs + method.outputs
         self._charge(fb.TENSOR_COST * (1 + len(indices)))
-        arguments = {index: method.values[index].body for index in indices}
-        tensors = _io_tensors([arguments[index] for index in indices])
+        tables = {i: body for i in indices if isinstance(body := method.values[i].body, _Tensor)}
+        io_names = unique_names([tables[i].name if i in tables else None for i in indices])
+        tensors = list(map(_io_tensor, io_names, (method.values[i] for i in indices)))
+        # The caller brings the buffers of these. The others lie in the arenas.
+        unplanned = [table for table in tables.values() if not (table.is_planned or table.has_data)]
         constants, delegates = self._constants(method), list(method.delegates)
         named_data = self._named_data if delegates else []
         self._charge(sum(4 + len(weight.tensor.name) // 8 for weight in named_data))
@@ -97,7 +100,8 @@ class _Reader:
         self.needs_ptd |= external_count > 0
         # A delegate that stores nothing by key has its weights, if any, inside its own program.
         is_hidden = external_keys or (delegates and not named_data)
-        weight_bytes = sum_or_none([constants.size, None if is_hidden else _size_of(named_data)])
+        named_sizes = {w.offset: w.size for w in named_data if w.size}  # keys may share a segment
+        weight_bytes = None if is_hidden else sum_or_none([constants.size, *named_sizes.values()])
         # The file does not say which method's delegates use which of the named data.
         weight_basis = "estimated" if named_data and self._delegating_count > 1 else "computed"
         model = Model(
@@ -115,7 +119,7 @@ class _Reader:
             mem_usage=memory_with_basis(
                 kernel=(self._storage.kernel_bytes(delegates), "computed"),
                 weights=(weight_bytes, weight_basis),
-                inout=(_unplanned_bytes(arguments.values()), "computed"),
+                inout=(sum_or_none(map(_largest_size, unplanned)), "computed"),
                 workspace=(method.arena_sizes[1:], "declared"),  # the first entry is reserved
             ),
             entry=method.name,
@@ -145,38 +149,32 @@ class _Reader:
 
 def _is_getter(method: _Method) -> bool:
     """Exporters store facts such as a tokenizer's ids as methods that only return a constant."""
-    chains = method.chains
+    chains = method.chains  # reading them for every method checks that they lie in the file
     return not method.inputs and not any(chain.instructions for chain in chains)
 
 
 def _getter_result(getter: _Method) -> Any:
-    results = [_as_json(getter.values[index].body) for index in getter.outputs]
+    results = [_as_json(getter.values[index]) for index in getter.outputs]
     return results[0] if len(results) == 1 else results
 
 
-def _as_json(value: object) -> Any:
+def _as_json(value: _Value) -> Any:
     """Return what a constant holds. Of a tensor, return only its type and shape."""
-    match value:
-        case _Tensor():
-            return {"dtype": value.dtype, "shape": _shape(value)}
-        case _Int() | _Bool() | _Double() | _String() | _DoubleList() | _BoolList():
-            return _as_json(value.content)
-        case tuple():
-            return list(map(_as_json, value))
-        case float() if not math.isfinite(value):
-            return repr(value)
-    return None if isinstance(value, fb.Table) else value
+    if isinstance(body := value.body, _Tensor):
+        return {"dtype": body.dtype, "shape": _shape(body)}
+    field = _LITERAL_FIELDS.get(value.tag)
+    literal = field.__get__(body) if field and body else None
+    return list(map(_jsonable, literal)) if isinstance(literal, tuple) else _jsonable(literal)
+
+
+def _jsonable(item: object) -> object:
+    return repr(item) if isinstance(item, float) and not math.isfinite(item) else item
 
 
 def _renamed(weight: Weight, name: str) -> Weight:
     if name == weight.tensor.name:
         return weight
     return weight._replace(tensor=replace(weight.tensor, name=name))
-
-
-def _size_of(weights: Sequence[Weight]) -> int:
-    """Return the bytes of these weights. Those at one offset are counted once."""
-    return sum({weight.offset: weight.size for weight in weights if weight.size}.values())
 
 
 def _compile_options(delegates: Sequence[_Delegate]) -> dict[str, dict[str, Any]]:
@@ -201,14 +199,9 @@ def _option_value(option: _Option) -> str | bytes:
 # Tensors
 
 
-def _io_tensors(arguments: Sequence[fb.Table | None]) -> list[Tensor]:
-    names = unique_names([each.name if isinstance(each, _Tensor) else None for each in arguments])
-    return list(map(_io_tensor, names, arguments))
-
-
-def _io_tensor(name: str, value: fb.Table | None) -> Tensor:
-    if not isinstance(value, _Tensor):  # it keeps its place in the list, and has no layout
-        dtype = _SCALAR_DTYPES.get(type(value)) if value else None
+def _io_tensor(name: str, argument: _Value) -> Tensor:
+    if not isinstance(value := argument.body, _Tensor):  # it keeps its place, and has no layout
+        dtype = _SCALAR_DTYPES.get(argument.tag) if value else None
         return Tensor(name=name, dtype=dtype, shape=() if dtype else None)
     shape, order = _shape(value), _axis_order(value)
     with at_json_path(name):
@@ -246,12 +239,6 @@ def _largest_size(tensor: _Tensor) -> int | None:
     return dense_bytes(tensor.dtype, _shape(tensor)) if is_bounded else None
 
 
-def _unplanned_bytes(arguments: Iterable[fb.Table | None]) -> int | None:
-    """Return the bytes of the buffers that the caller brings. The others lie in the arenas."""
-    tensors = (each for each in arguments if isinstance(each, _Tensor))
-    return sum_or_none(_largest_size(t) for t in tensors if not t.is_planned and not t.has_data)
-
-
 # Where the data lies
 
 
@@ -272,6 +259,8 @@ class _Storage:
             if start < flatbuffer_size:
                 raise DamagedFileError("its header does not say where its segments lie")
             self._source.require(0, max(ends))
+        # An empty segment may state any offset, so it is brought into the file.
+        self._segments = [Extent(min(at, self._source.size), size) for at, size in self._segments]
         # Each of these is a segment's index, and the offsets of the tensors in that segment.
         self._constants = (table.segment, table.offsets) if (table := root.constants) else (0, ())
         self._initial_values = [(each.segment, each.offsets) for each in root.initial_values]
@@ -292,11 +281,8 @@ class _Storage:
 
     def named_data(self) -> list[Weight]:
         """Return what delegates store by key, which is mostly their weights."""
-        weights = []
-        for entry in self.root.named_data:
-            offset, size = fb.item_at(self._segments, entry.segment)
-            weights.append(blob_weight(entry.key or "", size, offset))
-        return weights
+        keyed = ((fb.item_at(self._segments, e.segment), e.key or "") for e in self.root.named_data)
+        return [blob_weight(key, segment.size, segment.offset) for segment, key in keyed]
 
     def kernel_bytes(self, delegates: Sequence[_Delegate]) -> int:
         """Return the bytes of the FlatBuffer without its data, and of these delegates' programs."""
@@ -411,37 +397,18 @@ class _Tensor(fb.Table):
         return extra.initial_list if (extra := self.extra) else 0
 
 
-class _Int(fb.Table):
-    content = fb.i64(0)
+# Each other kind of value is a table of one field, which is listed here by its tag in the union.
+# Lists of integers are left out: they only hold indices.
+_LITERAL_FIELDS: dict[int, fb.Field[Any]] = {
+    2: fb.i64(0), 3: fb.boolean(0), 4: fb.f64(0), 6: fb.string(0),
+    8: fb.vector(0, fb.f64), 9: fb.vector(0, fb.boolean),
+}  # fmt: skip
+_SCALAR_DTYPES = {2: "INT64", 3: "BOOL", 4: "FLOAT64", 6: "STRING"}
 
 
-class _Bool(fb.Table):
-    content = fb.boolean(0)
-
-
-class _Double(fb.Table):
-    content = fb.f64(0)
-
-
-class _String(fb.Table):
-    content = fb.string(0)
-
-
-class _DoubleList(fb.Table):
-    content = fb.vector(0, fb.f64)
-
-
-class _BoolList(fb.Table):
-    content = fb.vector(0, fb.boolean)
-
-
-_SCALAR_DTYPES = {_Int: "INT64", _Bool: "BOOL", _Double: "FLOAT64", _String: "STRING"}
-
-
-class _Value(fb.Table):  # EValue. Its lists of integers are left out: they only hold indices.
-    body = fb.union(
-        0, {2: _Int, 3: _Bool, 4: _Double, 5: _Tensor, 6: _String, 8: _DoubleList, 9: _BoolList}
-    )
+class _Value(fb.Table):  # EValue
+    tag = fb.u8(0)
+    body = fb.union(0, {5: _Tensor})
 
 
 class _Option(fb.Table):  # CompileSpec

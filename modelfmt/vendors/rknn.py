@@ -17,24 +17,17 @@ import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from modelfmt.errors import DamagedFileError, at_json_path
-from modelfmt.model import dtypes
+from modelfmt.model import dtypes, tensor as geometry
 from modelfmt.model.contents import ReadResult, Submodel, Weight, blob_weight
 from modelfmt.model.memory import MemUsage, memory_with_basis, sum_or_none
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 from modelfmt.model.quant import Quant, finite_or_none
-from modelfmt.model.tensor import (
-    CHANNEL_AXIS,
-    CHANNELS_LAST,
-    PIXEL_CHANNELS,
-    Tensor,
-    dense_bytes,
-    with_packed_stride,
-)
+from modelfmt.model.tensor import Tensor, dense_bytes, with_packed_stride
 from modelfmt.model.values import python_literal
 from modelfmt.wire import flatbuffer as fb
 from modelfmt.wire.bundle import Bundle
@@ -89,13 +82,6 @@ def _section_at(source: Source, offset: int) -> Extent:
 # The manifest
 
 
-class _Port(NamedTuple):
-    """An input or an output, with the manifest's full description of its type."""
-
-    tensor: Tensor
-    stored_type: _JsonObject
-
-
 class _Manifest:
     """The file's JSON. `warnings` also collects what is repaired or assumed about the body."""
 
@@ -110,8 +96,8 @@ class _Manifest:
             _type_name(entry).startswith(_TYPE_PREFIX) for entry in entries
         )
         names = unique_names([_get_text(entry, "url") for entry in entries])
-        ports = list(map(self._port, names, entries))
-        self.inputs, self.outputs = ports[: len(inputs)], ports[len(inputs) :]
+        tensors = list(map(self._tensor, names, entries))
+        self.inputs, self.outputs = tensors[: len(inputs)], tensors[len(inputs) :]
         chips = _get_list(members, "target_platform")
         self.info: _JsonObject = {
             "name": _get_text(members, "name"),
@@ -123,7 +109,7 @@ class _Manifest:
             "source_framework": _get_text(members, "ori_network_platform"),
         }
 
-    def _port(self, name: str, entry: _JsonObject) -> _Port:
+    def _tensor(self, name: str, entry: _JsonObject) -> Tensor:
         shape = entry.get("size")
         if not isinstance(shape, list):
             raise DamagedFileError(f"its JSON gives {name!r} no size")
@@ -131,8 +117,10 @@ class _Manifest:
             shape = shape[::-1]
         spelling = _type_name(entry).removeprefix(_TYPE_PREFIX)
         dtype = _DTYPE_SPELLINGS.get(spelling, dtypes.canonical(spelling))
+        has_quant = self.is_toolkit1 and dtypes.is_integer(dtype)
         with at_json_path(name):
-            return _Port(Tensor(name=name, dtype=dtype, shape=shape), _get_object(entry, "dtype"))
+            quant = _toolkit1_quant(_get_object(entry, "dtype")) if has_quant else None
+            return Tensor(name=name, dtype=dtype, shape=shape, quant=quant)
 
 
 def _io_entries(members: _JsonObject) -> list[list[_JsonObject]]:
@@ -214,7 +202,7 @@ def _normalization(
     scale = finite_or_none([1 / value for value in std]) if all(std) else None
     if std and scale is None:
         warnings.append(f"input {tensor.name!r} has a std that nothing can be divided by; ignored")
-    axis = CHANNEL_AXIS.get(tensor.format)
+    axis = geometry.CHANNEL_AXIS.get(tensor.format)
     channels = tensor.shape[axis] if tensor.shape and axis else 0
     color = {1: "GRAY", 3: order}.get(channels)
     if color and not {len(mean), len(std)} <= {0, 1, CHANNELS[color]}:
@@ -226,8 +214,9 @@ def _normalization(
     return Preprocess(color=color, mean=mean or None, scale=scale, compiled_in=True)
 
 
-def _with_image_format(tensor: Tensor, format_: str | None) -> Tensor:
-    return replace(tensor, format=format_) if format_ and len(tensor.shape or ()) == 4 else tensor
+def _with_image_format(inputs: Sequence[Tensor], format_: str) -> list[Tensor]:
+    """Return the inputs, with this format for those of rank 4."""
+    return [replace(t, format=format_) if len(t.shape or ()) == 4 else t for t in inputs]
 
 
 # Toolkit 1
@@ -238,36 +227,25 @@ def _toolkit1_submodel(manifest: _Manifest, head: bytes, body: Extent) -> Submod
     format_ = _INPUT_FORMATS.get(int(codes[0])) if codes else None
     if codes and format_ is None:
         manifest.warnings.append(f"its input_fmt, {codes[0]}, is unknown, and was ignored")
-    inputs = [_with_image_format(_toolkit1_tensor(port), format_) for port in manifest.inputs]
-    outputs = [_toolkit1_tensor(port) for port in manifest.outputs]
+    inputs, outputs = _with_image_format(manifest.inputs, format_ or "FMT_ND"), manifest.outputs
     io_bytes = sum_or_none(dense_bytes(tensor.dtype, tensor.shape) for tensor in inputs + outputs)
     weight_bytes = None if head.startswith(_BINARY_GRAPH) else body.size
+    memory = memory_with_basis(weights=(weight_bytes, "computed"), inout=(io_bytes, "computed"))
     model = Model(
         info=manifest.info,
         inputs=inputs,
         outputs=outputs,
         preprocess=dict(_toolkit1_preprocessing(manifest, inputs)),
-        mem_usage=memory_with_basis(
-            weights=(weight_bytes, "computed"), inout=(io_bytes, "computed")
-        ),
+        mem_usage=memory,
     )
     weights = [blob_weight("constants", body.size, body.offset)] if weight_bytes else []
     return Submodel(model, weights)
 
 
 def _has_custom_operators(manifest: _Manifest) -> bool:
-    nodes = manifest.members.get("nodes")
-    if not isinstance(nodes, list):
-        return False
+    nodes = _get_list(manifest.members, "nodes")
     names = (_get_text(node, "op") for node in nodes if isinstance(node, dict))
     return any(name and not name.startswith(_OPERATOR_PREFIX) for name in names)
-
-
-def _toolkit1_tensor(port: _Port) -> Tensor:
-    if not dtypes.is_integer(port.tensor.dtype):
-        return port.tensor
-    with at_json_path(port.tensor.name):
-        return replace(port.tensor, quant=_toolkit1_quant(port.stored_type))
 
 
 def _toolkit1_quant(stored_type: _JsonObject) -> Quant | None:
@@ -386,7 +364,7 @@ class _Toolkit2Reader:
         is_image = len(shape) == 4 and layout in ("NCHW", "NHWC")
         tensor = Tensor(
             name=name,
-            dtype=_dtype(table),
+            dtype=table.dtype,
             shape=shape,
             format=f"FMT_{layout}" if is_image else "FMT_ND",
             allocated_size=table.padded_bytes or None,
@@ -405,12 +383,12 @@ class _Toolkit2Reader:
         greater width. The runtime converts other inputs to NC1HWC2, and their padded size is that
         of the result.
         """
-        packed = with_packed_stride(tensor, CHANNELS_LAST)
+        packed = with_packed_stride(tensor, geometry.CHANNELS_LAST)
         size, dense_size = tensor.allocated_size, dense_bytes(tensor.dtype, tensor.shape)
         if packed.stride is None or size is None or not dense_size or size == dense_size:
             return packed
         batch, channels, height, width = tensor.shape or ()
-        if native_shape and channels not in PIXEL_CHANNELS and size > dense_size:
+        if native_shape and channels not in geometry.PIXEL_CHANNELS and size > dense_size:
             return packed
         _, element_bytes, _, pixel_bytes = packed.stride
         padded_width, rest = divmod(size, batch * height * pixel_bytes) if pixel_bytes else (0, 0)
@@ -480,13 +458,8 @@ def _batched(sample: Tensor, batch: int | None) -> Tensor:
     return replace(sample, shape=(batch * sample.shape[0], *sample.shape[1:]), allocated_size=size)
 
 
-def _dtype(table: _Tensor) -> str | None:
-    code = table.type_code
-    return dtypes.ONNX_DTYPES.get(code, f"RKNN_{code}") if code else None
-
-
 def _quant(table: _Tensor) -> Quant | None:
-    dtype, scales = _dtype(table), table.scales
+    dtype, scales = table.dtype, table.scales
     if not dtypes.is_integer(dtype) or not scales:
         return None
     return Quant(
@@ -498,27 +471,20 @@ def _quant(table: _Tensor) -> Quant | None:
 
 
 def _opaque_submodel(manifest: _Manifest, head: bytes, body: Extent) -> Submodel:
-    memory = _opaque_memory(head, body.size)
-    if memory is None:
+    """The memory is what the body's header states, if its parts add up to the body."""
+    graph, tasks, commands, arena, weights = _OPAQUE_HEADER.unpack(head.ljust(_OPAQUE_HEADER.size))
+    memory = None
+    if _OPAQUE_HEADER.size + graph + tasks + commands + weights == body.size:
+        memory = memory_with_basis(
+            kernel=(tasks + commands, "computed"),
+            weights=(weights, "declared"),
+            inout=(0, "computed"),  # they lie in the arena
+            workspace=([arena], "declared"),
+        )
+    else:
         manifest.warnings.append("its body is of an unknown form, so only its JSON was read")
-    inputs = [_with_image_format(port.tensor, "FMT_NCHW") for port in manifest.inputs]
-    outputs = [port.tensor for port in manifest.outputs]
+    inputs, outputs = _with_image_format(manifest.inputs, "FMT_NCHW"), manifest.outputs
     return Submodel(Model(info=manifest.info, inputs=inputs, outputs=outputs, mem_usage=memory))
-
-
-def _opaque_memory(head: bytes, body_size: int) -> MemUsage | None:
-    """Return the memory that the body's header states, if its parts add up to the body."""
-    if len(head) < _OPAQUE_HEADER.size:
-        return None
-    graph, tasks, commands, arena, weights = _OPAQUE_HEADER.unpack(head)
-    if len(head) + graph + tasks + commands + weights != body_size:
-        return None
-    return memory_with_basis(
-        kernel=(tasks + commands, "computed"),
-        weights=(weights, "declared"),
-        inout=(0, "computed"),  # they lie in the arena
-        workspace=([arena], "declared"),
-    )
 
 
 # Toolkit 2's schema is not public. These fields are the ones that agree with the logs of its
@@ -538,6 +504,10 @@ class _Tensor(fb.Table):
     padded_bytes = fb.u32(12)
     arena_offset = fb.u32(13)
     buffer = fb.u32(18)
+
+    @property
+    def dtype(self) -> str | None:
+        return dtypes.ONNX_DTYPES.get(code, f"RKNN_{code}") if (code := self.type_code) else None
 
 
 class _Graph(fb.Table):

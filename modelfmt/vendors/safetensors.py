@@ -13,15 +13,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from modelfmt.errors import (
-    DamagedFileError,
-    ModelError,
-    TruncatedFileError,
-    UnknownFormatError,
-    UnsupportedFileError,
-    at_json_path,
-    in_file,
-)
+from modelfmt import errors
 from modelfmt.model.contents import ReadResult, Repairs, Submodel, Weight
 from modelfmt.model.memory import memory_with_basis
 from modelfmt.model.model import Model
@@ -55,8 +47,7 @@ class _Header(NamedTuple):
     weights: list[Weight]
     """They are sorted by name, as the format's own library lists them."""
     metadata: Any
-    trailing_bytes: int
-    """How many bytes follow the last tensor."""
+    warnings: list[str]
 
 
 def matches(bundle: Bundle) -> bool:
@@ -67,22 +58,21 @@ def read(bundle: Bundle) -> ReadResult:
     if not _starts_with_header(bundle.entry):
         return _read_sharded(bundle, bundle.parse_once(_parse_index))
     header = _read_header(bundle.entry)
-    warnings = [_trailing_warning(header.trailing_bytes)] if header.trailing_bytes else []
-    return _program(header.weights, header.metadata, [], warnings)
+    return ReadResult([_submodel(header.weights, header.metadata)], warnings=header.warnings)
 
 
 def _read_sharded(bundle: Bundle, index: Any) -> ReadResult:
     locations = index["weight_map"]
     if not all(isinstance(location, str) for location in locations.values()):
-        raise DamagedFileError("its weight_map gives something other than file names")
+        raise errors.DamagedFileError("its weight_map gives something other than file names")
     file_names = {location: data_file_name(location) for location in set(locations.values())}
     shard_of = {name: file_names[location] for name, location in locations.items()}
     shards = sorted(set(shard_of.values()))
     headers = bundle.for_each(lambda shard: _read_shard(bundle.open(shard)), shards)
     weights, repairs = {}, Repairs()
     for shard, header in zip(shards, headers, strict=True):
-        if header.trailing_bytes:
-            repairs.add(_trailing_warning(header.trailing_bytes), shard)
+        for warning in header.warnings:
+            repairs.add(warning, shard)
         for weight in header.weights:
             if weight.tensor.name not in shard_of:
                 repairs.add("not in the index, but listed from its shard", weight.tensor.name)
@@ -90,9 +80,9 @@ def _read_sharded(bundle: Bundle, index: Any) -> ReadResult:
                 weights[weight.tensor.name] = weight._replace(file=shard)
     if missing := shard_of.keys() - weights.keys():
         name = min(missing)
-        raise DamagedFileError(f"{shard_of[name]} does not hold {name!r}")
-    in_order = [weights[name] for name in sorted(weights)]
-    return _program(in_order, index.get("metadata"), shards, repairs.warnings())
+        raise errors.DamagedFileError(f"{shard_of[name]} does not hold {name!r}")
+    submodel = _submodel([weights[name] for name in sorted(weights)], index.get("metadata"))
+    return ReadResult([submodel], dict.fromkeys(shards, 0), repairs.warnings())
 
 
 def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
@@ -100,30 +90,18 @@ def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
     codes = {dtype: code for code, dtype in DTYPES.items()}
     entries, end = {}, 0
     for tensor, size in tensors:
-        code = codes[tensor.dtype or ""]
-        offsets = [end, end + size]
-        end += size
+        code, offsets = codes[tensor.dtype or ""], [end, end + size]
         entries[tensor.name] = {"dtype": code, "shape": tensor.shape, "data_offsets": offsets}
+        end += size
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     return _LENGTH.pack(len(header)) + header
 
 
-def _program(
-    weights: list[Weight], metadata: Any, shards: list[str], warnings: list[str]
-) -> ReadResult:
-    model = Model(
-        info={"format": "safetensors", "metadata": metadata or None},
-        mem_usage=memory_with_basis(weights=(sum(weight.size for weight in weights), "computed")),
-    )
-    return ReadResult([Submodel(model, weights)], dict.fromkeys(shards, 0), warnings)
-
-
-def _trailing_warning(size: int) -> str:
-    return (
-        f"found {pluralize(size, 'byte')} after the last tensor, which modelfmt ignores; "
-        "the safetensors library refuses such a file"
-    )
+def _submodel(weights: Sequence[Weight], metadata: Any) -> Submodel:
+    memory = memory_with_basis(weights=(sum(weight.size for weight in weights), "computed"))
+    info = {"format": "safetensors", "metadata": metadata or None}
+    return Submodel(Model(info=info, mem_usage=memory), weights)
 
 
 def _starts_with_header(source: Source) -> bool:
@@ -146,26 +124,27 @@ def _parse_index(bundle: Bundle) -> Any:
         text.check_text_size(source.size)
         # Python writes these files, and allows NaN and Infinity. They are kept as text.
         index = json.loads(text.decode(source.read(0, source.size)), parse_constant=str)
-    except (ModelError, ValueError, RecursionError):
+    except (errors.ModelError, ValueError, RecursionError):
         return None  # it will be reported as the broken JSON that it is
     return index if isinstance(index.get("weight_map"), dict) else None
 
 
 def _read_shard(shard: Source) -> _Header:
-    with in_file(shard.name):
+    with errors.in_file(shard.name):
         if _starts_with_header(shard):
             return _read_header(shard)
         text.refuse_failed_download(shard.head(HEAD_BYTES))
         if shard.base_name.lower().endswith(SUFFIX):
-            raise DamagedFileError("it does not start with a header")
+            raise errors.DamagedFileError("it does not start with a header")
         # PyTorch's pickled shards have an index of the same form.
-        raise UnsupportedFileError("this shard is not safetensors, and no other kind is read")
+        reason = "this shard is not safetensors, and no other kind is read"
+        raise errors.UnsupportedFileError(reason)
 
 
 def _read_header(source: Source) -> _Header:
     (length,) = _LENGTH.unpack(source.read(0, _LENGTH.size))
     if length > _LONGEST_HEADER:
-        raise UnknownFormatError(  # release 1.0 took it for an unknown format, and could wrap it
+        raise errors.UnknownFormatError(  # as in release 1.0, which could then wrap the file
             f"its safetensors header of {length:,} bytes is over the format's limit "
             f"of {_LONGEST_HEADER:,}"
         )
@@ -176,26 +155,28 @@ def _read_header(source: Source) -> _Header:
     for weight in sorted(weights, key=lambda weight: (weight.offset, weight.size)):
         if weight.offset != end:
             name = weight.tensor.name
-            raise DamagedFileError(f"{name!r} does not follow the tensor before it")
+            raise errors.DamagedFileError(f"{name!r} does not follow the tensor before it")
         end += weight.size
     if source.size < end:
-        raise TruncatedFileError(source.size, end)
-    if trailing := source.size - end:
-        # A copy in text mode also makes a file longer, by a carriage return before each line feed.
-        sample = source.read(start, min(end - start, _SAMPLE_BYTES))
-        if sample.count(b"\n") == sample.count(b"\r\n") >= min(trailing, 3):
-            raise DamagedFileError(f"found {source.size} bytes, expected {end}")
-    return _Header(weights, metadata, trailing)
+        raise errors.TruncatedFileError(source.size, end)
+    if not (trailing := source.size - end):
+        return _Header(weights, metadata, [])
+    # A copy in text mode also makes a file longer, by a carriage return before each line feed.
+    sample = source.read(start, min(end - start, _SAMPLE_BYTES))
+    if sample.count(b"\n") == sample.count(b"\r\n") >= min(trailing, 3):
+        raise errors.DamagedFileError(f"found {source.size} bytes, expected {end}")
+    found = f"found {pluralize(trailing, 'byte')} after the last tensor, which modelfmt ignores"
+    return _Header(weights, metadata, [f"{found}; the safetensors library refuses such a file"])
 
 
 def _weight(name: str, entry: Any, data_start: int) -> Weight:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
-            with at_json_path(name):
+            with errors.at_json_path(name):
                 tensor = Tensor(name=name, dtype=DTYPES.get(code, code), shape=shape)
         case _:
-            raise DamagedFileError(f"{name!r} lacks a dtype, a shape or offsets")
+            raise errors.DamagedFileError(f"{name!r} lacks a dtype, a shape or offsets")
     size = end - begin
     if size < 0 or -1 in shape or dense_bytes(tensor.dtype, tensor.shape) not in (size, None):
-        raise DamagedFileError(f"the {size} bytes of {name!r} do not fit its shape")
+        raise errors.DamagedFileError(f"the {size} bytes of {name!r} do not fit its shape")
     return Weight(tensor, size, data_start + begin)

@@ -191,3 +191,11 @@ def test_methods_cannot_multiply_what_they_all_repeat():
     getter = pte.getter("get_text", pte.value(6, {0: "x" * 50_000}))
     with pytest.raises(DamagedFileError, match="far more than its size"):
         program(file([getter, *[simple()] * 1000]))
+
+
+@pytest.mark.parametrize("offset", [1 << 40, (1 << 64) - 1])
+def test_an_empty_segment_cannot_lie_outside_the_file(offset):
+    forward = simple(delegates=[pte.delegate("Npu", 0)])
+    data = file([forward], named={"w": 0}, slots={4: [{0: scalar("Q", offset)}]})
+    [weight] = program(data).submodels[0].weights
+    assert (weight.offset, weight.size) == (len(data), 0)

@@ -639,3 +639,30 @@ def test_macs_that_we_cannot_count_are_unknown(op, domain):
     built = builder.model([node(op, [], ["y"], domain=domain)], [], [])
     (row,) = ONNX.graph(built).operator_counts()
     assert (row.macs, row.is_custom) == (None, bool(domain))
+
+
+def _quantizing(*nodes, **constants):
+    quantize = node("QuantizeLinear", ["x", "scale", "zero"], ["y"])
+    io = [info("x", FLOAT, [1])], [info("y", INT8, [1])]
+    return builder.model([*nodes, quantize], *io, constants)
+
+
+def test_a_literal_scale_with_too_many_bytes_is_not_listed():
+    literal = node("Constant", [], ["scale"], value_floats=[0.5, 0.25])
+    data = _quantizing(literal, zero=np.int8(0)).SerializeToString()
+    # The list becomes a `value_float` whose one packed field holds two floats.
+    half, quarter = np.float32(0.5).tobytes(), np.float32(0.25).tobytes()
+    stored = b"\x0a\x0cvalue_floats\x3d" + half + b"\x3d" + quarter
+    damaged = b"\x0a\x0bvalue_float\x12\x88\x00" + half + quarter
+    assert data.count(stored) == 1
+    quant = ONNX.model(data.replace(stored, damaged)).quant_info["y"]
+    assert (quant.scale, quant.scale_from) == (None, "scale")
+
+
+@pytest.mark.parametrize(("stored", "listed"), [(100, (100,)), (200, None)])
+def test_a_zero_point_that_a_cast_wraps_is_not_listed(stored, listed):
+    cast = node("Cast", ["wide"], ["zero"], to=INT8)
+    built = _quantizing(cast, scale=np.float32(1), wide=np.int32(stored))
+    [zero] = session_of(built).run(None, {"x": np.zeros(1, np.float32)})[0]
+    assert (zero == stored) == bool(listed)
+    assert ONNX.model(built).quant_info["y"].zero_point == listed

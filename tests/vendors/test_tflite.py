@@ -426,3 +426,11 @@ def test_the_graph_of_a_damaged_file_is_made_or_clearly_refused():
             for submodel in program(data).submodels if data[4:8] == b"TFL3" else ():
                 made += len(submodel.graph().operator_counts())
     assert made > 100
+
+
+def test_overlapping_buffers_leave_the_size_of_the_code_unknown():
+    buffers = [{1: scalar("Q", offset), 2: scalar("Q", 4000)} for offset in (1000, 1004)]
+    tensors = [tensor("a", [4000], buffer=1), tensor("b", [4000], buffer=2)]
+    data = model([subgraph(tensors, [], [0, 1])], buffers).ljust(5004, b"\0")
+    memory = program(data).submodels[0].model.mem_usage
+    assert (memory.kernel, memory.weights) == (None, 8000)

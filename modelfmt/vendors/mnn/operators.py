@@ -83,9 +83,7 @@ def is_unknown(node: Node) -> bool:
     """Whether the operator's parameter is one in which we cannot find the weights."""
     if isinstance(node.parameter, schema.Projections):
         return not any(inner_nodes(node))
-    if node.parameter is None or isinstance(node.parameter, fb.RawTable):
-        return node.table.parameter_tag > schema.NEWEST_TAG
-    return False
+    return node.table.parameter_tag > schema.NEWEST_TAG
 
 
 def plugin_path(node: Node) -> str | None:
@@ -204,28 +202,27 @@ def find_weights(node: Node, data_files: DataFiles) -> dict[str, Weight]:
 def _weights(node: Node, data_files: DataFiles) -> Iterator[Weight | None]:
     match parameter := node.parameter:
         case schema.Blob():
-            yield _blob(CONSTANT_ROLE, parameter, data_files.arrays(node, parameter.external))
+            yield _blob(node, CONSTANT_ROLE, parameter, data_files)
         case Convolution2D():
-            yield from _convolution(node, parameter, data_files.arrays(node, parameter.external))
+            yield from _convolution(node, parameter, data_files)
         case schema.TfQuantizedConv2D():
             yield _vector("weight", "UINT8", _inside(parameter.weight))
             yield _vector("bias", "INT32", _inside(parameter.bias))
         case schema.QuantizedBiasAdd():
             yield _vector("bias", "INT32", _inside(parameter.bias))
         case schema.LSTM() | schema.Proposal() | schema.SpaceBatch() | schema.RNNParam():
-            for role, blob in parameter.blobs.items():
-                if blob:
-                    yield _blob(role, blob, data_files.arrays(node, blob.external))
+            blobs = parameter.blobs.items()
+            yield from (_blob(node, role, blob, data_files) for role, blob in blobs if blob)
         case schema.FloatWeights():
             outside = data_files.arrays(node, getattr(parameter, "external", ()))
             for role, floats in parameter.arrays.items():
                 yield _vector(role, "FLOAT32", next(outside, None) or _inside(floats))
-            if coding := _coding(node):
+            if coding := getattr(node.parameter, "coding", None):
                 yield from _coded_weights(node, coding, outside)
 
 
-def _blob(role: str, blob: schema.Blob, outside: Iterator[_Array | None]) -> Weight | None:
-    array = next(outside, None) or _inside(
+def _blob(node: Node, role: str, blob: schema.Blob, files: DataFiles) -> Weight | None:
+    array = next(files.arrays(node, blob.external), None) or _inside(
         blob.float32s or blob.int32s or blob.int64s or blob.int8s or blob.uint8s
     )
     if array is None:
@@ -236,9 +233,8 @@ def _blob(role: str, blob: schema.Blob, outside: Iterator[_Array | None]) -> Wei
     return _weight(role, dtype, shape, array)
 
 
-def _convolution(
-    node: Node, parameter: Convolution2D, outside: Iterator[_Array | None]
-) -> Iterator[Weight | None]:
+def _convolution(node: Node, parameter: Convolution2D, files: DataFiles) -> Iterator[Weight | None]:
+    outside = files.arrays(node, parameter.external)
     if coding := parameter.coding:
         yield from _coded_weights(node, coding, outside)
     else:
@@ -251,12 +247,6 @@ def _convolution(
         yield _filter(node, "INT8", _inside(int8.weight))
         yield _vector("int32_bias", "INT32", _inside(int8.bias))
         yield _vector("multiplier", "FLOAT32", _inside(int8.scale))
-
-
-def _coding(node: Node) -> IDSTQuan | None:
-    if isinstance(node.parameter, Convolution2D | schema.InnerProduct):
-        return node.parameter.coding
-    return None
 
 
 def _coded_weights(
@@ -416,7 +406,7 @@ def weight_quants(node: Node, buffer: fb.FlatBuffer) -> Iterator[tuple[Weight, Q
         for role, weight in node.weights.items():
             if quant := _per_tensor(node.parameter.quants[role], weight.tensor.dtype):
                 yield weight, quant
-    elif (coding := _coding(node)) and "alpha" in node.weights:
+    elif (coding := getattr(node.parameter, "coding", None)) and "alpha" in node.weights:
         yield weight, _coded_quant(node, coding, buffer)
     elif multiplier := node.weights.get("multiplier"):
         parameters = {"multiplier_from": multiplier.tensor.name}

@@ -201,7 +201,7 @@ def _memory(main: Graph, file_size: int, weights: Sequence[Weight], has_all: boo
     distinct = {(w.file, w.size, w.tensor.name if w.offset is None else w.offset) for w in weights}
     inside = sum(size for file, size, _ in distinct if file is None)
     return main.mem_usage(
-        kernel=file_size - inside if inside <= file_size else None,
+        kernel=file_size - inside,
         weights=sum(size for _, size, _ in distinct) if has_all else None,
     )
 
@@ -223,7 +223,7 @@ def is_net(bundle: Bundle) -> bool:
         is_plausible = all(0 < offset < 1 << 31 and offset % 4 == 0 for offset in offsets.values())
         if not is_plausible or "ops" not in offsets or max(net.enums.values()) > _LARGEST_ENUM:
             return False
-        with suppress(DamagedFileError):  # the operators lie far back, so a cut takes them first
+        with suppress(DamagedFileError):  # the operators lie far back, so truncation hits them
             return any(
                 (schema.OP_TYPES.get(op.type), schema.PARAMETERS.get(op.parameter_tag))
                 in _SOURCE_OPS

@@ -7,6 +7,7 @@ them. Each class has its upstream name. The arrays of weights are named by their
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar, cast
 
 from modelfmt.wire import flatbuffer as fb
@@ -71,12 +72,7 @@ def _group(declare: Callable[[int], fb.Field[T]], **slots: int) -> fb.Field[dict
     return cast("fb.Field[dict[str, T]]", group)
 
 
-def _floats(slot: int) -> fb.Field[fb.LazyVector[float]]:
-    return fb.lazy_vector(slot, fb.f32)
-
-
-def _blob(slot: int) -> fb.Field[Blob | None]:
-    return fb.table(slot, Blob)
+_floats = partial(fb.lazy_vector, item_type=fb.f32)
 
 
 class Blob(fb.Table):
@@ -89,6 +85,9 @@ class Blob(fb.Table):
     int64s = fb.lazy_vector(6, fb.i64)
     float32s = _floats(7)
     external = fb.vector(9, fb.i64)
+
+
+_blob = partial(fb.table, table_type=Blob)
 
 
 class Attribute(fb.Table):
@@ -181,18 +180,10 @@ class FloatWeights(fb.Table):
     arrays: fb.Field[dict[str, fb.LazyVector[float]]]
 
 
-class BatchNorm(FloatWeights):
-    arrays = _group(_floats, slope=1, mean=2, variance=3, bias=4, a=5, b=6)
-
-
-class Convolution3D(FloatWeights):
-    arrays = _group(_floats, weight=1, bias=2)
-    external = fb.vector(3, fb.i64)
-
-
-class GroupNorm(FloatWeights):
-    arrays = _group(_floats, gamma=2, beta=3)
-    external = fb.vector(6, fb.i64)
+def _float_weights(name: str, external: int | None = None, **arrays: int) -> type[FloatWeights]:
+    """Declare a parameter of which only the weights are read. Each field is given by its slot."""
+    stated = () if external is None else fb.vector(external, fb.i64)
+    return type(name, (FloatWeights,), {"arrays": _group(_floats, **arrays), "external": stated})
 
 
 class InnerProduct(FloatWeights):
@@ -208,19 +199,6 @@ class LayerNorm(FloatWeights):
 class MatMul(FloatWeights):
     transpose_a = fb.boolean(1)
     arrays = _group(_floats, weight=3, bias=4)
-
-
-class Normalize(FloatWeights):
-    arrays = _group(_floats, scale=3)
-
-
-class PRelu(FloatWeights):
-    arrays = _group(_floats, slope=1)
-
-
-class Scale(FloatWeights):
-    arrays = _group(_floats, scale=1, bias=2)
-    external = fb.vector(3, fb.i64)
 
 
 class LSTM(fb.Table):
@@ -274,11 +252,16 @@ class Projections(fb.RawTable):
 
 # The members of the union OpParameter that we read, by their tags.
 PARAMETERS: dict[int, type[fb.Table]] = {
-    5: BatchNorm, 7: Blob, 9: Convolution2D, 20: InnerProduct, 21: Input, 24: LSTM, 25: MatMul,
-    27: Normalize, 30: Plugin, 32: PRelu, 34: Proposal, 36: QuantizedBiasAdd, 58: Scale,
-    63: SpaceBatch, 67: TfQuantizedConv2D, 72: RNNParam, 74: QuantizedFloatParam, 76: EltwiseInt8,
-    78: Extra, 80: Convolution3D, 88: LayerNorm, 92: LoopParam, 95: GroupNorm, 102: RoPEParam,
-    103: Projections, 104: Projections,
+    7: Blob, 9: Convolution2D, 20: InnerProduct, 21: Input, 24: LSTM, 25: MatMul, 30: Plugin,
+    34: Proposal, 36: QuantizedBiasAdd, 63: SpaceBatch, 67: TfQuantizedConv2D, 72: RNNParam,
+    74: QuantizedFloatParam, 76: EltwiseInt8, 78: Extra, 88: LayerNorm, 92: LoopParam,
+    102: RoPEParam, 103: Projections, 104: Projections,
+    5: _float_weights("BatchNorm", slope=1, mean=2, variance=3, bias=4, a=5, b=6),
+    27: _float_weights("Normalize", scale=3),
+    32: _float_weights("PRelu", slope=1),
+    58: _float_weights("Scale", scale=1, bias=2, external=3),
+    80: _float_weights("Convolution3D", weight=1, bias=2, external=3),
+    95: _float_weights("GroupNorm", gamma=2, beta=3, external=6),
 }  # fmt: skip
 NEWEST_TAG = max(PARAMETERS)
 

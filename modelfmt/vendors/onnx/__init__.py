@@ -15,7 +15,7 @@ from typing import Any
 
 from modelfmt.errors import TruncatedFileError, at_json_path, json_step
 from modelfmt.model.contents import Digest, ReadResult, Repairs, Submodel, Weight
-from modelfmt.model.graph import make_names_unique
+from modelfmt.model.graph import Product, make_names_unique
 from modelfmt.model.memory import MemUsage
 from modelfmt.model.model import Model
 from modelfmt.model.names import data_file_name, unique_names
@@ -23,8 +23,7 @@ from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, dense_bytes, with_packed_stride
 from modelfmt.vendors.onnx import schema
 from modelfmt.vendors.onnx.graph import DEFAULT_DOMAIN, Graph, Node, Value, as_dict
-from modelfmt.vendors.onnx.operators import describe_nodes
-from modelfmt.vendors.onnx.quantization import find_quantization
+from modelfmt.vendors.onnx.quantization import KNOWN_DOMAINS, QuantSearch, quantized_roles
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.protobuf import leading_fields
 from modelfmt.wire.source import Bytes, Extent
@@ -42,16 +41,19 @@ _LEADING_KEYS = {
 
 def read(bundle: Bundle) -> ReadResult:
     root, file_size = schema.Model(bundle.data), bundle.entry.size
-    _require_whole(root, file_size)
+    # Protobuf has no end mark, so truncation between two fields shows only in what is missing.
+    has_opsets = root.has(schema.Model.opset_import) or root.ir_version < _FIRST_IR_WITH_OPSETS
+    if not (root.has(schema.Model.graph) and has_opsets):
+        raise TruncatedFileError(file_size, file_size + 1, at_least=True)
     body, repairs = root.graph, Repairs()
     main = Graph(body, repairs)
     functions = [Graph(function, repairs) for function in root.functions]
-    graphs = _with_nested([main, *functions])
+    graphs = [graph for outermost in (main, *functions) for graph in outermost.all_graphs()]
     values = [value for graph in graphs for value in graph.values]
     make_names_unique(values, first=main.io())
 
     contexts = _context_nodes(graphs)
-    quants = find_quantization(bundle, main.all_graphs(), repairs)
+    quants = QuantSearch(bundle, main.all_graphs(), repairs).quants
     weights = _weights(values)
     opsets = {opset.domain or DEFAULT_DOMAIN: opset.version for opset in root.opset_import}
     model = Model(
@@ -64,25 +66,11 @@ def read(bundle: Bundle) -> ReadResult:
     )
     # Inference does not load the graphs for training, but their data files belong to the model.
     for training in root.training_info:
-        graphs += _with_nested(
-            Graph(proto, repairs) for proto in (training.initialization, training.algorithm)
-        )
+        for proto in (training.initialization, training.algorithm):
+            graphs += Graph(proto, repairs).all_graphs()
     sizes, digests = _data_files(graphs, repairs)
-    submodel = Submodel(model, weights, cache(partial(describe_nodes, main, opsets, functions)))
+    submodel = Submodel(model, weights, cache(partial(_describe_nodes, main, opsets, functions)))
     return ReadResult([submodel], sizes, repairs.warnings(), digests)
-
-
-def _require_whole(root: schema.Model, size: int) -> None:
-    """Protobuf has no end mark, so a cut between two fields shows only in what is missing."""
-    needs_opsets = root.ir_version >= _FIRST_IR_WITH_OPSETS
-    if not root.has(schema.Model.graph) or (
-        needs_opsets and not root.has(schema.Model.opset_import)
-    ):
-        raise TruncatedFileError(size, size + 1, at_least=True)
-
-
-def _with_nested(graphs: Iterable[Graph]) -> list[Graph]:
-    return [graph for outermost in graphs for graph in outermost.all_graphs()]
 
 
 def _context_nodes(graphs: Iterable[Graph]) -> list[Node]:
@@ -123,15 +111,11 @@ def _io_tensors(values: Sequence[Value], quants: Mapping[Value, Quant]) -> list[
     tensors = []
     for value, name in zip(values, unique_names([value.name for value in values]), strict=True):
         # One tensor may be any number of outputs. Only the first gets the fields that can be long.
-        is_first = name == value.name
+        fields: dict[str, Any] = {}
+        if name == value.name:
+            fields = {"dim_names": value.dim_names, "quant": quants.get(value)}
         with at_json_path(json_step(name)):
-            tensor = Tensor(
-                name=name,
-                dtype=value.dtype,
-                shape=value.shape,
-                dim_names=value.dim_names if is_first else None,
-                quant=quants.get(value) if is_first else None,
-            )
+            tensor = Tensor(name=name, dtype=value.dtype, shape=value.shape, **fields)
         tensors.append(with_packed_stride(tensor))
     return tensors
 
@@ -155,7 +139,7 @@ def _loaded_bytes(weight: Weight) -> int:
 def _data_files(graphs: Sequence[Graph], repairs: Repairs) -> tuple[dict[str, int], list[Digest]]:
     """Return the least size of each file that the graphs refer to, and the digests they state."""
     sizes: dict[str, int] = {}
-    tensor_digests: dict[str, list[Digest]] = defaultdict(list)
+    digests: dict[str, list[Digest]] = defaultdict(list)
 
     def require(location: str, size: int) -> None:
         file = data_file_name(location)
@@ -164,14 +148,12 @@ def _data_files(graphs: Sequence[Graph], repairs: Repairs) -> tuple[dict[str, in
             repairs.add("the path has backslashes, which are read as slashes", file)
 
     for value in (value for graph in graphs for value in graph.values):
-        if (constant := value.constant) and (file := constant.file) and constant.external:
-            location, offset, checksum = constant.external
-            require(location, offset + constant.stored_size)
-            if re.fullmatch("[0-9A-Fa-f]{40}", checksum):
-                subject, sha1 = f"weight {value.name!r} in {file!r}", bytes.fromhex(checksum)
-                tensor_digests[file].append(
-                    Digest(subject, "SHA-1", sha1, constant.offset or 0, constant.stored_size, file)
-                )
+        if (constant := value.constant) and (file := constant.file):
+            stated, size = constant.external_data, constant.stored_size
+            require(stated["location"], int(stated.get("offset") or 0) + size)
+            if re.fullmatch("[0-9A-Fa-f]{40}", checksum := stated.get("checksum", "")):
+                what, sha1 = f"weight {value.name!r} in {file!r}", bytes.fromhex(checksum)
+                digests[file].append(Digest(what, "SHA-1", sha1, constant.offset or 0, size, file))
             elif checksum:
                 repairs.add("the checksum is not a SHA-1, and is ignored", value.name)
     # A compiled program lies either in its node or in a file that the node names.
@@ -180,10 +162,7 @@ def _data_files(graphs: Sequence[Graph], repairs: Repairs) -> tuple[dict[str, in
             require(location, 1)
             if location.endswith(".xml"):  # OpenVINO's IR, whose weights lie beside it
                 require(location.removesuffix(".xml") + ".bin", 0)
-    digests = []
-    for file, stated in tensor_digests.items():
-        digests += _file_digests(file, stated, repairs)
-    return sizes, digests
+    return sizes, [each for file in digests for each in _file_digests(file, digests[file], repairs)]
 
 
 def _file_digests(file: str, stated: list[Digest], repairs: Repairs) -> list[Digest]:
@@ -194,11 +173,54 @@ def _file_digests(file: str, stated: list[Digest], repairs: Repairs) -> list[Dig
     return stated
 
 
+# Operators
+
+_STANDARD_DOMAINS = (None, "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training")
+# Each convolution is listed with the index of its filter.
+_CONVOLUTIONS = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "FusedConv": 1, "QLinearConv": 3}
+# Any other operator with such a name multiplies matrices in a way that we do not count.
+_MULTIPLIES = "Conv|MatMul|Gemm|Attention|Einsum|LSTM|GRU|RNN"
+
+
+def _describe_nodes(main: Graph, opsets: Mapping[str, int], functions: Sequence[Graph]) -> Graph:
+    """Fill in the fields that only operator counts and layers need, and return the main graph."""
+    function_names = {function.proto.name for function in functions}
+    for graph in main.all_graphs():
+        for node, proto in zip(graph.nodes, graph.proto.node, strict=True):
+            node.name = proto.name or None
+            node.version = opsets.get(node.domain or DEFAULT_DOMAIN)
+            node.is_custom = node.domain not in _STANDARD_DOMAINS
+            is_known = node.domain in KNOWN_DOMAINS and node.op not in function_names
+            node.products = _products(node) if is_known else None
+    return main
+
+
+def _products(node: Node) -> Sequence[Product] | None:
+    result, left, right = node.output(), node.input(0), node.input(1)
+    if node.op in _CONVOLUTIONS:
+        return [Product(result, node.input(_CONVOLUTIONS[node.op]), slice(1, None))]
+    match node.op:
+        case "ConvTranspose":
+            return [Product(left, right, slice(1, None))]
+        case "Gemm" | "FusedGemm" | "QGemm":
+            weights = node.input(3) if node.op == "QGemm" else right
+            return [Product(result, weights, slice(1, 2) if node.integer("transB") else slice(1))]
+        case "MatMul" if right and right.is_constant and len(right.shape or ()) > 1:
+            return [Product(result, right, slice(-2, -1))]  # the shape of `left` may be missing
+        case "MatMul" | "MatMulInteger" | "QLinearMatMul" | "MatMulNBits" | "MatMulIntegerToFloat":
+            return [Product(result, left, slice(-1, None))]
+    is_understood = node.domain is None or quantized_roles(node)
+    return () if is_understood and not re.search(_MULTIPLIES, node.op) else None
+
+
+# Detection
+
+
 def matches(bundle: Bundle) -> bool:
     """ONNX has no magic, and many files parse as protobuf, so this looks for further signs.
 
     A model starts with its IR version. It then has a graph that starts with a node, or a graph and
-    an opset. A file that is cut before those must at least name its producer.
+    an opset. A file that is truncated before those must at least name its producer.
     """
     head = bundle.head
     if len(head) < 2 or head[0] != schema.Model.ir_version.key:
@@ -215,8 +237,9 @@ def matches(bundle: Bundle) -> bool:
     if graph and (_starts_with_node(data, graph) or (opset and _is_opset(data, opset))):
         return True
     producer = fields.get(schema.Model.producer_name.key)
-    is_cut = any(value.end > len(data) for value in fields.values())
-    return bool(is_cut and producer and producer.end <= len(data) and _is_name(data, producer))
+    if producer is None or producer.end > len(data):
+        return False
+    return any(value.end > len(data) for value in fields.values()) and _is_name(data, producer)
 
 
 def _starts_with_node(data: Bytes, graph: Extent) -> bool:
@@ -240,5 +263,5 @@ def _first_value(data: Bytes, message: Extent, *keys: int) -> Extent | None:
 def _is_name(data: Bytes, extent: Extent) -> bool:
     seen = data[extent.offset : min(extent.end, extent.offset + _NAME_BYTES_SEEN, len(data))]
     name = str(seen, "utf-8", "replace")
-    # The last character may be one that was cut in two.
+    # The last character may be incomplete.
     return bool(name) and name.isprintable() and "\ufffd" not in (name[:-1] or name)

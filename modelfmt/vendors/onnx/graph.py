@@ -27,14 +27,12 @@ _GRAPH_AND_TENSOR_KEYS = (
     *(Attribute.g.key, Attribute.graphs.key, Attribute.t.key, Attribute.tensors.key),
     *(Attribute.sparse_tensor.key, Attribute.sparse_tensors.key),
 )
-
-
-class External(NamedTuple):
-    """What a tensor states about its bytes in a data file."""
-
-    location: str
-    offset: int
-    checksum: str
+# The field that holds the elements of a tensor without raw bytes. Other dtypes use `int32_data`.
+_ELEMENT_FIELDS = {
+    "FLOAT32": "float_data", "COMPLEX64": "float_data", "FLOAT64": "double_data",
+    "COMPLEX128": "double_data", "UINT32": "uint64_data", "UINT64": "uint64_data",
+    "INT64": "int64_data", "STRING": "string_data",
+}  # fmt: skip
 
 
 class Constant(NamedTuple):
@@ -47,7 +45,8 @@ class Constant(NamedTuple):
     file: str | None = None
     elements: pb.Repeated | None = None
     """The field that holds its elements, if they are not plain bytes."""
-    external: External | None = None
+    external_data: Mapping[str, str] = EMPTY
+    """What it states about its bytes in `file`: their location, offset, length and checksum."""
 
 
 class Value(common.Value):
@@ -85,14 +84,6 @@ class Node(common.Node):
         return self.attributes[name].s if name in self.attributes else ""
 
 
-class Annotation(NamedTuple):
-    """Quantization that a graph states for a tensor, apart from any operator."""
-
-    tensor: Value
-    scale: Value
-    zero_point: Value | None
-
-
 class Graph(common.Graph):
     """A graph or the body of a function. Creating one reads it, and all that is nested in it."""
 
@@ -107,7 +98,8 @@ class Graph(common.Graph):
     ) -> None:
         super().__init__(values=[], nodes=[], nested=[])
         self.proto = proto
-        self.annotations: list[Annotation] = []
+        self.annotations: list[tuple[Value, Value, Value | None]] = []
+        """Each tensor whose quantization the graph itself states, its scale and its zero point."""
         self._repairs = repairs
         self._outer_graphs: list[Graph] = [outer, *outer._outer_graphs] if outer else []
         self._by_name: dict[str, Value] = {}
@@ -125,7 +117,8 @@ class Graph(common.Graph):
         for tensor in proto.initializer:
             self._set_weight(self._local(tensor.name), _dense_constant(tensor))
         for sparse in proto.sparse_initializer:
-            self._set_sparse_weight(self._local(sparse.values.name), sparse)
+            name = sparse.values.name
+            self._set_weight(self._local(name), self._sparse_constant(name, sparse))
         # Old files list their initializers among the inputs.
         listed = dict.fromkeys(self._declare(proto.input))
         self.inputs = [value for value in listed if not value.is_constant]
@@ -177,7 +170,7 @@ class Graph(common.Graph):
         zero_point_name = parameters.get("ZERO_POINT_TENSOR")
         zero_point = self._find(zero_point_name)
         if tensor and scale and (zero_point or not zero_point_name):
-            self.annotations.append(Annotation(tensor, scale, zero_point))
+            self.annotations.append((tensor, scale, zero_point))
         elif "SCALE_TENSOR" in parameters:  # tools keep notes of their own under other keys
             self._repairs.add("the annotation names a missing tensor, and is ignored", name)
 
@@ -205,7 +198,7 @@ class Graph(common.Graph):
         if attribute.has(Attribute.t):
             self._set_weight(value, _dense_constant(attribute.t))
         elif attribute.has(Attribute.sparse_tensor):
-            self._set_sparse_weight(value, attribute.sparse_tensor)
+            self._set_weight(value, self._sparse_constant(value.name, attribute.sparse_tensor))
         elif literal := _literal_constant(attribute):
             value.set_constant(literal)
 
@@ -219,32 +212,31 @@ class Graph(common.Graph):
             self.nested.append(Graph(proto, self._repairs, self))
         single = [attribute.t] if attribute.has(Attribute.t) else []
         for tensor in (*single, *attribute.tensors):
-            if (constant := _dense_constant(tensor)).file:
-                self._add_unnamed_weight(tensor.name, constant)
+            self._keep_if_external(tensor.name, _dense_constant(tensor))
         single_sparse = [attribute.sparse_tensor] if attribute.has(Attribute.sparse_tensor) else []
         for sparse in (*single_sparse, *attribute.sparse_tensors):
-            _, external_parts = _sparse_constant(sparse)
-            for part in external_parts:
-                self._add_unnamed_weight(attribute.name, part)
+            self._sparse_constant(attribute.name, sparse)  # only its external parts are kept
 
     def _set_weight(self, value: Value, constant: Constant) -> None:
         if value.constant:
             self._repairs.add("defined more than once; the last definition is used", value.name)
-            if value.constant.file:  # a loader may still open that file
-                self._add_unnamed_weight(value.name, value.constant)
+            self._keep_if_external(value.name, value.constant)
         value.set_constant(constant)
         value.dim_names, value.is_weight = None, True
 
-    def _set_sparse_weight(self, value: Value, sparse: schema.SparseTensor) -> None:
-        whole, external_parts = _sparse_constant(sparse)
-        self._set_weight(value, whole)
-        for part in external_parts:
-            self._add_unnamed_weight(value.name, part)
+    def _sparse_constant(self, label: str, sparse: schema.SparseTensor) -> Constant:
+        """Return the whole tensor. Its values or indices in a data file become weights too."""
+        parts = [_dense_constant(sparse.values), _dense_constant(sparse.indices)]
+        for part in parts:
+            self._keep_if_external(label, part)
+        size = sum(part.stored_size for part in parts if not part.file)
+        return Constant(parts[0].dtype, _constant_shape(sparse.dims), size)
 
-    def _add_unnamed_weight(self, label: str, constant: Constant) -> None:
-        """Add a weight that no node can refer to."""
-        self.values.append(Value(label))
-        self._set_weight(self.values[-1], constant)
+    def _keep_if_external(self, label: str, constant: Constant) -> None:
+        """List a tensor that no node can refer to as a weight, if a loader may open its file."""
+        if constant.file:
+            self.values.append(Value(label))
+            self._set_weight(self.values[-1], constant)
 
 
 def as_dict(entries: Iterable[schema.StringStringEntry]) -> dict[str, str]:
@@ -295,34 +287,13 @@ def _dense_constant(tensor: schema.Tensor) -> Constant:
     elif expected == 0:
         return Constant(dtype, shape, 0, 0)
     else:
-        constant = _repeated_constant(dtype, shape, _typed_elements(tensor, dtype))
+        elements = getattr(tensor, _ELEMENT_FIELDS.get(dtype or "", "int32_data"))
+        constant = _repeated_constant(dtype, shape, elements)
     if constant.offset is not None and expected not in (None, constant.stored_size):
         raise DamagedFileError(
             f"{tensor.name!r} has {constant.stored_size} bytes, and its shape takes {expected}"
         )
     return constant
-
-
-def _typed_elements(tensor: schema.Tensor, dtype: str | None) -> pb.Repeated:
-    """Return the field that holds the elements of a tensor without raw bytes."""
-    match dtype:
-        case "FLOAT32" | "COMPLEX64":
-            return tensor.float_data
-        case "FLOAT64" | "COMPLEX128":
-            return tensor.double_data
-        case "UINT32" | "UINT64":
-            return tensor.uint64_data
-        case "INT64":
-            return tensor.int64_data
-    return tensor.string_data if dtype == "STRING" else tensor.int32_data
-
-
-def _sparse_constant(sparse: schema.SparseTensor) -> tuple[Constant, list[Constant]]:
-    """Return the whole tensor, and those of its values and indices that lie in a data file."""
-    parts = [_dense_constant(sparse.values), _dense_constant(sparse.indices)]
-    size = sum(part.stored_size for part in parts if not part.file)
-    whole = Constant(parts[0].dtype, _constant_shape(sparse.dims), size)
-    return whole, [part for part in parts if part.file]
 
 
 def _literal_constant(attribute: schema.ConstantAttribute) -> Constant | None:
@@ -338,12 +309,7 @@ def _literal_constant(attribute: schema.ConstantAttribute) -> Constant | None:
     if (name := attribute.name) not in literals or attribute.ref_attr_name:
         return None
     dtype, elements = literals[name]
-    if not name.endswith("s"):
-        shape: tuple[int, ...] = ()
-    elif dtype == "FLOAT32":
-        shape = (sum(run.size // 4 for run in elements.extents()),)
-    else:
-        shape = (sum(1 for _ in (elements if dtype == "INT64" else elements.extents())),)
+    shape = (sum(1 for _ in elements),) if name.endswith("s") else ()
     return _repeated_constant(dtype, shape, elements)
 
 
@@ -365,15 +331,13 @@ def _repeated_constant(dtype: str | None, shape: Sequence[int], elements: pb.Rep
 
 
 def _external_constant(dtype: str | None, shape: Sequence[int], stated: dict[str, str]) -> Constant:
-    location = stated.get("location", "")
-    file = data_file_name(location)
+    file = data_file_name(stated.get("location", ""))
     offset, length = (_whole_number(stated.get(key) or "0") for key in ("offset", "length"))
     size = length or dense_bytes(dtype, shape)
     if offset + (size or 0) > MAX_INT64:
         raise DamagedFileError(f"it refers to {size} bytes at {offset} of {file!r}")
-    external = External(location, offset, stated.get("checksum", ""))
     start = None if size is None else offset
-    return Constant(dtype, shape, size or 0, start, file, external=external)
+    return Constant(dtype, shape, size or 0, start, file, external_data=stated)
 
 
 def _whole_number(text: str) -> int:

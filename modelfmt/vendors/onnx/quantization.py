@@ -1,7 +1,8 @@
 """Finds the quantization of each tensor.
 
 ONNX does not store it with the tensor. Scales and zero points are operands of the nodes that touch
-the tensor, so `_Search` visits the nodes, and `_Scales` decodes the constants that they name.
+the tensor, so `QuantSearch` visits the nodes, and `_Scales` decodes the constants that they name.
+Which operand is which is listed for each operator at the end of this module.
 """
 
 from __future__ import annotations
@@ -11,16 +12,15 @@ import struct
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, at_json_path, json_step
 from modelfmt.limits import MAX_INLINE_SCALES, WorkBudget
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Repairs
 from modelfmt.model.quant import Quant, finite_or_none
-from modelfmt.vendors.onnx import operators
+from modelfmt.model.tensor import dense_bytes
 from modelfmt.vendors.onnx.graph import Constant, Graph, Node, Value
-from modelfmt.vendors.onnx.operators import KNOWN_DOMAINS, RESULT
 from modelfmt.vendors.onnx.schema import dtype_name
 from modelfmt.wire import protobuf as pb
 from modelfmt.wire.bundle import Bundle
@@ -36,15 +36,12 @@ _STRUCT_CODES = {
 }  # fmt: skip
 
 
-def find_quantization(bundle: Bundle, graphs: list[Graph], repairs: Repairs) -> dict[Value, Quant]:
-    """Return the parameters of every quantized tensor.
+class QuantSearch:
+    """Creating one fills `quants` with the parameters of every quantized tensor.
 
     If statements disagree, the first one counts, and nodes come before a graph's annotations.
     """
-    return _Search(bundle, graphs, repairs).quants
 
-
-class _Search:
     def __init__(self, bundle: Bundle, graphs: Sequence[Graph], repairs: Repairs) -> None:
         nodes = [node for graph in graphs for node in graph.nodes if node.domain in KNOWN_DOMAINS]
         self.quants: dict[Value, Quant] = {}
@@ -60,7 +57,7 @@ class _Search:
         for graph in graphs:
             for tensor, scale, zero_point in graph.annotations:
                 self._add(tensor, scale, zero_point)
-        moves = [node for node in nodes if node.op in operators.DATA_MOVEMENT]
+        moves = [node for node in nodes if node.op in _DATA_MOVEMENT]
         for node in moves:
             self._propagate(node.input(0), node.output())
         for node in reversed(moves):
@@ -70,7 +67,7 @@ class _Search:
         data = node.input(0)
         if node.op == "DynamicQuantizeLinear":
             self._add(node.output(0), node.output(1), node.output(2), dtype="UINT8")
-        elif node.op in operators.INTEGER_PRODUCTS:
+        elif node.op in _INTEGER_PRODUCTS:
             self._add_integer_product(node)
         elif node.op in ("MatMulNBits", "MatMulBnb4"):
             self._add_packed(node, node.input(1), rows=node.integer("N"))
@@ -81,7 +78,7 @@ class _Search:
 
     def _add_roles(self, node: Node) -> None:
         default_block = 128 if node.op == "GatherBlockQuantized" else 0
-        for role in operators.quantized_roles(node):
+        for role in quantized_roles(node):
             if scale := node.input(role.scale):  # a QGemm without one returns floats
                 self._add(
                     node.output() if role.tensor == RESULT else node.input(role.tensor),
@@ -91,8 +88,8 @@ class _Search:
                     block_size=node.integer("block_size", default_block),
                     dtype=_default_dtype(node),
                 )
-        if node.op in operators.BIASES:
-            self._add_bias(node, node.input(operators.BIASES[node.op]))
+        if node.op in _BIASES:
+            self._add_bias(node, node.input(_BIASES[node.op]))
 
     def _add(
         self,
@@ -163,8 +160,11 @@ class _Search:
     def _zero_points(self, zero_point: Value | None) -> Sequence[int] | None:
         if zero_point is None:
             return [0]
-        values = self._scales.listed(zero_point)
-        return values if values and isinstance(values[0], int) else None
+        values = self._scales.listed(zero_point) or ()
+        # A Cast to a narrower type may have wrapped them. The zero point of a float is 0.
+        valid = dtypes.integer_range(zero_point.dtype) or range(1)
+        are_integers = bool(values) and isinstance(values[0], int)
+        return values if are_integers and min(values) in valid and max(values) in valid else None
 
     def _add_integer_product(self, node: Node) -> None:
         activations, weights = node.input(0), node.input(1)
@@ -175,7 +175,7 @@ class _Search:
         if node.input(2):
             self._add(activations, None, node.input(2), axis=-2)
         if scale or node.input(3):
-            self._add(weights, scale, node.input(3), axis=operators.INTEGER_PRODUCTS[node.op])
+            self._add(weights, scale, node.input(3), axis=_INTEGER_PRODUCTS[node.op])
 
     def _weight_scale(self, node: Node) -> Value | None:
         """Find it in `Cast(product) * (activations' scale * weights' scale)`, the usual pattern."""
@@ -328,7 +328,8 @@ class _Scales:
     def _decode(self, constant: Constant) -> Sequence[Any] | None:
         if constant.elements:
             return _decode_repeated(constant, constant.elements)
-        if constant.offset is None or dtypes.bits(constant.dtype) is None:
+        is_whole = dense_bytes(constant.dtype, constant.shape) == constant.stored_size
+        if constant.offset is None or not is_whole:
             return None
         extent = constant.offset, constant.stored_size
         if constant.file is None:
@@ -371,10 +372,8 @@ def _decode_bytes(constant: Constant, data: bytes) -> Sequence[Any] | None:
         return struct.unpack(f"<{count}f", widened)
     if dtype == "FLOAT8_E8M0FNU":
         return [math.nan if byte == 255 else 2.0 ** (byte - 127) for byte in data]
-    if dtype in ("UINT2", "UINT4"):
-        return _unpack(data, dtypes.BITS[dtype])[:count]
-    if dtype in ("INT2", "INT4"):
-        sign = 1 << dtypes.BITS[dtype] - 1
+    if dtype in ("UINT2", "UINT4", "INT2", "INT4"):
+        sign = 0 if dtype.startswith("U") else 1 << dtypes.BITS[dtype] - 1
         return [(code ^ sign) - sign for code in _unpack(data, dtypes.BITS[dtype])[:count]]
     # The zero points of 8-bit and 4-bit floats have to be zero.
     return [0] * count if dtypes.is_float(dtype) and not any(data) else None
@@ -383,3 +382,67 @@ def _decode_bytes(constant: Constant, data: bytes) -> Sequence[Any] | None:
 def _unpack(data: Iterable[int], bits: int) -> list[int]:
     """Return unsigned numbers that are packed into bytes, lowest bits first."""
     return [byte >> shift & (1 << bits) - 1 for byte in data for shift in range(0, 8, bits)]
+
+
+# The operators that quantize, in the default domain and in onnxruntime's own
+
+KNOWN_DOMAINS = (None, "com.microsoft")
+RESULT = -1
+
+
+class Role(NamedTuple):
+    """A quantized tensor of a node, its scale and its zero point, each as the index of an input."""
+
+    tensor: int
+    """`RESULT` stands for the first output."""
+    scale: int
+    zero_point: int
+    axis: int | None = None
+    """The tensor's axis along which the scales lie, if there are several."""
+
+
+_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid", "Softmax")
+_ROLES: dict[str, Sequence[Role]] = {
+    **{f"QLinear{op}": (Role(0, 1, 2), Role(RESULT, 3, 4)) for op in _UNARY},
+    "QLinearAdd": (Role(0, 1, 2), Role(3, 4, 5), Role(RESULT, 6, 7)),
+    "QLinearMul": (Role(0, 1, 2), Role(3, 4, 5), Role(RESULT, 6, 7)),
+    "QLinearConv": (Role(0, 1, 2), Role(3, 4, 5, axis=0), Role(RESULT, 6, 7)),
+    "QLinearMatMul": (Role(0, 1, 2, axis=-2), Role(3, 4, 5, axis=-1), Role(RESULT, 6, 7, axis=-2)),
+    "QLinearWhere": (Role(1, 2, 3), Role(4, 5, 6), Role(RESULT, 7, 8)),
+    "QAttention": (Role(0, 3, 6), Role(1, 4, 7, axis=-1)),
+    "QEmbedLayerNormalization": [Role(2 + i, 8 + i, 13 + i) for i in range(5)],
+    "DynamicQuantizeLSTM": (Role(1, 8, 9), Role(2, 10, 11)),
+    "DynamicQuantizeMatMul": (Role(1, 2, 3, axis=-1),),
+    "MatMulIntegerToFloat": (Role(0, 2, 4, axis=-2), Role(1, 3, 5, axis=-1)),
+}
+
+# These multiply integers and take no scales; a later Mul applies them.
+# Each is listed with the axis of its weights along which those scales lie.
+_INTEGER_PRODUCTS = {"MatMulInteger": -1, "ConvInteger": 0}
+
+# These take an int32 bias at this index. Its scale is the product of the operands' scales.
+_BIASES = {"QLinearConv": 8, "QGemm": 6}
+
+# These move or pick the elements of their first input, which keep their quantization.
+_DATA_MOVEMENT = frozenset({
+    "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity",
+    "MaxPool", "NhwcMaxPool", "Reshape", "Slice", "SpaceToDepth", "Squeeze", "Tile", "Transpose",
+    "Unsqueeze",
+})  # fmt: skip
+
+
+def quantized_roles(node: Node) -> Sequence[Role]:
+    match node.op:
+        case "QuantizeLinear":
+            return [Role(RESULT, 1, 2, node.integer("axis", 1))]
+        case "DequantizeLinear":
+            return [Role(0, 1, 2, node.integer("axis", 1))]
+        case "GatherBlockQuantized":
+            return [Role(0, 2, 3, node.integer("quantize_axis", 1))]
+        case "QGemm":
+            columns = 0 if node.integer("transB") else 1
+            return [Role(0, 1, 2), Role(3, 4, 5, columns), Role(RESULT, 7, 8)]
+        case "QLinearConcat":
+            operands = [Role(i, i + 1, i + 2) for i in range(2, len(node.inputs), 3)]
+            return [*operands, Role(RESULT, 0, 1)]
+    return _ROLES.get(node.op, ())

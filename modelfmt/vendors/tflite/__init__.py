@@ -1,8 +1,9 @@
 """TFLite (LiteRT): a FlatBuffer of subgraphs, whose tensors refer to a shared list of buffers.
 
 A *signature* names a subgraph that an application can call. Each signature is one model, together
-with the subgraphs that its own calls. A file without signatures is one model, of its first
-subgraph. A compiler for an NPU replaces what it can with a custom operator that holds its program.
+with every subgraph that this one calls. A file without signatures is one model, which starts at
+the first subgraph. A compiler for an NPU replaces what it can with a custom operator that holds its
+program.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import Any
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError, at_json_path
 from modelfmt.limits import MAX_INT64, WorkBudget
@@ -24,12 +26,12 @@ from modelfmt.model.names import data_file_name, unique_names
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, with_packed_stride
 from modelfmt.vendors.tflite import schema, subgraph
+from modelfmt.vendors.tflite.schema import Signature
 from modelfmt.vendors.tflite.subgraph import ExternalData, Operator, Subgraph, TensorValue
 from modelfmt.wire import flatbuffer as fb
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import Extent, Source
 
-_NO_SIGNATURE = "<placeholder signature>"  # what LiteRT's compiler writes where there was none
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ZIP_END_SIZE, _LONGEST_ZIP_COMMENT = 22, 0xFFFF
 
@@ -40,14 +42,7 @@ _LONGEST_C_STRING = 256
 
 
 def read(bundle: Bundle) -> ReadResult:
-    return _Reader(bundle).program()
-
-
-class _Signature(NamedTuple):
-    key: str | None = None
-    subgraph: int = 0
-    input_aliases: Iterable[schema.Alias] = ()
-    output_aliases: Iterable[schema.Alias] = ()
+    return _Reader(bundle).read()
 
 
 class _Reader:
@@ -64,7 +59,7 @@ class _Reader:
         for entry in root.metadata:
             if extent := fb.item_at(buffers, entry.buffer):
                 self._metadata[entry.name or ""] = extent
-        operator_types = list(map(_operator_type, root.operator_codes))
+        operator_types = [(c.name, c.version, bool(c.custom_code)) for c in root.operator_codes]
         self._shared = subgraph.SharedLists(buffers, external_data, operator_types)
         self._subgraphs = [subgraph.read_subgraph(each, self._shared) for each in root.subgraphs]
         for operator in (node for graph in self._subgraphs for node in graph.nodes):
@@ -72,17 +67,18 @@ class _Reader:
         self._values = [value for graph in self._subgraphs for value in graph.values]
         self._constant_bytes = sum(data.size for data in {v.data for v in self._values} if data)
 
-    def program(self) -> ReadResult:
-        signatures = list(map(_signature, self._root.signatures)) or [_Signature()]
-        called = [self._called_from(signature.subgraph) for signature in signatures]
+    def read(self) -> ReadResult:
+        signatures = list(self._root.signatures)
+        entries = [signature.subgraph for signature in signatures] or [0]
+        called = list(map(self._called_from, entries))
         # A subgraph that no signature is seen to call may be called in a way that we do not know.
         uncalled = sorted(set(range(len(self._subgraphs))).difference(*called))
-        names = unique_names(
-            [s.key or self._root.subgraphs[s.subgraph].name or DEFAULT_NAME for s in signatures]
-        )
+        keys = [signature.key for signature in signatures] or [None]
+        tables = self._root.subgraphs
+        names = [k or tables[e].name or DEFAULT_NAME for k, e in zip(keys, entries, strict=True)]
         submodels = [
             self._submodel(name, signature, indices + uncalled)
-            for name, signature, indices in zip(names, signatures, called, strict=True)
+            for name, signature, indices in zip_longest(unique_names(names), signatures, called)
         ]
         self._require_whole_archive()
         data_files: dict[str, int] = {}
@@ -93,7 +89,7 @@ class _Reader:
     def _called_from(self, entry: int) -> list[int]:
         """Return this subgraph's index, and then those of all that it calls, at any depth."""
         found, seen = [entry], {entry}
-        for index in found:
+        for index in found:  # breadth first: the list grows as it is walked
             operators = fb.item_at(self._subgraphs, index).nodes
             self._budget.charge(8 * len(operators))
             for callee in (callee for operator in operators for callee in operator.callees):
@@ -102,7 +98,7 @@ class _Reader:
                     found.append(callee)
         return found
 
-    def _submodel(self, name: str, signature: _Signature, indices: Sequence[int]) -> Submodel:
+    def _submodel(self, name: str, signature: Signature | None, indices: Sequence[int]) -> Submodel:
         subgraphs = [self._subgraphs[index] for index in indices]
         for each in subgraphs:  # models may share it, so having read it does not pay for this walk
             self._budget.charge(each.walk_cost())
@@ -112,8 +108,8 @@ class _Reader:
             quants |= subgraph.quants_of(each, self._repairs)
         weights, weight_bytes = self._weights(graph)
         self._charge_repeats([value.name for value in (*graph.inputs, *graph.outputs)], quants)
-        inputs = _io_tensors(graph, graph.inputs, signature.input_aliases, quants)
-        outputs = _io_tensors(graph, graph.outputs, signature.output_aliases, quants)
+        inputs = _io_tensors(graph, graph.inputs, signature.inputs if signature else (), quants)
+        outputs = _io_tensors(graph, graph.outputs, signature.outputs if signature else (), quants)
         is_dynamic = any(-1 in (tensor.shape or ()) for tensor in inputs + outputs)
         model = Model(
             name=name,
@@ -122,13 +118,13 @@ class _Reader:
             outputs=outputs,
             quant_info=quants,
             mem_usage=self._memory(graph, weight_bytes, is_dynamic),
-            entry=signature.key,
+            entry=signature.key if signature else None,
         )
         return Submodel(model, weights, partial(_full_graph, self._bundle, self._shared, indices))
 
     def _weights(self, graph: Subgraph) -> tuple[list[Weight], int]:
         """Return a model's weights and their bytes, in which shared data is counted once."""
-        commands = {_ethos_operands(op).command_stream for op in _operators(graph, _ETHOS_U)}
+        commands = {_ethos_operands(op)[_COMMAND_STREAM] for op in _operators(graph, _ETHOS_U)}
         weights = []
         sizes: dict[object, int] = {}
         for value in (value for each in graph.all_graphs() for value in each.values):
@@ -139,7 +135,10 @@ class _Reader:
         return weights, sum(sizes.values())
 
     def _charge_repeats(self, io_names: Sequence[str], quants: Mapping[str, Quant]) -> None:
-        """An index of four bytes can stand for a long name, or for a long list of scales."""
+        """Charge the budget for the names and the scales that a model's description repeats.
+
+        In the file, an index of four bytes stands for each of them, however long it is.
+        """
         names = [name for q in quants.values() for name in (q.scale_from, q.zero_point_from)]
         scales = sum(len(quants[name].scale or ()) for name in io_names if name in quants)
         self._budget.charge(sum(len(name or "") for name in (*io_names, *names)) + 4 * scales)
@@ -159,7 +158,7 @@ class _Reader:
             described = re.match(r"Vela (\d[\w.]*)", description)
             info["producer"] = "Vela"
             info["version"] = stated or (described[1] if described else None)
-            info["target"] = _stream_header(self._source, ethos[0]).target()
+            info["target"], _ = _stream_header(self._source, ethos[0])
         elif _operators(graph, _EDGE_TPU):
             info["target"] = "edgetpu"
         elif _operators(graph, _DISPATCH) and stamp and stamp.size >= 2 * _STAMP_FIELD:
@@ -222,18 +221,6 @@ def _external_data(root: schema.Model) -> Iterator[tuple[int, ExternalData]]:
             yield table.id, ExternalData(data_file_name(file), extent, is_packed)
 
 
-def _operator_type(code: schema.OperatorCode) -> subgraph.OperatorType:
-    custom_name = code.custom_code
-    return subgraph.OperatorType(custom_name or code.builtin_name, code.version, bool(custom_name))
-
-
-def _signature(table: schema.Signature) -> _Signature:
-    key = table.key
-    return _Signature(
-        None if key == _NO_SIGNATURE else key, table.subgraph, table.inputs, table.outputs
-    )
-
-
 def _io_tensors(
     graph: Subgraph,
     values: Sequence[TensorValue],
@@ -248,14 +235,10 @@ def _io_tensors(
     tensors = []
     for value, name in zip(values, unique_names([value.name for value in values]), strict=True):
         alias = unused_aliases[value].pop() if unused_aliases[value] else None
+        alias = None if alias == name else alias
+        shape, quant = value.table.shape_signature or value.shape, quants.get(value.name)
         with at_json_path(name):
-            tensor = Tensor(
-                name=name,
-                dtype=value.dtype,
-                shape=value.table.shape_signature or value.shape,
-                alias=None if alias == name else alias,
-                quant=quants.get(value.name),
-            )
+            tensor = Tensor(name=name, dtype=value.dtype, shape=shape, alias=alias, quant=quant)
         tensors.append(with_packed_stride(tensor))
     return tensors
 
@@ -283,49 +266,36 @@ _ETHOS_PRODUCTS = {0: "u55", 1: "u65", 2: "u85"}
 # and then marked metadata: the configuration, and a 2 if inputs and outputs lie outside the arena.
 _COP1, _CONFIGURATION_TAG = struct.Struct("<4sB3xI"), 1
 _COP2, _SEPARATE_IO = struct.Struct("<4s24x4s8xI4xI"), 2
+# An Ethos-U operator takes its command stream, its constants and two arenas before its inputs.
+_COMMAND_STREAM, _SCRATCH = 0, slice(2, 4)
 _FLEX_INT, _FLEX_UINT, _FLEX_MAP = 1, 2, 9
-
-
-class _EthosOperands(NamedTuple):
-    """The tensors that an Ethos-U operator takes before its inputs. Only their order is fixed."""
-
-    command_stream: TensorValue
-    constants: TensorValue
-    scratch: TensorValue
-    fast_scratch: TensorValue
-
-
-class _StreamHeader(NamedTuple):
-    configuration: int = 0
-    has_separate_io: bool = False
-
-    def target(self) -> str:
-        """Return the NPU's name, with its MACs per cycle if the configuration is known."""
-        if self.configuration and (product := _ETHOS_PRODUCTS.get(self.configuration >> 28)):
-            return f"ethos-{product}-{1 << (self.configuration & 15)}"
-        return "ethos-u"
 
 
 def _operators(graph: Subgraph, *names: str) -> list[Operator]:
     return [node for each in graph.all_graphs() for node in each.nodes if node.op in names]
 
 
-def _ethos_operands(operator: Operator) -> _EthosOperands:
+def _ethos_operands(operator: Operator) -> list[TensorValue]:
     operands = [value for value in operator.inputs if isinstance(value, TensorValue)]
-    if len(operands) < len(_EthosOperands._fields):
+    if len(operands) < _SCRATCH.stop:
         raise DamagedFileError("an ethos-u operator lacks its command stream or scratch")
-    return _EthosOperands(*operands[: len(_EthosOperands._fields)])
+    return operands
 
 
-def _stream_header(source: Source, operator: Operator) -> _StreamHeader:
-    offset, size = _ethos_operands(operator).command_stream.data or (0, 0)
+def _stream_header(source: Source, operator: Operator) -> tuple[str, bool]:
+    """Return the NPU's name, and whether the inputs and outputs lie outside the arena."""
+    offset, size = _ethos_operands(operator)[_COMMAND_STREAM].data or (0, 0)
     head = source.read(offset, min(size, _COP2.size)).ljust(_COP2.size, b"\0")
     match _COP1.unpack_from(head), _COP2.unpack(head):
         case (b"COP1", tag, configuration), _ if tag == _CONFIGURATION_TAG:
-            return _StreamHeader(configuration)
+            has_separate_io = False
         case _, (b"COP2", b"VEUM", configuration, regions):
-            return _StreamHeader(configuration, regions == _SEPARATE_IO)
-    return _StreamHeader()
+            has_separate_io = regions == _SEPARATE_IO
+        case _:
+            configuration, has_separate_io = 0, False
+    product = _ETHOS_PRODUCTS.get(configuration >> 28) if configuration else None
+    macs_per_cycle = 1 << (configuration & 15)
+    return f"ethos-{product}-{macs_per_cycle}" if product else "ethos-u", has_separate_io
 
 
 def _ethos_memory(
@@ -334,12 +304,13 @@ def _ethos_memory(
     """Return the memory as Vela planned it. Unless IO is separate, all tensors lie in its arena."""
     operators = _operators(graph, _ETHOS_U)
     operands = list(map(_ethos_operands, operators))
-    streams = {each.command_stream.data for each in operands}
-    scratch = [value for each in operands for value in (each.scratch, each.fast_scratch)]
+    streams = {each[_COMMAND_STREAM].data for each in operands}
+    scratch = [value for each in operands for value in each[_SCRATCH]]
     arenas = {(offsets.get(value), value.size): value.size for value in scratch}
     inout: tuple[int | None, str] = (0, "declared")
     between: int | None = 0  # what passes from one operator to the next, outside the arena
-    if _stream_header(source, operators[0]).has_separate_io:
+    _, has_separate_io = _stream_header(source, operators[0])
+    if has_separate_io:
         inout = (graph.io_bytes(), "computed")
         counted = {*scratch, *graph.io()}
         peaks = (g.peak_bytes(without=counted.intersection(g.values)) for g in graph.all_graphs())
@@ -357,7 +328,7 @@ def _require_options(source: Source, operator: Operator) -> None:
     """Check that the file holds all of an operator's options, which may be a compiled program."""
     options = operator.table.custom_options
     source.require(operator.table.large_options_offset, operator.table.large_options_size)
-    if operator.op == _DISPATCH:  # its program lies last, where a download is cut first
+    if operator.op == _DISPATCH:  # its program lies last, so truncation takes it first
         members = _flexbuffer_integers(options.read_bytes())
         source.require(members.get("bytecode_offset", 0), members.get("bytecode_size", 0))
 

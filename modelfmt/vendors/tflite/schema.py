@@ -95,7 +95,9 @@ class OperatorCode(fb.Table):
     builtin_code = fb.i32(3)
 
     @property
-    def builtin_name(self) -> str:
+    def name(self) -> str:
+        if custom_name := self.custom_code:
+            return custom_name
         code = max(self.old_builtin_code, self.builtin_code)  # the old field ends at 127
         is_known = 0 <= code < len(_BUILTIN_OPERATORS)
         return _BUILTIN_OPERATORS[code] if is_known else f"TFLITE_{code}"
@@ -155,8 +157,13 @@ class Alias(fb.Table):  # TensorMap
 class Signature(fb.Table):  # SignatureDef
     inputs = fb.tables(0, Alias)
     outputs = fb.tables(1, Alias)
-    key = fb.string(2)
+    stored_key = fb.string(2)
     subgraph = fb.u32(4)
+
+    @property
+    def key(self) -> str | None:
+        """LiteRT's compiler writes a placeholder where there was no signature."""
+        return None if (key := self.stored_key) == "<placeholder signature>" else key
 
 
 class ExternalBufferGroup(fb.Table):

@@ -42,18 +42,13 @@ class ExternalData(NamedTuple):
     """Whether they are arranged for some accelerator, and not as the tensor's shape says."""
 
 
-class OperatorType(NamedTuple):
-    name: str
-    version: int
-    is_custom: bool
-
-
 class SharedLists(NamedTuple):
     """The parts of a file that its subgraphs refer to by number."""
 
     buffers: Sequence[Extent | None]
     external_data: Mapping[int, ExternalData]
-    operator_types: Sequence[OperatorType]
+    operator_types: Sequence[tuple[str, int, bool]]
+    """Each one's name, its version, and whether it is custom."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -92,9 +87,8 @@ def read_subgraph(table: schema.Subgraph, shared: SharedLists) -> Subgraph:
     nodes = []
     for op in table.operators:
         name, version, is_custom = fb.item_at(shared.operator_types, op.code_index)
-        node = Operator(
-            name, look_up(op.inputs), look_up(op.outputs), table=op, callees=op.callees()
-        )
+        operands, results = look_up(op.inputs), look_up(op.outputs)
+        node = Operator(name, operands, results, table=op, callees=op.callees())
         node.version, node.is_custom = version, is_custom
         nodes.append(node)
     return Subgraph(values, nodes, inputs, outputs)
