@@ -15,6 +15,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any, NoReturn, TextIO
 from unicodedata import combining, east_asian_width
 
@@ -26,15 +27,19 @@ OK, GATE_SAID_NO, USAGE, BAD_FILE = range(4)
 _BY_SIGNAL = 128  # Shells add a signal's number to this for the exit code.
 _SIGPIPE = 13  # Windows has no `signal.SIGPIPE`.
 _MACOS_OPEN_MAX = 10240  # Its hard limit is infinite, but a soft limit may not be.
-_INPUT_FLAGS = ("spec", "policy", "config", "labels")
-_ONE_ITEM_A_LINE_FROM = 64  # In a list of so many JSON objects, each gets a single line.
+INPUT_FLAGS = ("spec", "policy", "labels")  # Every flag that can read standard input is here.
+_ONE_ITEM_A_LINE_FROM = 64  # In a list of at least this many JSON objects, each gets a single line.
 _COLUMNS, _MIN_COLUMNS = 80, 30
 FILE_ERRORS = (ModelError, OSError, MemoryError)
 _one_line_json = json.JSONEncoder(allow_nan=False).encode
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser that raises `UsageError` rather than exiting."""
+    """An argument parser that raises `UsageError` rather than exiting.
+
+    It refuses to read standard input twice, whether that is named as `-` or as `NAME=-`. It cannot
+    tell which flags name a file to read, so it looks at positional arguments and `INPUT_FLAGS`.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
@@ -45,12 +50,16 @@ class Parser(argparse.ArgumentParser):
         has_subcommands = any(action.nargs == argparse.PARSER for action in self._actions)
         in_order = has_subcommands or "--" in arguments
         args = self.parse_args(arguments) if in_order else self.parse_intermixed_args(arguments)
-        _refuse_stdin_twice(getattr(args, name, None) for name in self._input_arguments())
+        values = (getattr(args, name, None) for name in self._input_arguments())
+        words = chain.from_iterable(each if isinstance(each, list) else [each] for each in values)
+        paths = (word.rpartition("=")[2] for word in words if isinstance(word, str))
+        if sum(descriptor_of(path) == STDIN for path in paths) > 1:
+            raise UsageError("standard input can be read only once; give the others as files")
         return args
 
     def _input_arguments(self) -> set[str]:
         """Return the arguments that may name a file to read, including those of subcommands."""
-        names = set(_INPUT_FLAGS)
+        names = set(INPUT_FLAGS)
         for action in self._actions:
             if isinstance(action.choices, dict):
                 names.update(*(parser._input_arguments() for parser in action.choices.values()))
@@ -60,14 +69,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see '{self.prog} --help'")
-
-
-def _refuse_stdin_twice(values: Iterable[object]) -> None:
-    """Refuse arguments that name standard input twice, whether as `-` or as `NAME=-`."""
-    words = (word for value in values for word in (value if isinstance(value, list) else [value]))
-    paths = (word.rpartition("=")[2] for word in words if isinstance(word, str))
-    if sum(descriptor_of(path) == STDIN for path in paths) > 1:
-        raise UsageError("standard input can be read only once; give the others as files")
 
 
 class _Terminated(BaseException):

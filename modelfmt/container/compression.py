@@ -3,6 +3,9 @@
 Plane k of a chunk holds byte k of each of its elements. The exponent bytes of trained weights take
 few values, while the mantissa bytes are noise. In separate planes, the former get a short entropy
 code, and the latter are stored as they are and cost no time. `Codec` in the schema has the layout.
+
+Floats are first *rotated* left by one bit. That moves the sign, which is noise too, from the top
+byte to the bottom one, and leaves the top byte to the exponent.
 """
 
 from __future__ import annotations
@@ -10,12 +13,13 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
 
-from modelfmt.container.indexes import ZSTD_PLANES, ZSTD_ROTATED_PLANES, Segment
+from modelfmt.container.indexes import ZSTD_PLANES, ZSTD_ROTATED_PLANES, Encoding, Segment
 from modelfmt.container.workers import parallel_map
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_CHUNK_BYTES
@@ -26,10 +30,11 @@ from modelfmt.wire.source import BlockReader
 _LENGTH = struct.Struct("<I")
 _WIDTHS = (1, 2, 4, 8)
 _LARGEST_CHUNK, _SMALLEST_CHUNK = 1 << 20, 128 << 10
+_CHUNK_MULTIPLE = 64  # A chunk of a multiple of this size holds whole elements of any width.
 _BEST_RATIO = 1 << 15  # At best, zstd stores a block of 128 KiB in four bytes.
 _WORTHWHILE = 0.98  # A plane that shrinks less is not worth the time to decode it.
 
-# Planes have no long matches to find, so the search is cut to almost nothing.
+# Planes have no long matches to find, so the search is reduced to almost nothing.
 _FOR_FLOATS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
 )
@@ -48,14 +53,6 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
-class Scheme(NamedTuple):
-    """How a segment is compressed. `width` is the size of an element, and the number of planes."""
-
-    codec: int
-    chunk_size: int
-    width: int
-
-
 class _Chunk(NamedTuple):
     """A chunk's stored planes, and the range of the decoded segment that they stand for."""
 
@@ -64,21 +61,22 @@ class _Chunk(NamedTuple):
     planes: list[Buffer]
 
 
-def choose_scheme(dtype: str | None, size: int) -> Scheme:
+def choose_encoding(dtype: str | None, size: int) -> Encoding:
+    """Return how to compress a segment. The writer fills in the stored size and digest."""
     width = (dtypes.bits(dtype) or 8) // 8
     if width not in _WIDTHS or size % width:
         width = 1
     # Equal chunks, and at least two where they would not be tiny, keep the cores evenly busy.
-    count = max(-(-size // _LARGEST_CHUNK), min(size // _SMALLEST_CHUNK, 2), 1)
+    count = max(ceil(size / _LARGEST_CHUNK), min(size // _SMALLEST_CHUNK, 2), 1)
     if count > 1:
         count += count % 2
-    chunk_size = -(-size // (count * 64)) * 64
-    rotated = width > 1 and dtypes.is_float(dtype)
-    return Scheme(ZSTD_ROTATED_PLANES if rotated else ZSTD_PLANES, chunk_size, width)
+    chunk_size = ceil(size / (count * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
+    codec = ZSTD_ROTATED_PLANES if width > 1 and dtypes.is_float(dtype) else ZSTD_PLANES
+    return Encoding(codec, chunk_size=chunk_size, element_width=width)
 
 
-def encode_chunk(data: Buffer, scheme: Scheme) -> bytes:
-    width, rotated = scheme.width, scheme.codec == ZSTD_ROTATED_PLANES
+def encode_chunk(data: Buffer, encoding: Encoding) -> bytes:
+    width, rotated = encoding.element_width, encoding.codec == ZSTD_ROTATED_PLANES
     elements = np.frombuffer(data, f"<u{width}")
     if rotated:
         elements = (elements << 1) | (elements >> (8 * width - 1))
@@ -94,12 +92,12 @@ def encode_chunk(data: Buffer, scheme: Scheme) -> bytes:
 
 def decode_segment(segment: Segment, stored: Buffer) -> memoryview:
     """Return a compressed segment's decoded bytes, all at once."""
-    scheme = _scheme_of(segment)
-    chunks = list(_split_chunks(segment, scheme, BlockReader([stored])))
+    encoding = _checked_encoding(segment)
+    chunks = list(_split_chunks(segment, encoding, BlockReader([stored])))
     whole = allocate(segment.size)
 
     def decode(chunk: _Chunk) -> None:
-        _decode_chunk(chunk, scheme, whole[chunk.start : chunk.start + chunk.size])
+        _decode_chunk(chunk, encoding, whole[chunk.start : chunk.start + chunk.size])
 
     list(parallel_map(decode, chunks) if len(chunks) > 1 else map(decode, chunks))
     return whole.toreadonly()
@@ -107,16 +105,17 @@ def decode_segment(segment: Segment, stored: Buffer) -> memoryview:
 
 def decode_blocks(segment: Segment, stored: Iterable[Buffer]) -> Iterator[Buffer]:
     """Yield a compressed segment's decoded bytes chunk by chunk, in bounded memory."""
-    scheme, stream = _scheme_of(segment), BlockReader(stored)
-    chunks = _split_chunks(segment, scheme, stream)
-    yield from parallel_map(lambda c: _decode_chunk(c, scheme, allocate(c.size)), chunks)
+    encoding, stream = _checked_encoding(segment), BlockReader(stored)
+    chunks = _split_chunks(segment, encoding, stream)
+    yield from parallel_map(lambda c: _decode_chunk(c, encoding, allocate(c.size)), chunks)
     stream.finish()
 
 
-def _scheme_of(segment: Segment) -> Scheme:
-    """Return a compressed segment's scheme, after checking that its numbers are possible."""
-    assert segment.encoding is not None
-    codec, stored_size, chunk_size, width, _ = segment.encoding
+def _checked_encoding(segment: Segment) -> Encoding:
+    """Return a compressed segment's encoding, after checking that its numbers are possible."""
+    encoding = segment.encoding
+    assert encoding is not None
+    codec, chunk_size, width = encoding.codec, encoding.chunk_size, encoding.element_width
     if codec not in (ZSTD_PLANES, ZSTD_ROTATED_PLANES):
         raise UnsupportedFileError(f"it uses unknown codec {codec}; upgrade modelfmt")
     if (
@@ -124,15 +123,15 @@ def _scheme_of(segment: Segment) -> Scheme:
         or not 0 < chunk_size <= MAX_CHUNK_BYTES
         or chunk_size % width
         or segment.size % width
-        or segment.size > stored_size * _BEST_RATIO
+        or segment.size > encoding.stored_size * _BEST_RATIO
     ):
         raise DamagedFileError("its sizes are impossible for compressed data")
-    return Scheme(codec, chunk_size, width)
+    return encoding
 
 
-def _split_chunks(segment: Segment, scheme: Scheme, stored: BlockReader) -> Iterator[_Chunk]:
+def _split_chunks(segment: Segment, encoding: Encoding, stored: BlockReader) -> Iterator[_Chunk]:
     """Yield a segment's chunks, checked but not yet decoded."""
-    chunk_size, width, remaining = scheme.chunk_size, scheme.width, segment.stored_size
+    chunk_size, width, remaining = encoding.chunk_size, encoding.element_width, segment.stored_size
     for start in range(0, segment.size, chunk_size):
         size = min(chunk_size, segment.size - start)
         planes = []
@@ -149,15 +148,15 @@ def _split_chunks(segment: Segment, scheme: Scheme, stored: BlockReader) -> Iter
         raise DamagedFileError("bytes follow its last compressed chunk")
 
 
-def _decode_chunk(chunk: _Chunk, scheme: Scheme, into: memoryview) -> memoryview:
-    width = scheme.width
+def _decode_chunk(chunk: _Chunk, encoding: Encoding, into: memoryview) -> memoryview:
+    width = encoding.element_width
     planes = [_decode_plane(plane, chunk.size // width) for plane in chunk.planes]
     elements = np.frombuffer(into, f"<u{width}")
     if width == 1:
         elements[:] = planes[0]
     else:
         _join_planes(planes, elements)
-    if scheme.codec == ZSTD_ROTATED_PLANES:
+    if encoding.codec == ZSTD_ROTATED_PLANES:
         signs = elements << (8 * width - 1)
         elements >>= 1
         elements |= signs

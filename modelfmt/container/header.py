@@ -24,30 +24,30 @@ TEXT_MODE = (
     "copy it again as binary (in Git, mark it 'binary' in .gitattributes)"
 )
 
-# The magic, major and minor version, length, checksum, digest algorithm and required features are
-# followed by the first four fields of `Header`.
-_FIELDS = struct.Struct("<8sHHIIIQQQQ32s")
-_CHECKSUM, _FILE_LENGTH = slice(16, 20), slice(32, 40)
+_LAYOUT = struct.Struct("<8sHHIIIQQQQ32s")  # It has the fields of `Header`.
 _MAGIC_AS_TEXT = rb"(?s).{0,5}M\0?F\0?T[\0\r\n]+(\x1a[\0\r\n]+|\Z)"
 
 
 class Header(NamedTuple):
-    """The fields that differ between containers. `length` is that of the header itself."""
+    """The header's fields, in the order in which they are stored. Reserved bytes follow them."""
 
-    file_length: int
-    metadata_offset: int
-    metadata_length: int
-    metadata_digest: bytes
+    magic: bytes = MAGIC
+    major: int = MAJOR
     minor: int = 0
-    length: int = LENGTH
+    length: int = LENGTH  # This is the length of the header itself.
+    checksum: int = 0
+    digest_algorithm: int = BLAKE3
+    required_features: int = 0
+    file_length: int = 0
+    metadata_offset: int = 0
+    metadata_length: int = 0
+    metadata_digest: bytes = b""
 
 
 def encode_header(header: Header) -> bytes:
-    data = bytearray(header.length)
-    *variable, minor, length = header
-    _FIELDS.pack_into(data, 0, MAGIC, MAJOR, minor, length, 0, BLAKE3, 0, *variable)
-    data[_CHECKSUM] = _checksum(data)
-    return bytes(data)
+    """Return the header's bytes, with its checksum filled in."""
+    reserved = bytes(header.length - _LAYOUT.size)
+    return _LAYOUT.pack(*header._replace(checksum=_checksum(header, reserved))) + reserved
 
 
 def looks_like_container(head: bytes) -> bool:
@@ -65,18 +65,18 @@ def decode_header(head: bytes, file_size: int) -> Header:
         if re.match(_MAGIC_AS_TEXT, head):
             raise DamagedFileError(TEXT_MODE, part="the file")
         raise DamagedFileError("its magic is wrong", part="the header")
+    header = Header._make(_LAYOUT.unpack_from(head)) if len(head) >= _LAYOUT.size else Header()
     if len(head) < LENGTH:
-        stated = int.from_bytes(head[_FILE_LENGTH], "little") if len(head) >= _FIELDS.size else 0
+        stated = header.file_length
         raise TruncatedFileError(len(head), max(stated, LENGTH), at_least=stated < LENGTH)
-    _, major, minor, length, _, algorithm, features, *fields = _FIELDS.unpack_from(head)
-    if not LENGTH <= length <= len(head) or head[_CHECKSUM] != _checksum(head[:length]):
+    reserved = head[_LAYOUT.size : header.length]
+    if not LENGTH <= header.length <= len(head) or header.checksum != _checksum(header, reserved):
         raise DamagedFileError("it does not match its checksum", part="the header")
-    _require_support(major, minor, algorithm, features)
-    header = Header._make([*fields, minor, length])
+    _require_support(header)
     if file_size < header.file_length:
         raise TruncatedFileError(file_size, header.file_length)
     if (
-        header.metadata_offset < length
+        header.metadata_offset < header.length
         or header.metadata_offset % ALIGNMENT
         or header.metadata_offset + header.metadata_length != header.file_length
         or header.metadata_length > MAX_METADATA_BYTES
@@ -85,19 +85,19 @@ def decode_header(head: bytes, file_size: int) -> Header:
     return header
 
 
-def _require_support(major: int, minor: int, algorithm: int, features: int) -> None:
-    if major != MAJOR:
-        needed = f"format version {major}.{minor}, and this release reads version {MAJOR}"
-    elif features:
+def _require_support(header: Header) -> None:
+    if (major := header.major) != MAJOR:
+        needed = f"format version {major}.{header.minor}, and this release reads version {MAJOR}"
+    elif features := header.required_features:
         bits = ", ".join(str(bit) for bit in range(64) if features >> bit & 1)
         needed = f"required feature {bits}, which this release does not have"
-    elif algorithm != BLAKE3:
-        needed = f"digest algorithm {algorithm}, which this release does not have"
+    elif header.digest_algorithm != BLAKE3:
+        needed = f"digest algorithm {header.digest_algorithm}, which this release does not have"
     else:
         return
     raise UnsupportedFileError(f"it uses {needed}; upgrade modelfmt")
 
 
-def _checksum(header: bytes | bytearray) -> bytes:
-    blanked = header[: _CHECKSUM.start] + bytes(4) + header[_CHECKSUM.stop :]
-    return crc32(blanked).to_bytes(4, "little")
+def _checksum(header: Header, reserved: bytes) -> int:
+    """Return the CRC-32 of the whole header, with zero in the place of the checksum."""
+    return crc32(_LAYOUT.pack(*header._replace(checksum=0)) + reserved)

@@ -22,11 +22,11 @@ from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import text
 from modelfmt.wire.flatbuffer import checked_index
 
-METADATA = "the metadata"  # Errors call this part of a container so.
+METADATA = "the metadata"  # The name of this part in error messages.
 RAW, ZSTD_PLANES, ZSTD_ROTATED_PLANES = range(3)  # The schema's `Codec`.
-NO_INDEX = 0xFFFFFFFF  # A weight has this for its segment or its file if it has none.
+NO_INDEX = 0xFFFFFFFF  # This marks a weight that has no segment, or lies in no file.
 
-_ENCODING_COLUMNS = ("codec", "stored_size", "chunk_size", "element_width")
+_ENCODING_COLUMNS = ("codec", "chunk_size", "element_width", "stored_size")
 _type_key = attrgetter(*(f.name for f in fields(Tensor) if f.name not in ("name", "quant")))
 
 
@@ -34,10 +34,10 @@ class Encoding(NamedTuple):
     """How a compressed segment is stored."""
 
     codec: int
-    stored_size: int
-    chunk_size: int
-    element_width: int
-    stored_digest: bytes
+    chunk_size: int = 0
+    element_width: int = 0  # This is in bytes, and is also the number of planes.
+    stored_size: int = 0
+    stored_digest: bytes = bytes(DIGEST_BYTES)
 
 
 class Segment(NamedTuple):
@@ -74,10 +74,7 @@ class SegmentIndex:
         offsets, sizes, digests, encodings = zip(*segments, strict=True) if segments else [()] * 4
         columns: dict[str, Any] = {"offset": offsets, "size": sizes, "digests": b"".join(digests)}
         if any(encodings):
-            rows = (
-                encoding or Encoding(RAW, size, 0, 0, bytes(DIGEST_BYTES))
-                for encoding, size in zip(encodings, sizes, strict=True)
-            )
+            rows = (given or Encoding(RAW, stored_size=size) for _, size, _, given in segments)
             *numbers, stored_digests = zip(*rows, strict=True)
             columns |= zip(_ENCODING_COLUMNS, numbers, strict=True)
             columns["stored_digests"] = b"".join(stored_digests)
@@ -105,7 +102,10 @@ class SegmentIndex:
 
 
 class WeightLocation(NamedTuple):
-    """Where a weight lies in a segment's decoded bytes, and in a stored file if it is in one."""
+    """Where a weight lies in a segment's decoded bytes, and in a stored file if it is in one.
+
+    `WeightIndex.locate` runs for every lookup, so it gives the fields by position, which is faster.
+    """
 
     segment: int
     size: int
@@ -179,9 +179,11 @@ class WeightIndex:
 
     def locate(self, row: int) -> WeightLocation:
         columns = self._columns
-        offset = columns["offset"][row] if "offset" in columns else 0
-        in_file = (columns["file"][row], columns["file_offset"][row]) if "file" in columns else ()
-        return WeightLocation(columns["segment"][row], columns["size"][row], offset, *in_file)
+        segment, size = columns["segment"][row], columns["size"][row]
+        offset_in_segment = columns["offset"][row] if "offset" in columns else 0
+        file = columns["file"][row] if "file" in columns else NO_INDEX
+        file_offset = columns["file_offset"][row] if "file" in columns else 0
+        return WeightLocation(segment, size, offset_in_segment, file, file_offset)
 
     def check_order(self) -> None:
         """Raise unless a binary search finds every weight."""
@@ -190,7 +192,7 @@ class WeightIndex:
             raise DamagedFileError("its weights are out of order", part=METADATA)
 
     def to_columns(self) -> dict[str, Any] | None:
-        """Return the columns as they are, to be written again. No weights give None."""
+        """Return the columns as they are, to be written again, or None if there are no weights."""
         with in_part(METADATA):
             tensors = [read_dataclass(Tensor, table) for table in self._columns.get("kinds", ())]
         return {**self._columns, "kinds": _without_names(tensors)} if len(self) else None
@@ -211,9 +213,9 @@ class WeightIndexBuilder:
 
     def add_tensor_type(self, tensor: Tensor) -> int:
         """Add this tensor's type unless it is already listed, and return its index."""
-        count = len(self.tensor_types)
-        index = self._type_indices.setdefault(_type_key(tensor), count)
-        if index == count:
+        index = self._type_indices.get(key := _type_key(tensor))
+        if index is None:
+            index = self._type_indices[key] = len(self.tensor_types)
             self.tensor_types.append(tensor)
         return index
 
@@ -222,7 +224,7 @@ class WeightIndexBuilder:
         self._rows.append((name, type_index, *location))
 
     def to_columns(self) -> dict[str, Any] | None:
-        """Return the fields of the schema's `WeightIndex`. No weights give None."""
+        """Return the fields of the schema's `WeightIndex`, or None if there are no weights."""
         if not self._rows:
             return None
         if len(self._rows) > MAX_WEIGHTS:

@@ -37,22 +37,24 @@ def check_structure(container: Container, *, with_block_types: bool = False) -> 
     for file in metadata.files:
         with in_part(f"file {file.name!r}"):
             container.check_file_size(file)
-    _ = metadata.overview, [metadata.model(name) for name in metadata.names]  # Decoding checks.
+    metadata.overview  # noqa: B018 (a description is checked as it is decoded)
+    for name in metadata.names:
+        metadata.model(name)
     _check_weights(metadata, with_block_types)
 
 
 def _check_layout(container: Container) -> None:
-    """Raise unless the file's parts are in order and aligned, with only zeros between them."""
+    """Raise unless the segments and metadata are in order and aligned, with zeros between them."""
     metadata, header, segments = container.metadata, container.header, container.metadata.segments
     is_compressed = "codec" in segments.columns
     sizes = [segment.stored_size for segment in segments] if is_compressed else segments.sizes
-    parts = [
+    ranges = [
         *zip(segments.columns.get("offset", ()), sizes, strict=True),
         *((old.offset, old.size) for old in metadata.superseded),
         (header.metadata_offset, header.metadata_length),
     ]
     gaps, end = [], header.length
-    for index, (offset, size) in enumerate(parts):
+    for index, (offset, size) in enumerate(ranges):
         if offset < end:
             problem = f"the segments overlap or are out of order, at {offset}"
             raise DamagedFileError(problem, part=METADATA)
@@ -79,18 +81,20 @@ def _check_weights(metadata: Metadata, with_block_types: bool) -> None:
         weights.check_order()
         for name, row in weights.rows().items():
             tensor = weights.tensor_type(row)
-            segment, size, offset, file, file_offset = weights.locate(row)
+            segment, size, offset_in_segment, file, file_offset = weights.locate(row)
             if file != NO_INDEX and file not in model_files:
                 problem = "its file is not its model's"
             elif segment == NO_INDEX:
                 continue
-            elif offset + size > sizes[checked_index(segment, len(sizes))]:
+            elif offset_in_segment + size > sizes[checked_index(segment, len(sizes))]:
                 problem = "it lies outside its segment"
             elif not fits_in(tensor, size) and (
                 with_block_types or dtypes.kind(tensor.dtype) != "block"
             ):
                 problem = "its size does not fit its shape"
-            elif file != NO_INDEX and (file, file_offset - offset, segment) not in pieces:
+            elif (
+                file != NO_INDEX and (file, file_offset - offset_in_segment, segment) not in pieces
+            ):
                 problem = "its segment is not in its file"
             else:
                 continue
@@ -98,7 +102,7 @@ def _check_weights(metadata: Metadata, with_block_types: bool) -> None:
 
 
 def find_damage(container: Container, advance: Callable[[int], None]) -> Iterator[str]:
-    """Check every byte of the payload, and yield a sentence for each part that is damaged.
+    """Check every byte of the payload, and yield a sentence for each thing that is damaged.
 
     `advance` is called with each number of bytes read. They add up to `bytes_to_check`.
     """

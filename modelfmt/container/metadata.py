@@ -92,7 +92,7 @@ class Metadata:
         self.data = memoryview(data)
         if self.data[4:8] != _IDENTIFIER:
             raise DamagedFileError("it lacks its identifier", part=METADATA)
-        self._root = root = _CONTAINER.read(FlatBuffer(self.data).root())
+        self._root = root = _CONTAINER.read(FlatBuffer(self.data).root(RawTable))
         self._tables: dict[str, RawTable] = {}
         self._models: dict[str, Model] = {}
         self.weights: dict[str, WeightIndex] = {}
@@ -140,9 +140,9 @@ class Metadata:
 
     @cached_property
     def superseded(self) -> list[Superseded]:
-        record = TABLES["Superseded"]
-        tables = map(record.read, self._root.get("superseded", ()))
-        return [Superseded(**record.defaults | _with_digest(fields)) for fields in tables]
+        schema = TABLES["Superseded"]
+        tables = map(schema.read, self._root.get("superseded", ()))
+        return [Superseded(**schema.defaults | _with_digest(fields)) for fields in tables]
 
     @cached_property
     def overview(self) -> Overview | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -19,8 +18,8 @@ from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import LocalSource, Source
 
 _HEADER_TRIES = 4
-_MAP_METADATA_FROM = 1 << 20  # if the source may map at all; below this, a read is quicker
-# Such a weight takes long enough to hand to a thread, and is small enough to read in vain.
+_MAP_METADATA_FROM = 1 << 20  # Smaller metadata is quicker to read than to map.
+# Such a weight is large enough to hand to a thread, and small enough that a wasted read is cheap.
 _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
 
 
@@ -41,7 +40,7 @@ class Container:
             self.metadata = Metadata(data)
         self._verify = verify
         self._verified_segments: set[int] = set()
-        self._last_segment: tuple[int, memoryview] | None = None
+        self._last_segment = (-1, memoryview(b""))  # The index and the bytes of the last one kept.
 
     def require_current_version(self) -> None:
         if self.header.minor > NEWEST_MINOR:
@@ -58,7 +57,7 @@ class Container:
         return segment
 
     def segment_blocks(self, index: int, *, thorough: bool = False) -> Iterator[Buffer]:
-        """Return a segment's decoded bytes in bounded memory. Damage is raised after the last.
+        """Return a segment's decoded bytes in bounded memory. Damage is raised at the end.
 
         With `thorough`, the stored bytes of a compressed segment are checked as well.
         """
@@ -83,11 +82,12 @@ class Container:
         if not segment.encoding and (would_copy or not self._verify):
             # A copy of the whole segment may not fit in memory, so it is checked block by block.
             if self._verify and index not in self._verified_segments:
-                deque(self.segment_blocks(index), maxlen=0)
+                for _ in self.segment_blocks(index):
+                    pass
                 self._verified_segments.add(index)
             return self.source.view(segment.offset + offset, size)
         # The other weights in this segment are likely to be next, so it is kept for them.
-        last_index, data = self._last_segment or (None, memoryview(b""))
+        last_index, data = self._last_segment
         if last_index != index:
             data = self._read_segment(index, segment)
             self._last_segment = (index, data)
@@ -175,7 +175,7 @@ def _read_header(source: Source, head: bytes) -> Header:
         try:
             return decode_header(head, source.size)
         except DamagedFileError:
-            earlier, head = head, source.head(MAX_LENGTH) if source.path else head
-            if head == earlier:
+            if not source.path or (reread := source.head(MAX_LENGTH)) == head:
                 raise
+            head = reread
     return decode_header(head, source.size)

@@ -14,28 +14,31 @@ import dataclasses
 import inspect
 import json
 import re
-import struct
 import sys
 from array import array
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache, partial
-from itertools import islice, product, repeat
 from typing import Any, NamedTuple, TypeVar
 
-from modelfmt.errors import DamagedFileError, UnsupportedFileError
-from modelfmt.limits import MAX_INT64, MAX_NESTING
+from modelfmt.container import freeform
+from modelfmt.errors import DamagedFileError
 from modelfmt.model import build_options
 from modelfmt.model.memory import BASES, PARTS, MemUsage, declared_total
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import FrozenMap
+from modelfmt.wire import flatbuffer as fb
 from modelfmt.wire.flatbuffer import RawTable
 from modelfmt.wire.locations import read_schema
 
 Dataclass = TypeVar("Dataclass")
+_Reader = Callable[[RawTable], Any]
 
-_SCALARS = "bool byte ubyte short ushort int uint long ulong float double"
-_STRUCT_CODES = dict(zip(_SCALARS.split(), "?bBhHiIqQfd", strict=True))
+_SCALAR_NAMES = "bool byte ubyte short ushort int uint long ulong float double"
+_SCALARS = {
+    name: fb.ScalarType(code, 0)
+    for name, code in zip(_SCALAR_NAMES.split(), "?bBhHiIqQfd", strict=True)
+}
 _FIELD = re.compile(r"(\w+): (\[?)(\w+)\]?(?: = (\S+))?\s+\((.*)\)")
 _ATTRIBUTE = re.compile(r'(\w+): "?([\w.]+)')
 
@@ -49,10 +52,11 @@ class Field(NamedTuple):
     default: Any  # What an absent scalar means. It is None for an optional one.
     minor_version: int
     keyed_by: str | None
-    read: Callable[[RawTable, int], Any]
+    read: _Reader
 
     @property
     def holds_tables(self) -> bool:
+        """Whether it holds tables that store dataclasses, which free-form values do not."""
         return self.type in TABLES and self.type != "Value"
 
 
@@ -77,7 +81,7 @@ class TableSchema:
             if slot < len(self._readers):  # A later version may have more fields.
                 name, read = self._readers[slot]
                 if names is None or name in names:
-                    values[name] = read(table, slot)
+                    values[name] = read(table)
         return values
 
 
@@ -86,47 +90,50 @@ def _parse_schema(text: str) -> dict[str, TableSchema]:
     text = re.sub("//.*", "", text)
     enums = dict(re.findall(r"enum (\w+) : (\w+)", text))
     schemas = {}
-    for table, table_attributes, body in re.findall(r"table (\w+)(.*)\{([^}]*)\}", text):
-        fields: list[Field] = []
-        for declaration in body.split(";")[:-1]:
+    for table_name, table_attributes, body in re.findall(r"table (\w+)(.*)\{([^}]*)\}", text):
+        fields = []
+        for slot, declaration in enumerate(body.split(";")[:-1]):
             match = _FIELD.fullmatch(declaration.strip())
             attributes = dict(_ATTRIBUTE.findall(match[5])) if match else {}
-            if not match or attributes.get("id") != str(len(fields)):
-                raise ValueError(f"expected field {len(fields)} of {table}, found {declaration!r}")
+            if not match or attributes.get("id") != str(slot):
+                raise ValueError(f"expected field {slot} of {table_name}, found {declaration!r}")
             name, bracket, type_, stated_default = match.group(1, 2, 3, 4)
             is_vector, type_ = bool(bracket), enums.get(type_) or type_
-            is_scalar = type_ in _STRUCT_CODES and not is_vector
+            is_scalar = type_ in _SCALARS and not is_vector
             default = json.loads(stated_default or "0") if is_scalar else None
             minor_version = int(attributes.get("since", "1.0").removeprefix("1."))
             keyed_by = attributes.get("keyed_by")
-            read = _reader(type_, is_vector, table, "columns" in table_attributes)
+            read = _reader(slot, type_, is_vector, table_name, "columns" in table_attributes)
             fields.append(Field(name, type_, is_vector, default, minor_version, keyed_by, read))
-        schemas[table] = TableSchema(table, fields)
+        schemas[table_name] = TableSchema(table_name, fields)
     return schemas
 
 
-def _reader(type_: str, is_vector: bool, table: str, has_columns: bool) -> Callable[..., Any]:
-    """Return the function that reads a field of this type, given a `RawTable` and a slot."""
-    if code := _STRUCT_CODES.get(type_):
+def _reader(slot: int, type_: str, is_vector: bool, table_name: str, has_columns: bool) -> _Reader:
+    """Return the function that reads one field of the table `table_name`."""
+    if scalar := _SCALARS.get(type_):
         if not is_vector:
-            return lambda table, slot: table.scalar(slot, code)
+            return scalar(slot).fget
         if has_columns:
-            return partial(_read_column, code, struct.calcsize(code))
+            return partial(_read_column, slot, scalar)
         if type_ == "ubyte":
-            return lambda table, slot: bytes(table.view(slot))
-        return lambda table, slot: table.numbers(slot, code)
+            return lambda table: bytes(table.view(slot))
+        return fb.vector(slot, scalar).fget
     if type_ == "string":
-        return RawTable.texts if is_vector else RawTable.text
-    if type_ != "Value" or table == "Value":
-        return RawTable.tables if is_vector else RawTable.table
+        return (fb.strings(slot) if is_vector else fb.string(slot)).fget
+    read: _Reader = (fb.tables if is_vector else fb.table)(slot, RawTable).fget
+    if type_ != "Value":
+        return read
+    if table_name == "Value":  # `freeform.decode` descends into its items, and limits the depth.
+        return lambda table: map(VALUE.read, read(table))
     if is_vector:
-        return lambda table, slot: _read_map(table.tables(slot), 0)
-    return lambda table, slot: _read_value(VALUE.read(table.required(slot)), 0)
+        return lambda table: freeform.decode_map(map(VALUE.read, read(table)))
+    return lambda table: freeform.decode(VALUE.read(read(table)))
 
 
-def _read_column(code: str, item_size: int, table: RawTable, slot: int) -> Sequence[int]:
+def _read_column(slot: int, item_type: fb.ScalarType[int], table: RawTable) -> Sequence[int]:
     """Return a vector that can be indexed where it lies, without decoding it."""
-    data = table.view(slot, item_size)
+    data, code = table.view(slot, item_type.size), item_type.code
     if sys.byteorder == "little" or code == "B":
         return data.cast(code)  # type: ignore[call-overload, no-any-return]
     swapped = array(code, data.tobytes())
@@ -153,7 +160,9 @@ def _read_arguments(cls: type, table: RawTable) -> dict[str, Any]:
     for name, value in values.items():
         field = schema.fields[name]
         if field.holds_tables:
-            values[name] = _read_nested(vars(sys.modules[cls.__module__])[field.type], field, value)
+            # The nested class has its table's name, and the module of `cls` defines or imports it.
+            nested_class = getattr(sys.modules[cls.__module__], field.type)
+            values[name] = _read_nested(nested_class, field, value)
     defaults = schema.defaults.items()
     return {name: value for name, value in defaults if name in names} | values
 
@@ -164,17 +173,17 @@ def _read_nested(cls: type, field: Field, tables: Any) -> Any:
     rows = (_read_arguments(cls, table) for table in tables)
     if field.keyed_by is None:
         return tuple(_instantiate(cls, row) for row in rows)
-    # The key may be a field of the dataclass too, or only of the table.
-    take = dict.get if field.keyed_by in _init_fields(cls) else dict.pop
-    return FrozenMap({take(row, field.keyed_by, ""): _instantiate(cls, row) for row in rows})
+    if field.keyed_by in _init_fields(cls):  # Otherwise only the table has the key as a field.
+        return FrozenMap({row.get(field.keyed_by, ""): _instantiate(cls, row) for row in rows})
+    return FrozenMap({row.pop(field.keyed_by, ""): _instantiate(cls, row) for row in rows})
 
 
 def _instantiate(cls: type[Dataclass], arguments: dict[str, Any]) -> Dataclass:
     if cls is Tensor:
-        arguments.setdefault("name", "")  # The description of a weight has none.
+        arguments.setdefault("name", "")  # A weight's tensor type has none.
     elif cls is MemUsage:
         codes = {part: arguments.pop(f"{part}_basis") for part in (*PARTS, "total")}
-        # Of a basis from a later version, we can only say that the figure may not be exact.
+        # A basis from a later version is unknown to us, so its figure counts as an estimate.
         arguments["basis"] = {
             part: BASES[code] if code < len(BASES) else "estimated" for part, code in codes.items()
         }
@@ -257,9 +266,10 @@ class Encoder:
         match field.type, field.is_vector:
             case "Value", False:
                 return self._value(value)
+            case "Value", True if freeform.is_large(value):
+                return freeform.BulkWriter(VALUE.fields).write(builder, value)
             case "Value", True:
-                is_large = next(islice(_walk(value), _BULK_FROM_VALUES, None), False)
-                return _BulkValues().write(builder, value) if is_large else self._items(value)
+                return self._items(value)
             case "string", False:
                 return builder.CreateString(value)
             case "string", True:
@@ -268,16 +278,16 @@ class Encoder:
                 return self.table(TABLES[name], value) if name in TABLES else value
             case "ubyte", True:
                 return builder.CreateByteVector(bytes(value))
-            case name, True if name in _STRUCT_CODES:
+            case name, True if name in _SCALARS:
                 import numpy as np
 
-                return builder.CreateNumpyVector(np.asarray(value, _STRUCT_CODES[name]))
+                return builder.CreateNumpyVector(np.asarray(value, _SCALARS[name].code))
         if field.keyed_by:
             value = (stored_fields(item) | {field.keyed_by: key} for key, item in value.items())
         return self._vector([self.table(TABLES[field.type], item) for item in value])
 
     def _value(self, value: Any, key: str | None = None) -> int:
-        value_type, field, content = _classify(value)
+        value_type, field, content = freeform.classify(value)
         contents = {"kind": value_type}
         if field == "items":
             content = self._items(content)
@@ -287,7 +297,7 @@ class Encoder:
         return self._finish_table(VALUE, contents)
 
     def _items(self, values: Any) -> int:
-        return self._vector([self._value(value, key) for key, value in _members(values)])
+        return self._vector([self._value(value, key) for key, value in freeform.members(values)])
 
     def _vector(self, offsets: Sequence[int]) -> int:
         self.builder.StartVector(4, len(offsets), 4)
@@ -308,125 +318,3 @@ def _generated(table: str, action: str) -> Any:
     from modelfmt.container import model_generated
 
     return getattr(model_generated, table + "".join(map(str.capitalize, action.split("_"))))
-
-
-# A free-form value is anything that JSON can hold. It is stored as a tree of `Value` tables, whose
-# field `kind` has one of these types.
-_NULL, _BOOLEAN, _INTEGER, _REAL, _TEXT, _LIST, _MAP, _BIG_INTEGER = range(8)
-
-
-def _read_map(items: Iterable[RawTable], depth: int) -> dict[str, Any]:
-    return {item.get("key", ""): _read_value(item, depth) for item in map(VALUE.read, items)}
-
-
-def _read_value(fields: dict[str, Any], depth: int) -> Any:
-    value_type = fields.get("kind", _NULL)
-    if value_type in (_LIST, _MAP):
-        if depth > MAX_NESTING:
-            raise DamagedFileError(f"a value nests more than {MAX_NESTING} deep")
-        items = fields.get("items", ())
-        if value_type == _MAP:
-            return _read_map(items, depth + 1)
-        return [_read_value(VALUE.read(item), depth + 1) for item in items]
-    if value_type == _BIG_INTEGER:
-        try:
-            return int(fields.get("text", ""), 16)
-        except ValueError as error:
-            raise DamagedFileError("a big integer is not hexadecimal") from error
-    if value_type > _BIG_INTEGER:
-        problem = f"it holds a value of unknown kind {value_type}"
-        raise UnsupportedFileError(f"{problem}; upgrade modelfmt")
-    integer, real, text = fields.get("integer", 0), fields.get("real", 0.0), fields.get("text", "")
-    return {_BOOLEAN: bool(integer), _INTEGER: integer, _REAL: real, _TEXT: text}.get(value_type)
-
-
-def _classify(value: Any) -> tuple[int, str, Any]:
-    """Return a value's type, the field of `Value` that holds it, and that field's content."""
-    match value:
-        case bool():
-            return _BOOLEAN, "integer", int(value)
-        case int() if -MAX_INT64 - 1 <= value <= MAX_INT64:
-            return _INTEGER, "integer", value
-        case int():
-            return _BIG_INTEGER, "text", hex(value)
-        case float():
-            return _REAL, "real", value
-        case str():
-            return _TEXT, "text", value
-        case list() | tuple():
-            return _LIST, "items", value
-        case None:
-            return _NULL, "integer", 0
-    return _MAP, "items", value
-
-
-def _members(values: Any) -> Iterable[tuple[str | None, Any]]:
-    """Return the keys and values of a map. The members of a list have None for a key."""
-    return zip(repeat(None), values) if isinstance(values, list | tuple) else values.items()
-
-
-def _walk(values: Any) -> Iterator[bool]:
-    """Yield True for each value at any depth, so that they can be counted up to a limit."""
-    for _, value in _members(values):
-        yield True
-        if _classify(value)[1] == "items":
-            yield from _walk(value)
-
-
-_BULK_FROM_VALUES = 4096
-_OFFSET, _INTEGER_TABLE, _REAL_TABLE = map(struct.Struct, ("<I", "<iB3xq", "<iB3xd"))
-
-
-class _BulkValues:
-    """Lays out a large tree of `Value` tables in one block, without flatc's builder.
-
-    Build options can hold 500,000 values, and the builder takes seven times as long on them. Small
-    maps still go through it: this layout has fixed vtables and more padding, so it would change the
-    bytes, and with them the digest, of every container that is packed again.
-
-    Each table has the offset of its vtable at byte 0, its type at 4, its content at 8, and its key,
-    if it has one, at 16. Offsets point forward, so each is filled in when its target is appended.
-    """
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-        self._vtables: dict[tuple[str, bool], int] = {}
-        for field, has_key in product(("integer", "real", "text", "items"), (False, True)):
-            self._vtables[field, has_key] = len(self._data)
-            positions = {"key": 16 if has_key else 0, "kind": 4, field: 8}
-            slots = [positions.get(name, 0) for name in VALUE.fields]
-            size = 4 + 2 * len(slots)
-            self._data += struct.pack(f"<{size // 2}H", size, 20 if has_key else 16, *slots)
-
-    def write(self, builder: Any, values: Mapping[str, Any]) -> int:
-        start = self._vector(values)
-        self._data += bytes(-len(self._data) % 8)
-        builder.Prep(8, len(self._data))
-        # The builder counts from its end, and puts four bytes of length before the block.
-        return int(builder.CreateByteVector(self._data)) - 4 - start
-
-    def _vector(self, values: Any) -> int:
-        data = self._data
-        start = slot = len(data)
-        data += _OFFSET.pack(len(values)) + bytes(4 * len(values))
-        for key, value in _members(values):
-            value_type, field, content = _classify(value)
-            data += bytes(-len(data) % 8)
-            table, slot = len(data), slot + 4
-            _OFFSET.pack_into(data, slot, table - slot)
-            is_number = field in ("integer", "real")
-            layout = _REAL_TABLE if field == "real" else _INTEGER_TABLE
-            vtable = self._vtables[field, key is not None]
-            data += layout.pack(table - vtable, value_type, content if is_number else 0)
-            if key is not None:
-                data += _OFFSET.pack(4)
-                self._string(key)
-            if not is_number:
-                target = self._string(content) if field == "text" else self._vector(content)
-                _OFFSET.pack_into(data, table + 8, target - table - 8)
-        return start
-
-    def _string(self, text: str) -> int:
-        start, encoded = len(self._data), text.encode()
-        self._data += _OFFSET.pack(len(encoded)) + encoded + bytes(4 - len(encoded) % 4)
-        return start

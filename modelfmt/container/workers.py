@@ -29,6 +29,7 @@ _THREAD_NAME = "modelfmt-worker"
 _MAX_WORKERS = 16  # Memory is the bottleneck well before this, and each worker holds its chunks.
 _ROWS_AHEAD = 256
 _SPARE_JOBS = 6  # These keep the other cores busy while one works on a large weight.
+_fork_depth = 0  # This tells a process from its ancestors. Their ids would not, as ids are reused.
 
 
 @cache
@@ -44,10 +45,14 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_core_count(), thread_name_prefix=_THREAD_NAME)
 
 
-_this_process = cache(object)  # It returns a token, which a forked child does not inherit.
+def _after_fork() -> None:
+    global _fork_depth
+    _fork_depth += 1
+    _pool.cache_clear()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_this_process.cache_clear)
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def submit(work: Callable[[Item], Result], item: Item) -> Callable[[], Result]:
@@ -82,7 +87,7 @@ def _is_worker() -> bool:
 def digest(data: Buffer) -> bytes:
     """Return the BLAKE3 of these bytes. Many bytes are hashed on all cores, if those are free."""
     if len(data) >= PARALLEL_FROM_BYTES and not _is_worker():
-        hasher, lock = _parallel_hasher(_this_process())
+        hasher, lock = _parallel_hasher(_fork_depth)
         if lock.acquire(blocking=False):
             try:
                 hasher.reset()
@@ -93,7 +98,7 @@ def digest(data: Buffer) -> bytes:
 
 
 @cache
-def _parallel_hasher(process: object) -> tuple[blake3, threading.Lock]:
+def _parallel_hasher(fork_depth: int) -> tuple[blake3, threading.Lock]:
     """Return a process's hasher, which has threads of its own, and the lock for using it.
 
     It is kept because starting the threads costs more than a digest. BLAKE3's shared pool would

@@ -12,6 +12,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
+from operator import attrgetter
 from typing import BinaryIO, NamedTuple
 
 from blake3 import blake3
@@ -42,7 +43,7 @@ _PAGE_ALIGNMENT = 16 << 10  # This is the largest page in common use.
 _LARGE_SEGMENT = 1 << 20  # From this size, a segment starts on a page.
 _COMPRESS_FROM_BYTES = 256
 _MIN_BYTES_SAVED = 2 << 10
-_ZEROS = bytes(_PAGE_ALIGNMENT)
+_ZEROS = bytes(_PAGE_ALIGNMENT)  # Slicing this is quicker than making padding anew.
 
 
 class Piece(NamedTuple):
@@ -83,24 +84,24 @@ class ContainerWriter:
         self._models[model.name] = record
 
     def add_file(
-        self, file: StoredFile, blocks: Iterable[Buffer], cuts: Iterable[Piece] = ()
+        self, file: StoredFile, blocks: Iterable[Buffer], weight_ranges: Iterable[Piece] = ()
     ) -> None:
-        """Store a file. Each of `cuts` gets a segment of its own, which other files can share.
+        """Store a file, cut so that each of `weight_ranges` is a segment that others can share.
 
-        A name may come again with the same bytes, and the models then share the file. It keeps the
-        cuts that it was first given, so those must already serve all of its weights.
+        A name may come again with the same bytes, and the models then share the file. It stays cut
+        as it was the first time, so those ranges must already serve all of its weights.
         """
         check_file_name(file.name)
         if file.name in self._file_indices:
             self._require_same_file(file, blocks)
             return
         size = file.size or 0
-        pieces = _pieces(size, cuts)
+        pieces = _pieces(size, weight_ranges)
         if len(pieces) == 1:
             stream, is_program = BlockReader(blocks), file.role == "program"
-            index = self.segments.add_blocks(stream.blocks(size), size, pieces[0].dtype, is_program)
+            index = self.segments.add_from(stream, size, pieces[0].dtype, is_program)
             stream.finish()
-            segments, digest = [index], self.segments.digest(index)
+            segments, digest = [index], self.segments.segment(index).digest
         else:
             segments, digest = self._add_pieces(file.name, blocks, pieces)
         record = FileRecord(file.name, file.role, file.format or None, size, digest, segments)
@@ -109,14 +110,14 @@ class ContainerWriter:
         self._piece_offsets.append([piece.offset for piece in pieces])
 
     def locate(self, file: str, offset: int | None, size: int) -> WeightLocation:
-        """Return where a range of a stored file went. No cut may run through the range."""
+        """Return where a range of a stored file went. The range must lie within one piece."""
         index = self._file_indices[file]
         if offset is None:
-            return WeightLocation(NO_INDEX, size, file=index)
+            return WeightLocation(segment=NO_INDEX, size=size, file=index)
         starts = self._piece_offsets[index]
         piece = bisect_right(starts, offset) - 1
-        segment = self._files[index].segments[piece]
-        return WeightLocation(segment, size, offset - starts[piece], index, offset)
+        segment, offset_in_segment = self._files[index].segments[piece], offset - starts[piece]
+        return WeightLocation(segment, size, offset_in_segment, file=index, file_offset=offset)
 
     def finish(self) -> int:
         """Write the metadata and the header, and return the file's length."""
@@ -125,7 +126,7 @@ class ContainerWriter:
         metadata, minor = encode_metadata(models, self._files, segments, self.overview)
         header = _header_for(metadata, self.segments.align(ALIGNMENT), minor)
         self._file.write(metadata)
-        self._file.truncate()  # A duplicate that was taken back may have reached further.
+        self._file.truncate()  # A duplicate that was taken back may have left bytes beyond this.
         self._file.seek(0)
         self._file.write(encode_header(header))
         return header.file_length
@@ -146,7 +147,7 @@ class ContainerWriter:
         segments = [
             self.segments.add(stream.take(size), dtype)
             if size <= _LARGE_SEGMENT
-            else self.segments.add_blocks(stream.blocks(size), size, dtype)
+            else self.segments.add_from(stream, size, dtype)
             for _, size, dtype in pieces
         ]
         stream.finish()
@@ -160,79 +161,87 @@ def name_clash(name: str) -> UsageError:
     return UsageError(f"two different files are named {name!r}; rename one")
 
 
-def _pieces(file_size: int, cuts: Iterable[Piece]) -> list[Piece]:
-    """Return the cuts and the ranges between them, in order. Cuts that overlap become one."""
+def _pieces(file_size: int, ranges: Iterable[Piece]) -> list[Piece]:
+    """Return these ranges and the gaps between them, in order. Ranges that overlap become one."""
     pieces: list[Piece] = []
     end = 0
-    for cut in sorted((cut for cut in cuts if cut.size), key=lambda cut: (cut.offset, cut.size)):
-        if cut.offset > end:
-            pieces.append(Piece(end, cut.offset - end))
-        if cut.offset >= end:
-            pieces.append(cut)
-        elif cut.offset + cut.size > end:
-            pieces[-1] = pieces[-1]._replace(size=cut.offset + cut.size - pieces[-1].offset)
-        end = max(end, cut.offset + cut.size)
+    for piece in sorted((each for each in ranges if each.size), key=attrgetter("offset", "size")):
+        if piece.offset > end:
+            pieces.append(Piece(end, piece.offset - end))
+        if piece.offset >= end:
+            pieces.append(piece)
+        elif piece.offset + piece.size > end:
+            pieces[-1] = pieces[-1]._replace(size=piece.offset + piece.size - pieces[-1].offset)
+        end = max(end, piece.offset + piece.size)
     if end < file_size or file_size == 0:
         pieces.append(Piece(end, file_size - end))
     return pieces
 
 
-def _header_for(metadata: memoryview, offset: int, minor: int, length: int = LENGTH) -> Header:
-    size = len(metadata)
-    return Header(offset + size, offset, size, workers.digest(metadata), minor, length)
+def _header_for(metadata: memoryview, offset: int, minor: int) -> Header:
+    return Header(
+        minor=minor,
+        file_length=offset + len(metadata),
+        metadata_offset=offset,
+        metadata_length=len(metadata),
+        metadata_digest=workers.digest(metadata),
+    )
 
 
 class SegmentWriter:
-    """Appends segments to the file: aligned, hashed, and each content only once."""
+    """Appends segments to the file: aligned, hashed, and each content only once.
+
+    A model may have 100,000 small weights. For speed, `rows` therefore holds the fields of each
+    `Segment` as a plain tuple, and `add` makes as few calls as it can.
+    """
 
     def __init__(self, file: BinaryIO, *, compress: bool) -> None:
-        self.rows: list[tuple[int, int, bytes, Encoding | None]] = []  # The fields of `Segment`.
+        self.rows: list[tuple[int, int, bytes, Encoding | None]] = []
         self._file = file
         self._compress = compress
-        self._small_below = _COMPRESS_FROM_BYTES if compress else workers.PARALLEL_FROM_BYTES
         self._index_by_digest: dict[bytes, int] = {}
         self._end = file.write(bytes(LENGTH))
 
     def add(self, data: Buffer, dtype: str | None = None) -> int:
         """Return the index of a segment with these bytes. `dtype` helps to compress them."""
         size = len(data)
-        if size >= self._small_below:
-            return self.add_blocks([data], size, dtype)
-        # A model may have 100,000 small weights, so this path makes as few calls as it can.
-        digest, count = blake3(data).digest(), len(self.rows)
-        index = self._index_by_digest.setdefault(digest, count)
-        if index == count:
+        if size >= workers.PARALLEL_FROM_BYTES or (self._compress and size >= _COMPRESS_FROM_BYTES):
+            return self.add_from(BlockReader([data]), size, dtype)
+        digest = blake3(data).digest()
+        index = self._index_by_digest.get(digest)
+        if index is None:
             offset = self.align(ALIGNMENT) if self._end % ALIGNMENT else self._end
             self._end += self._file.write(data)
+            index = self._index_by_digest[digest] = len(self.rows)
             self.rows.append((offset, size, digest, None))
         return index
 
-    def add_blocks(
-        self, blocks: Iterable[Buffer], size: int, dtype: str | None, page_aligned: bool = False
+    def add_from(
+        self, stream: BlockReader, size: int, dtype: str | None, page_aligned: bool = False
     ) -> int:
-        """Do as `add` does, for bytes that come block by block.
+        """Do as `add` does, for the next `size` bytes of a stream.
 
-        Their digest is known only after the last, so a duplicate is written and then taken back.
+        Their digest is known only at the end, so a duplicate is written and then taken back.
         """
         alignment = _PAGE_ALIGNMENT if page_aligned or size >= _LARGE_SEGMENT else ALIGNMENT
         previous_end, offset = self._end, self.align(alignment)
         hasher, encoding = blake3(), None
         if self._compress and size >= _COMPRESS_FROM_BYTES:
-            encoding = self._write_compressed(BlockReader(blocks), size, dtype, hasher)
+            encoding = self._write_compressed(stream, size, dtype, hasher)
         else:
-            for block in blocks:
+            for block in stream.blocks(size):
                 self._write_and_hash(block, hasher)
         digest = hasher.digest()
         index = self._index_by_digest.get(digest)
-        if index is not None and Segment(*self.rows[index]).offset % alignment == 0:
+        if index is not None and self.segment(index).offset % alignment == 0:
             self._end = self._file.seek(previous_end)
             return index
         index = self._index_by_digest[digest] = len(self.rows)
         self.rows.append((offset, size, digest, encoding))
         return index
 
-    def digest(self, index: int) -> bytes:
-        return Segment(*self.rows[index]).digest
+    def segment(self, index: int) -> Segment:
+        return Segment._make(self.rows[index])
 
     def align(self, alignment: int) -> int:
         """Pad the file to a multiple of `alignment`, and return its length."""
@@ -251,27 +260,32 @@ class SegmentWriter:
     def _write_compressed(
         self, stream: BlockReader, size: int, dtype: str | None, hasher: blake3
     ) -> Encoding | None:
-        """Write a segment, and return its encoding, or None if it was better left raw."""
-        from modelfmt.container.compression import choose_scheme, encode_chunk
+        """Write a segment, and return its encoding, or None if it was left raw.
 
-        scheme = choose_scheme(dtype, size)
-        step = scheme.chunk_size
+        A segment of one chunk is left raw if compressing it saves too little. One of several chunks
+        is always encoded, because it is streamed, and the saving is known only at its end.
+        """
+        from modelfmt.container.compression import choose_encoding, encode_chunk
+
+        encoding = choose_encoding(dtype, size)
+        step = encoding.chunk_size
         lengths = (min(step, size - done) for done in range(0, size, step))
         chunks = workers.hashed(map(stream.take, lengths), hasher)
         encoded: Iterable[Buffer]
         if size > step:
-            encoded = workers.parallel_map(lambda chunk: encode_chunk(chunk, scheme), chunks)
+            encoded = workers.parallel_map(lambda chunk: encode_chunk(chunk, encoding), chunks)
         else:
             (raw,) = chunks
-            encoded = [compressed := encode_chunk(raw, scheme)]
-            # A raw weight can be a view, and a model's many biases then cost no time to decode.
+            encoded = [compressed := encode_chunk(raw, encoding)]
+            # A raw weight is read as a view, with no decoding. To be worth giving that up,
+            # compression must save `_MIN_BYTES_SAVED`, or a third of a small segment.
             if size - len(compressed) < min(_MIN_BYTES_SAVED, size // 3):
                 self._end += self._file.write(raw)
                 return None
         stored_hasher = blake3()
         stored_size = sum(map(self._file.write, workers.hashed(encoded, stored_hasher)))
         self._end += stored_size
-        return Encoding(scheme.codec, stored_size, step, scheme.width, stored_hasher.digest())
+        return encoding._replace(stored_size=stored_size, stored_digest=stored_hasher.digest())
 
 
 Revision = tuple[Mapping[str, Model], Overview | None]
@@ -279,7 +293,7 @@ Revision = tuple[Mapping[str, Model], Overview | None]
 
 
 def revise(path: PathLike, change: Callable[[Container], Revision]) -> None:
-    """Lock a container, and store what `change` makes of it as it then stands."""
+    """Lock a container, call `change` with it, and store the revision that `change` returns."""
     with locked(path), open(path, "r+b", buffering=0) as file, blaming_disk(path):
         with closing(FileSource(path)) as source:
             if not os.path.samestat(os.fstat(file.fileno()), os.fstat(source.fileno())):
@@ -289,7 +303,7 @@ def revise(path: PathLike, change: Callable[[Container], Revision]) -> None:
             check_structure(container)
             revised = _revised_metadata(container, *change(container))
         size, stated_size = os.fstat(file.fileno()).st_size, container.header.file_length
-        if size < stated_size:  # It was cut in the meantime.
+        if size < stated_size:  # It was truncated in the meantime.
             raise TruncatedFileError(size, stated_size)
         if size > stated_size:  # An interrupted edit left a tail.
             file.truncate(stated_size)
@@ -327,8 +341,8 @@ def _commit(file: BinaryIO, old: Header, metadata: memoryview, minor: int) -> No
         with suppress(OSError):
             file.truncate(old.file_length)
         raise
-    header = _header_for(metadata, old.file_length + len(padding), minor, old.length)
-    _write_and_sync(file, 0, encode_header(header))
+    header = _header_for(metadata, old.file_length + len(padding), minor)
+    _write_and_sync(file, 0, encode_header(header._replace(length=old.length)))
 
 
 def _write_and_sync(file: BinaryIO, offset: int, data: bytes) -> None:

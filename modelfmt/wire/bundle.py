@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar, cast
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_INFLATED_BYTES
@@ -28,13 +28,10 @@ from modelfmt.wire.source import (
     StreamSource,
 )
 
-if TYPE_CHECKING:
-    from zipfile import ZipFile
-
 Result = TypeVar("Result")
 
 _PARALLEL_REQUESTS = 16
-_ZIP_LOCAL_HEADER = struct.Struct("<4s22xHH")  # its magic, and the lengths of two fields after it
+_ZIP_LOCAL_HEADER = struct.Struct("<4s22xHH")  # A magic, and the lengths of the fields that follow.
 
 
 def open_source(location: Location) -> Source:
@@ -63,7 +60,7 @@ class Bundle:
         self.name = name or entry.name
         self.head = entry.head(HEAD_BYTES)
         self._opened: dict[str, Source | OSError] = {}
-        self._parsed: dict[object, Any] = {}
+        self._parsed: dict[object, object] = {}
 
     @cached_property
     def data(self) -> Bytes:
@@ -71,11 +68,10 @@ class Bundle:
         return self.entry.data()
 
     def parse_once(self, parse: Callable[[Bundle], Result]) -> Result:
-        """Return `parse(self)`. What detection has parsed this way is not parsed again to read."""
+        """Return `parse(self)`. It is kept, so that detection and reading parse only once."""
         if parse not in self._parsed:
             self._parsed[parse] = parse(self)
-        result: Result = self._parsed[parse]
-        return result
+        return cast("Result", self._parsed[parse])
 
     def names(self) -> list[str]:
         """List the files in and below the entry's folder. A URL has no listing but the entry."""
@@ -91,7 +87,7 @@ class Bundle:
             try:
                 self._opened[name] = self._open(name)
             except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-                self._opened[name] = error  # asking a server again would cost a request
+                self._opened[name] = error  # Asking a server again would cost a request.
         if isinstance(found := self._opened[name], OSError):
             raise found
         return found
@@ -105,7 +101,7 @@ class Bundle:
         except PermissionError:
             if self.entry.path:
                 raise
-            return None  # a bucket that may not be listed answers 403 for a missing file
+            return None  # A bucket that may not be listed answers 403 for a missing file.
 
     def for_each(self, work: Callable[[str], Result], names: Sequence[str]) -> list[Result]:
         """Call `work` with each file's name: in parallel, if the files are on a server."""
@@ -139,7 +135,7 @@ class ZipBundle(Bundle):
         super().__init__(archive)
         self._archive = archive
         with _zip_errors():
-            self._zip: ZipFile = zipfile.ZipFile(_SourceFile(archive))
+            self._zip = zipfile.ZipFile(_SourceFile(archive))
         if entry_name is not None:
             self.entry = self.open(entry_name)
             self.head = self.entry.head(HEAD_BYTES)
@@ -152,7 +148,7 @@ class ZipBundle(Bundle):
         import zipfile
 
         member = self._zip.getinfo(name)
-        # The other methods inflate all that they are handed, however little is asked for.
+        # `zipfile` inflates the other methods without a bound, however little is asked for.
         is_bounded = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
         if member.file_size > limit or not is_bounded:
             raise UnsupportedFileError(f"{name!r} is too large, or compressed unusually")

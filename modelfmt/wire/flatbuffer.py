@@ -23,7 +23,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar, cast, overload
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError
 from modelfmt.limits import WorkBudget
@@ -34,7 +34,7 @@ T_co = TypeVar("T_co", covariant=True)
 TableT = TypeVar("TableT", bound="Table")
 
 _LAYOUTS = {code: struct.Struct("<" + code) for code in "?bBhHiIqQfd"}
-_UOFFSET = _LAYOUTS["I"].unpack
+_UOFFSET: Callable[[bytes | memoryview], tuple[int]] = _LAYOUTS["I"].unpack
 _SOFFSET = _LAYOUTS["i"].unpack
 _NOWHERE = Extent(0, 0)
 
@@ -62,18 +62,16 @@ class FlatBuffer:
         self.budget = WorkBudget(self.end - self.start)
         self._vtables: dict[int, tuple[int, ...]] = {}
 
-    @overload
-    def root(self) -> RawTable: ...
-    @overload
-    def root(self, table_type: type[TableT]) -> TableT: ...
-    def root(self, table_type: type[Table] | None = None) -> Table:
-        return (table_type or RawTable)(self, self.follow(self.start))
+    def root(self, table_type: type[TableT]) -> TableT:
+        return table_type(self, self.follow(self.start))
 
     def require(self, position: int, size: int) -> None:
         """Raise an error unless these bytes lie inside the buffer."""
         end = position + size
         if position < self.start or end > self.end:
-            raise self._outside(position, end)
+            if position >= self.start and self.end == len(self.data):
+                raise TruncatedFileError(self.end, end, at_least=True)
+            raise DamagedFileError(f"an offset points outside its data, at {position}")
         if end > self.reached:
             self.reached = end
 
@@ -90,19 +88,12 @@ class FlatBuffer:
 
     def follow(self, reference: int) -> int:
         """Return the position that the offset at `reference` points to."""
-        target: int = reference + _UOFFSET(self.take(reference, 4))[0]
-        return target
-
-    def vector(self, position: int, item_size: int) -> Extent:
-        """Return where the items of the vector at `position` lie, checked but not read."""
-        size = _UOFFSET(self.take(position, 4))[0] * item_size
-        self.require(position + 4, size)
-        return Extent(position + 4, size)
+        return reference + _UOFFSET(self.take(reference, 4))[0]
 
     def items(self, reference: int, item_size: int) -> bytes | memoryview:
         """Return the bytes of the vector or string that the offset at `reference` points to.
 
-        This is `follow`, `vector` and `read` in one, because opening a container is mostly this.
+        It does without `follow` and `read` for speed, since opening a container is mostly this.
         """
         data, end = self.data, reference + 4
         if end <= self.end:
@@ -131,11 +122,6 @@ class FlatBuffer:
             self._vtables[position] = entries
         return entries
 
-    def _outside(self, position: int, end: int) -> DamagedFileError:
-        if position >= self.start and self.end == len(self.data):
-            return TruncatedFileError(self.end, end, at_least=True)
-        return DamagedFileError(f"an offset points outside its data, at {position}")
-
 
 class Table:
     """The base of a declared table. It has no public name that could clash with a field's."""
@@ -155,13 +141,14 @@ class Table:
         return offset and self._position + offset
 
     def _extent(self, slot: int, item_size: int) -> Extent:
-        position, buffer = self._locate(slot), self._buffer
-        return buffer.vector(buffer.follow(position), item_size) if position else _NOWHERE
-
-    def _strings(self, slot: int) -> list[str]:
-        extent = self._extent(slot, 4)
-        self._buffer.budget.charge(extent.size)
-        return list(map(self._buffer.text, range(extent.offset, extent.end, 4)))
+        """Return where the items of a vector lie, checked but not read."""
+        if not (position := self._locate(slot)):
+            return _NOWHERE
+        buffer = self._buffer
+        start = buffer.follow(position) + 4  # The vector's length comes before its items.
+        size = _UOFFSET(buffer.take(start - 4, 4))[0] * item_size
+        buffer.require(start, size)
+        return Extent(start, size)
 
 
 class Tables(Generic[TableT]):
@@ -195,7 +182,7 @@ class LazyVector(Generic[T]):
         self._buffer = buffer
         self._item_type = item_type
         self.extent = extent
-        """Where its items lie. That of an absent vector is `Extent(0, 0)`."""
+        """Where its items lie. An absent vector has `Extent(0, 0)`."""
 
     def __len__(self) -> int:
         return self.extent.size // self._item_type.size
@@ -219,13 +206,11 @@ def item_at(items: Sequence[T], index: int) -> T:
     return items[checked_index(index, len(items))]
 
 
-# Declaring fields
-
-
 class Field(Protocol[T_co]):
     """A declared field. It is a `property`, for which a type checker knows the value's type."""
 
     def __get__(self, table: Table, owner: type | None = None, /) -> T_co: ...
+    def fget(self, table: Table, /) -> T_co: ...
 
 
 def _field(getter: Callable[[Table], T]) -> Field[T]:
@@ -259,7 +244,7 @@ class ScalarType(Generic[T]):
 
 
 boolean = ScalarType("?", False)
-i8, i16, i32, i64 = (ScalarType(code, 0) for code in "bhiq")
+i8, i32, i64 = (ScalarType(code, 0) for code in "biq")
 u8, u16, u32, u64 = (ScalarType(code, 0) for code in "BHIQ")
 f32, f64 = (ScalarType(code, 0.0) for code in "fd")
 
@@ -306,7 +291,12 @@ def string(slot: int) -> Field[str | None]:
 
 
 def strings(slot: int) -> Field[list[str]]:
-    return _field(lambda table: table._strings(slot))
+    def get(table: Table) -> list[str]:
+        extent, buffer = table._extent(slot, 4), table._buffer
+        buffer.budget.charge(extent.size)
+        return list(map(buffer.text, range(extent.offset, extent.end, 4)))
+
+    return _field(get)
 
 
 def vector(slot: int, item_type: ScalarType[T]) -> Field[tuple[T, ...]]:
@@ -357,9 +347,6 @@ def union(slot: int, members: Mapping[int, type[Table]]) -> Field[Table | None]:
     return _field(get)
 
 
-# Reading by slot
-
-
 def read_as(table: Table, table_type: type[TableT]) -> TableT:
     """Return the same table as another type, which may be `RawTable`."""
     return table_type(table._buffer, table._position)
@@ -375,38 +362,10 @@ class RawTable(Table):
         return [slot for slot, offset in enumerate(self._vtable[1:]) if offset]
 
     def scalar(self, slot: int, code: str, default: Any = None) -> Any:
-        position = self._locate(slot)
-        if not position:
-            return default
-        layout = _LAYOUTS[code]
-        return layout.unpack(self._buffer.take(position, layout.size))[0]
-
-    def text(self, slot: int) -> str | None:
-        position = self._locate(slot)
-        return self._buffer.text(position) if position else None
-
-    def table(self, slot: int) -> RawTable | None:
-        position = self._locate(slot)
-        return RawTable(self._buffer, self._buffer.follow(position)) if position else None
-
-    def required(self, slot: int) -> RawTable:
-        table = self.table(slot)
-        if table is None:
-            raise DamagedFileError("a table that it needs is missing")
-        return table
+        position, layout = self._locate(slot), _LAYOUTS[code]
+        return layout.unpack(self._buffer.take(position, layout.size))[0] if position else default
 
     def view(self, slot: int, item_size: int = 1) -> memoryview:
         """Return a vector's bytes, without a copy."""
         position = self._locate(slot)
         return memoryview(self._buffer.items(position, item_size) if position else b"")
-
-    def numbers(self, slot: int, code: str) -> tuple[Any, ...]:
-        size = _LAYOUTS[code].size
-        data = self.view(slot, size)
-        return struct.unpack(f"<{len(data) // size}{code}", data)
-
-    def texts(self, slot: int) -> list[str]:
-        return self._strings(slot)
-
-    def tables(self, slot: int) -> Tables[RawTable]:
-        return Tables(self._buffer, self._extent(slot, 4), RawTable)

@@ -64,7 +64,7 @@ class Source(ABC):
         name: The file as messages name it, never with a URL's credentials.
         size: Its length in bytes.
         path: Where it is on this machine, or None if it is not a file here.
-        may_map: Whether `view` may map the file. Touching a mapping of a file that has been cut
+        may_map: Whether `view` may map the file. Touching a mapping of a truncated file
             kills the process, while a read only raises an error. So only the views that go to the
             library's caller are mapped, and commands map nothing.
     """
@@ -225,7 +225,7 @@ class FileSource(LocalSource):
 
     def __init__(self, path: PathLike) -> None:
         self.path = os.fspath(path)
-        status = os.stat(self.path)  # This comes first, as opening a pipe would wait for ever.
+        status = os.stat(self.path)  # This comes first, as opening a pipe could block forever.
         if not stat.S_ISREG(status.st_mode):
             found = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
             raise ModelError(f"this is {found}; give the path of a model file", file=self.path)

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 import modelfmt
+from modelfmt.cli.main import COMMANDS, command_parser
+from modelfmt.terminal import INPUT_FLAGS
 from tests.support import FIXTURES, Outcome, assert_refused, command_line, modelfmt_cli, readmodel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs bash, /dev/fd and /proc")
@@ -97,6 +99,14 @@ def test_an_error_does_not_quote_an_inline_spec(spec):
 )
 def test_standard_input_is_read_only_once(command):
     assert_refused(shell(f"{command} < m.bin"), "only once", code=2)
+
+
+def test_every_flag_that_may_read_standard_input_is_listed():
+    """Add a new flag that names a file to `terminal.INPUT_FLAGS`, or else to `never_stdin`."""
+    never_stdin = {"attach", "into"}
+    actions = [action for name in COMMANDS for action in command_parser(name)._actions]
+    flags = {a.dest for a in actions if a.option_strings and a.metavar in ("JSON", "FILE", "PATH")}
+    assert flags - never_stdin == set(INPUT_FLAGS)
 
 
 def test_standard_input_cannot_be_edited():

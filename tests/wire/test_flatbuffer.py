@@ -17,7 +17,7 @@ class Leaf(fb.Table):
 
 
 class Sample(fb.Table):
-    position = fb.i16(0)
+    position = fb.i8(0)
     scale = fb.f32(1, default=1.0)
     version = fb.u32.optional(2)
     names = fb.strings(3)
@@ -32,7 +32,7 @@ class Sample(fb.Table):
 
 
 FULL = {
-    0: scalar("h", -3), 1: scalar("f", 0.5), 2: scalar("I", 0), 3: ["a", "b"],
+    0: scalar("b", -3), 1: scalar("f", 0.5), 2: scalar("I", 0), 3: ["a", "b"],
     4: vector("i", [1, -1]), 5: vector("f", [2.0, 4.0]), 6: {0: "leaf"}, 7: [{0: "x"}, {}],
     8: scalar("B", 2), 9: {0: "chosen"}, 10: inline("QQ", 8, 16), 11: vector("QQ", [(1, 2)]),
     12: {},

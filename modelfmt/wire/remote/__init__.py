@@ -65,9 +65,6 @@ class RemoteSource(Source):
         name = re.sub(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|]', "_", name).rstrip(". ")
         return name.encode()[-255:].decode(errors="ignore") or "model"
 
-    def head(self, size: int) -> bytes:
-        return self.read(0, min(size, self.size))
-
     def read(self, offset: int, size: int) -> bytes:
         """Parsers read a field at a time, so this takes at least a page from `offset` on."""
         return self._read_with(offset, size, self._plan_page)
@@ -88,10 +85,8 @@ class RemoteSource(Source):
 
     def gather(self, extents: Iterable[Extent]) -> Iterator[bytes]:
         for group in _nearby_groups(extents):
-            start = group[0].offset
-            data = self._read_with(
-                start, max(extent.end for extent in group) - start, _plan_exactly
-            )
+            start, end = group[0].offset, max(extent.end for extent in group)
+            data = self._read_with(start, end - start, _plan_exactly)
             for extent in group:
                 yield data[extent.offset - start : extent.end - start]
 
@@ -113,7 +108,7 @@ class RemoteSource(Source):
             if offset < window.end:
                 parts.append(window.data[offset - window.offset : end - window.offset])
                 offset += len(parts[-1])
-            else:  # the plan began earlier, and the answer was cut before it reached `offset`
+            else:  # The request began earlier, and its answer was truncated before `offset`.
                 plan = _plan_exactly
         return b"".join(parts)
 
@@ -129,7 +124,7 @@ class RemoteSource(Source):
         return window
 
     def _plan_ahead(self, missing: Extent) -> Extent:
-        """A request that continues an earlier one, padding aside, is a multiple of its length."""
+        """Ask for more each time that a read continues an earlier one, give or take padding."""
         for window in self._windows:
             if 0 <= missing.offset - window.end < PAGE_BYTES:
                 return Extent(missing.offset, max(missing.size, _next_size(window)))
@@ -139,7 +134,7 @@ class RemoteSource(Source):
         return self._plan_ahead(Extent(missing.offset, max(missing.size, PAGE_BYTES)))
 
     def _plan_either_way(self, missing: Extent) -> Extent:
-        """A FlatBuffer is written from back to front, so reading it in order goes backwards."""
+        """Also fetch backwards, since a FlatBuffer is written from back to front."""
         for window in self._windows:
             if window.offset == missing.end:
                 start = max(missing.end - max(missing.size, _next_size(window)), 0)

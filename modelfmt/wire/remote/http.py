@@ -15,7 +15,7 @@ import re
 import ssl
 from base64 import b64encode
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from http import HTTPStatus
 from http.client import BadStatusLine, LineTooLong
@@ -81,7 +81,7 @@ class HttpTransport(Transport):
                 code, cause = _explain(error)
                 remaining = _wait_to_retry(retry, error)
             if not remaining and not redirect:
-                # Out here it has no context, which might quote a URL with its credentials.
+                # Raising outside `except` drops the context, which might quote credentials.
                 raise OSError(code, cause, str(self.url))
             # Servers report an expired signature in all manner of ways, so any failure renews it.
             retry, redirect = remaining or retry, None
@@ -155,7 +155,7 @@ class _TlsConnection(_Connection, HTTPSConnection):
 
 @cache
 def _pool_manager(process_id: int, scheme: str, proxy: Url | None) -> urllib3.PoolManager:
-    """Each process has its own, because a forked child must not use its parent's sockets."""
+    """Return this process's pools, because a forked child must not use its parent's sockets."""
     options: dict[str, Any] = {"num_pools": 100, "maxsize": _KEPT_CONNECTIONS, "retries": False}
     if scheme == "https":  # otherwise each connection would load the certificates again
         options["ssl_context"] = ssl.create_default_context()
@@ -190,19 +190,16 @@ def _get(url: SplitResult, headers: dict[str, str], timeout: float) -> Iterator[
 
 
 def _timeout_seconds() -> float:
-    """How long a server may send nothing."""
+    """Return how long a server may send nothing."""
     setting = os.environ.get("MODELFMT_TIMEOUT") or "20"
-    try:
-        seconds = float(setting)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise UsageError(f"MODELFMT_TIMEOUT must be a positive number of seconds: {setting!r}")
-    return seconds
+    with suppress(ValueError):
+        if 0 < (seconds := float(setting)) < math.inf:
+            return seconds
+    raise UsageError(f"MODELFMT_TIMEOUT must be a positive number of seconds: {setting!r}")
 
 
 def _proxy_for(url: SplitResult) -> Url | None:
-    """The proxy that the environment names for a URL, by curl's rules."""
+    """Return the proxy that the environment names for a URL, by curl's rules."""
     proxies, (scheme, host, port) = getproxies(), _endpoint(url)
     proxy = proxies.get(scheme) or proxies.get("all")
     if not proxy or proxy_bypass(f"{host}:{port}") or proxy_bypass(host):
@@ -215,7 +212,7 @@ def _endpoint(url: SplitResult) -> tuple[str, str, int]:
 
 
 def _authorization(url: SplitResult, origin: SplitResult, userinfo: str) -> str | None:
-    """The credentials for `url`, which is the user's URL `origin` or a redirect from it."""
+    """Return the credentials for `url`, which is the user's URL `origin` or a redirect from it."""
     if url.username:  # a redirect that brings its own
         return _basic(url.netloc.rpartition("@")[0])
     start, end = _endpoint(origin), _endpoint(url)

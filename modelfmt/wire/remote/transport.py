@@ -51,6 +51,7 @@ class Version(NamedTuple):
 class Transport(ABC):
     def __init__(self, url: Url) -> None:
         self.url = url
+        self.size = 0  # The first fetch finds it out.
         self._version: Version | None = None
 
     @abstractmethod
@@ -60,18 +61,13 @@ class Transport(ABC):
         The byte at `offset` is always included, except that the first fetch may return nothing.
         """
 
-    @property
-    def size(self) -> int:
-        """The file's size, which is known after the first fetch."""
-        assert self._version is not None
-        return self._version.size
-
     def _require_unchanged(self, version: Version) -> None:
         known = self._version or version
         if known.contradicts(version):
             cause = "the file changed while it was being read; try again"
             raise OSError(errno.ESTALE, cause, str(self.url))
         self._version = known if known.tag or known.modified else version
+        self.size = version.size
 
 
 class FsspecTransport(Transport):
@@ -91,12 +87,12 @@ class FsspecTransport(Transport):
             if len(data) == min(size, version.size - offset):
                 return Window(offset, data)
             code, cause = errno.EIO, f"asked for {size} bytes, and received {len(data)}"
-        # Out here it has no context, which might quote a URL with its credentials.
+        # Raising outside `except` drops the context, which might quote credentials.
         raise OSError(code, cause, str(self.url))
 
     def _read(self, offset: int, size: int) -> tuple[Version, bytes]:
         """Take the version before the first read and after each later one, to miss no change."""
-        # fsspec keeps a filesystem for each process and thread, so this does not.
+        # fsspec caches a filesystem for each process and thread, so none is kept here.
         filesystem, path = self._fsspec.url_to_fs(self.url.in_full())
         first = None if self._version else _current_version(filesystem, path)
         end = min(offset + size, first.size if first else self.size)
