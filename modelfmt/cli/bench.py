@@ -11,8 +11,6 @@ examples:
   modelfmt bench model.bin --layers --into model.bin
 """
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from modelfmt import terminal

@@ -11,8 +11,6 @@ examples:
 A policy is a JSON object such as {"targets": ["xh2"], "quantized": true}.
 """
 
-from __future__ import annotations
-
 import warnings
 from argparse import ArgumentParser, Namespace
 

@@ -10,8 +10,6 @@ examples:
   modelfmt diff report.json model.rknn --json
 """
 
-from __future__ import annotations
-
 import json
 from argparse import ArgumentParser, Namespace
 from collections import Counter

@@ -8,8 +8,6 @@ example:
   modelfmt edit llm.bin --model decode --set device=0 --unset version
 """
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options

@@ -11,8 +11,6 @@ examples:
   modelfmt extract model.onnx --weights -o weights
 """
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options

@@ -11,8 +11,6 @@ examples:
   modelfmt fit model.tflite --memory 256KiB --parts workspace,inout
 """
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 

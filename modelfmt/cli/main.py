@@ -6,8 +6,6 @@ comparison, a rule or a limit, 2 for wrong arguments, and 3 for a file that is
 damaged or cannot be read or written.
 """
 
-from __future__ import annotations
-
 import sys
 from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The arguments that several subcommands share, and the printing that `--json` chooses."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any

@@ -15,8 +15,6 @@ examples:
   modelfmt pack model.hmm --spec model.json -o model.bin
 """
 
-from __future__ import annotations
-
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence

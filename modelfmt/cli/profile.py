@@ -11,8 +11,6 @@ examples:
   modelfmt profile compare model.bin --runs 1 3
 """
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from heapq import nlargest
@@ -29,6 +27,7 @@ from modelfmt.terminal import OK, print_json, print_line, print_table
 from modelfmt.wording import format_size
 
 _MAX_COMPARED_LAYERS = 10
+_TEXT_COLUMNS = ("op", "target", "name")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -47,9 +46,8 @@ def configure(parser: ArgumentParser) -> None:
     # With nargs="?", argparse would refuse a flag between A and B.
     second = comparing.add_argument("b", metavar="[B]", help="another; without it, A has both runs")
     second.required = False
-    comparing.add_argument(
-        "--runs", nargs=2, type=int, metavar=("I", "J"), help="which runs, counting from 1"
-    )
+    summary = "which two runs to take, counting from 1"
+    comparing.add_argument("--runs", nargs=2, type=int, metavar=("I", "J"), help=summary)
     options.add_model(comparing, "whose runs to take from a container")
     options.add_json(comparing)
 
@@ -103,16 +101,15 @@ def _headline(profile: Profile) -> str:
 
 
 def _print_layers(layers: Sequence[Layer]) -> None:
-    times = [None if layer.time_us is None else format_us(layer.time_us) for layer in layers]
     columns: dict[str, Sequence[object]] = {
         "id": [layer.id for layer in layers],
         "uid": [layer.uid for layer in layers],
-        "us": times,
+        "us": [None if layer.time_us is None else format_us(layer.time_us) for layer in layers],
         "op": [layer.op for layer in layers],
         "target": [layer.target for layer in layers],
         "name": [layer.name for layer in layers],
     }
-    _print_columns(columns, numbers=("id", "uid", "us"))
+    _print_columns(columns)
 
 
 def _print_comparison(comparison: Comparison) -> None:
@@ -140,20 +137,17 @@ def _print_comparison(comparison: Comparison) -> None:
 def _print_pairs(comparison: Comparison) -> None:
     pairs = comparison.ranked_pairs()[:_MAX_COMPARED_LAYERS]
     shares = [comparison.share(pair.gap_us) for pair in pairs]
-    figures: dict[str, Sequence[object]] = {
+    columns: dict[str, Sequence[object]] = {
+        str(comparison.matching.by): [pair.key for pair in pairs],
         "A us": [format_us(pair.a_us) for pair in pairs],
         "B us": [format_us(pair.b_us) for pair in pairs],
         "B - A": [format_us(pair.gap_us, signed=True) for pair in pairs],
         "B / A": [None if pair.ratio is None else f"{pair.ratio:.2f}" for pair in pairs],
         "of gap": [None if share is None else f"{share:z.0%}" for share in shares],
-    }
-    columns: dict[str, Sequence[object]] = {
-        str(comparison.matching.by): [pair.key for pair in pairs],
-        **figures,
         "op": [pair.representative.op for pair in pairs],
         "name": [pair.representative.name for pair in pairs],
     }
-    _print_columns(columns, numbers=("id", "uid", *figures))
+    _print_columns(columns)
     _print_omitted_count(len(comparison.matching.pairs))
 
 
@@ -162,8 +156,8 @@ def _print_omitted_count(count: int) -> None:
         print_line(f"and {count - _MAX_COMPARED_LAYERS} more, which --json lists")
 
 
-def _print_columns(columns: dict[str, Sequence[object]], *, numbers: Sequence[str]) -> None:
-    """Print a table without its empty columns. Those named in `numbers` are right-aligned."""
+def _print_columns(columns: dict[str, Sequence[object]]) -> None:
+    """Print a table without its empty columns. Those that hold numbers are right-aligned."""
     shown = {key: cells for key, cells in columns.items() if any(c is not None for c in cells)}
-    right = [index for index, key in enumerate(shown) if key in numbers]
+    right = [index for index, key in enumerate(shown) if key not in _TEXT_COLUMNS]
     print_table(list(shown), zip(*shown.values(), strict=True), right=right)

@@ -12,8 +12,6 @@ A config is a JSON object such as {"path": "photos", "format": "RGB",
 "mean": [127.5], "normal": [0.007843], "width": 224, "height": 224}.
 """
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options

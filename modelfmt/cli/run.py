@@ -11,8 +11,6 @@ examples:
   modelfmt run model.tflite ids=ids.npy mask=mask.npy -o outputs.npz
 """
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 

@@ -8,8 +8,6 @@ example:
   modelfmt verify llm.bin model.onnx
 """
 
-from __future__ import annotations
-
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
