@@ -14,7 +14,7 @@ import modelfmt
 from tests.support import ROOT, tool
 
 SCHEMA = ROOT / "schema" / "model.fbs"
-COMMAND_NAME = bytes(range(200))
+PROGRAM = bytes(range(200))
 
 
 def small_weights():
@@ -30,7 +30,7 @@ def write_small(path, *, compress=False, edited=False):
     """With no program, which would bring 16 KiB of padding for a test of every byte to cross."""
     with modelfmt.Writer(path, compress=compress, sync=False) as writer:
         model = modelfmt.Model(name="net", inputs=[modelfmt.Tensor(name="x", shape=[1])])
-        writer.add(model, files={"table.dat": COMMAND_NAME}, program=None, weights=small_weights())
+        writer.add(model, files={"table.dat": PROGRAM}, program=None, weights=small_weights())
     if edited:
         modelfmt.edit(path, set={"stage": "edited"})
     return Path(path)

@@ -18,7 +18,7 @@ from modelfmt import Model, Quant, Tensor, Writer
 from modelfmt.buffers.elements import numpy_dtype
 from modelfmt.model.dtypes import BITS
 from tests import strategies
-from tests.container.samples import COMMAND_NAME, small_weights
+from tests.container.samples import PROGRAM, small_weights
 
 both_ways = pytest.mark.parametrize("compress", [False, True], ids=["plain", "compressed"])
 
@@ -119,7 +119,7 @@ def test_a_name_is_found_by_search_alone(tmp_path_factory, names, other):
 
 def test_views_are_aligned_and_outlive_the_file(tmp_path):
     path = write(
-        tmp_path / "m", files={"kernel": COMMAND_NAME}, weights={"a": noise(9), "b": noise(1 << 18)}
+        tmp_path / "m", files={"kernel": PROGRAM}, weights={"a": noise(9), "b": noise(1 << 18)}
     )
     with modelfmt.open(path) as file:
         small, large, program = *file.weights().values(), file.files()["kernel"]
@@ -129,8 +129,8 @@ def test_views_are_aligned_and_outlive_the_file(tmp_path):
     gc.collect()
     assert small.ctypes.data % 64 == program.offset % 16384 == large.ctypes.data % 4096 == 0
     np.testing.assert_array_equal(large, noise(1 << 18))
-    assert view == path.read_bytes()[program.offset :][: program.size] == COMMAND_NAME
-    assert program.digest == blake3(COMMAND_NAME).hexdigest()
+    assert view == path.read_bytes()[program.offset :][: program.size] == PROGRAM
+    assert program.digest == blake3(PROGRAM).hexdigest()
 
 
 @both_ways
@@ -150,8 +150,8 @@ def test_equal_content_is_stored_once(tmp_path, compress):
 @both_ways
 def test_the_same_input_gives_the_same_bytes(tmp_path, compress):
     weights = small_weights() | {"large": noise(900_000)}
-    (tmp_path / "kernel").write_bytes(COMMAND_NAME)
-    first = write(tmp_path / "a", files={"k": COMMAND_NAME}, weights=weights, compress=compress)
+    (tmp_path / "kernel").write_bytes(PROGRAM)
+    first = write(tmp_path / "a", files={"k": PROGRAM}, weights=weights, compress=compress)
     second = write(
         tmp_path / "b",
         files={"k": tmp_path / "kernel"},
