@@ -207,13 +207,13 @@ class SegmentWriter:
         size = len(data)
         if size >= workers.PARALLEL_FROM_BYTES or (self._compress and size >= _COMPRESS_FROM_BYTES):
             return self.add_from(BlockReader([data]), size, dtype)
-        digest = blake3(data).digest()
-        index = self._index_by_digest.get(digest)
-        if index is None:
-            offset = self.align(ALIGNMENT) if self._end % ALIGNMENT else self._end
+        digest, new_index = blake3(data).digest(), len(self.rows)
+        index = self._index_by_digest.setdefault(digest, new_index)  # One lookup finds or adds it.
+        if index == new_index:
+            if padding := -self._end % ALIGNMENT:
+                self._end += self._file.write(_ZEROS[:padding])
+            self.rows.append((self._end, size, digest, None))
             self._end += self._file.write(data)
-            index = self._index_by_digest[digest] = len(self.rows)
-            self.rows.append((offset, size, digest, None))
         return index
 
     def add_from(
