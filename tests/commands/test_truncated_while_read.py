@@ -1,4 +1,4 @@
-"""A file that is cut while it is read gives an error, and does not kill the process."""
+"""A file that is truncated while it is read gives an error, and does not kill the process."""
 
 import os
 import random
@@ -16,7 +16,7 @@ from modelfmt.errors import DamagedFileError
 from modelfmt.wire.source import FileSource, LocalSource
 from tests.support import FIXTURES, ROOT, modelfmt_cli, readmodel
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="Windows does not cut an open file")
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="Windows cannot truncate an open file")
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +38,11 @@ def models(tmp_path_factory):
     return folder
 
 
-def run_with_cuts(original, words):
-    """Cut the file after the first access to it, then after the second, and so on."""
+def run_with_truncations(original, words):
+    """Truncate the file after the first access to it, then after the second, and so on."""
     accesses_left = 0
 
-    def then_cut(method):
+    def then_truncate(method):
         def access(*arguments):
             nonlocal accesses_left
             result = method(*arguments)
@@ -58,7 +58,7 @@ def run_with_cuts(original, words):
         return readmodel(*words[1:]) if words[0] == "readmodel" else modelfmt_cli(*words)
 
     for name in ("head", "read", "view", "data"):
-        setattr(LocalSource, name, then_cut(getattr(LocalSource, name)))
+        setattr(LocalSource, name, then_truncate(getattr(LocalSource, name)))
     shutil.copy(original, "intact")
     expected, refusals = run(), 0
     assert expected.code == 0, expected
@@ -67,7 +67,7 @@ def run_with_cuts(original, words):
         outcome = run()
         if accesses_left > 0:
             break
-        # All that the command needs may have been read before the cut.
+        # All that the command needs may have been read before the truncation.
         assert outcome.code == 3 or (outcome == expected and words[0] != "edit"), (moment, outcome)
         refusals += outcome.code == 3
     assert refusals
@@ -92,11 +92,11 @@ def run_with_cuts(original, words):
         ("described", "edit m --set a=b"),
     ],
 )
-def test_a_command_on_a_file_that_is_cut_at_any_moment(models, tmp_path, model, command):
+def test_a_command_on_a_file_that_is_truncated_at_any_moment(models, tmp_path, model, command):
     script = f"""
 import sys; sys.path.append({str(ROOT)!r})
-from tests.commands.test_cut_files import run_with_cuts
-run_with_cuts({str(models / model)!r}, {command.split()!r})
+from tests.commands.test_truncated_while_read import run_with_truncations
+run_with_truncations({str(models / model)!r}, {command.split()!r})
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=240
@@ -106,7 +106,7 @@ run_with_cuts({str(models / model)!r}, {command.split()!r})
 
 @pytest.mark.parametrize("model", ["onnx", "plain", "compressed"])
 @pytest.mark.parametrize("size", [0, 5000])
-def test_the_library_raises_for_a_file_that_was_cut_after_opening(models, tmp_path, model, size):
+def test_the_library_raises_for_a_file_that_was_truncated_after_opening(models, tmp_path, model, size):
     path = shutil.copy(models / model, tmp_path / "m")
     with modelfmt.open(path) as file:
         os.truncate(path, size)
