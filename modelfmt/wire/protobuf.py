@@ -22,7 +22,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar, overload
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError
-from modelfmt.wire.source import PAGE_BYTES, Bytes, Extent
+from modelfmt.wire.source import PAGE_BYTES, Bytes, Extent, Pages
 
 T = TypeVar("T")
 MessageT = TypeVar("MessageT", bound="Message")
@@ -31,6 +31,7 @@ VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 _FIXED_SIZES = {FIXED64: 8, FIXED32: 4}
 _LONGEST_VARINT = 10
 _SMALL = 1024
+_DENSE_BYTES_PER_BOUND = 128  # A message has two bounds.
 _SHORT_KEYS = frozenset(
     number << 3 | type_ for number in range(1, 16) for type_ in (VARINT, DELIMITED)
 )
@@ -202,10 +203,13 @@ def messages(number: int, get_type: Callable[[], type[MessageT]]) -> Field[Itera
     key = number << 3 | DELIMITED
 
     def get(outer: Message) -> Iterable[MessageT]:
-        if key not in outer._bounds:
+        if not (bounds := outer._bounds.get(key)):
             return ()
-        message_type = get_type()
-        return (message_type(outer._data, (span,)) for span in outer._spans(key))
+        message_type, data = get_type(), outer._data
+        # Where small messages fill the start of a large file, one copy of it is quicker to read.
+        if isinstance(data, Pages) and bounds[-1] < len(bounds) * _DENSE_BYTES_PER_BOUND:
+            data = data.prefix(bounds[-1] + 2 * _LONGEST_VARINT)
+        return (message_type(data, (span,)) for span in outer._spans(key))
 
     return Field(key, get)
 

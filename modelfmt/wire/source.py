@@ -293,6 +293,10 @@ class Pages:
             return self._page(start // PAGE_BYTES)[first:end]
         return self._read(start, max(stop - start, 0))
 
+    def prefix(self, size: int) -> bytes:
+        """Return the first `size` bytes, without reading again the pages that are kept."""
+        return b"".join(map(self._page, range(-(-size // PAGE_BYTES))))[:size]
+
 
 class BlockReader:
     """Takes exact numbers of bytes from blocks of any size."""

@@ -106,7 +106,9 @@ run_with_truncations({str(models / model)!r}, {command.split()!r})
 
 @pytest.mark.parametrize("model", ["onnx", "plain", "compressed"])
 @pytest.mark.parametrize("size", [0, 5000])
-def test_the_library_raises_for_a_file_that_was_truncated_after_opening(models, tmp_path, model, size):
+def test_the_library_raises_for_a_file_that_was_truncated_after_opening(
+    models, tmp_path, model, size
+):
     path = shutil.copy(models / model, tmp_path / "m")
     with modelfmt.open(path) as file:
         os.truncate(path, size)

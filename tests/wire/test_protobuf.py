@@ -8,7 +8,7 @@ from modelfmt.errors import DamagedFileError
 from modelfmt.vendors.onnx import schema
 from modelfmt.wire import protobuf as pb
 from modelfmt.wire.protobuf import DELIMITED, VARINT, leading_fields
-from modelfmt.wire.source import Extent
+from modelfmt.wire.source import PAGE_BYTES, Extent, Pages
 
 int64s = st.integers(-(2**63), 2**63 - 1)
 floats = st.floats(width=32, allow_nan=False)
@@ -120,3 +120,19 @@ def test_leading_fields_of_random_bytes_start_inside_them():
     rng = random.Random(0)
     for data in (rng.randbytes(rng.randrange(30)) for _ in range(3000)):
         assert all(f.value.offset <= len(data) for f in leading_fields(data, Extent(0, len(data))))
+
+
+def test_many_small_messages_are_read_from_their_own_pages_once():
+    model = ModelProto()
+    for index in range(5000):
+        model.graph.node.add(name=f"node {index}")
+    model.graph.initializer.add(name="w", raw_data=bytes(100 * PAGE_BYTES))
+    data, offsets = model.SerializeToString(), []
+
+    def read(offset, size):
+        offsets.append(offset)
+        return data[offset : offset + size]
+
+    graph = schema.Model(Pages(len(data), read, read)).graph
+    assert [node.name for node in graph.node] == [node.name for node in model.graph.node]
+    assert offsets == list(range(0, data.index(b"node 4999"), PAGE_BYTES))
