@@ -15,6 +15,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 from typing import Any, NoReturn, TextIO
 from unicodedata import combining, east_asian_width
@@ -42,8 +43,11 @@ class Parser(argparse.ArgumentParser):
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
+        # Descriptions are wrapped by hand. With a fixed width, argparse need not import shutil.
+        formatter = partial(argparse.RawDescriptionHelpFormatter, width=_COLUMNS)
         # An abbreviation that works today would break when a later release adds a flag.
-        super().__init__(*arguments, **{**options, "allow_abbrev": False})
+        options |= {"formatter_class": formatter, "allow_abbrev": False}
+        super().__init__(*arguments, **options)
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         """Take flags before, between and after the other words, which `parse_args` does not."""

@@ -138,9 +138,10 @@ def _inspect_several(options: Options, should_print: bool) -> int:
 def build_parser() -> terminal.Parser:
     parser = terminal.Parser(
         prog=COMMAND_NAME,
+        usage="%(prog)s [options] [MODEL ...]",  # or argparse would compose one on every run
         description="Print what a compiled model's file says about it, as JSON.",
-        epilog="Exit codes: 0 success, 2 usage, 3 a file could not be read or written, or one of "
-        "several files failed.",
+        epilog="Exit codes: 0 success, 2 usage, 3 a file could not be read or written, or one\n"
+        "of several files failed.",
     )
     parser.add_argument(
         "paths",

@@ -7,7 +7,6 @@ damaged or cannot be read or written.
 """
 
 import sys
-from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -40,7 +39,6 @@ def command_parser(name: str) -> Parser:
     """Import a subcommand's module, and return the parser of its arguments."""
     module = import_module(f"modelfmt.cli.{name}")
     parser = Parser(f"{COMMAND_NAME} {name}", description=module.__doc__)
-    parser.formatter_class = RawDescriptionHelpFormatter
     module.configure(parser)
     return parser
 

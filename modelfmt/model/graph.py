@@ -27,7 +27,7 @@ from modelfmt.model.names import unique_names
 from modelfmt.model.tensor import dense_bytes
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Value:
     """A tensor. None stands for a dtype or a rank that is unknown, and -1 for such a dimension."""
 
@@ -73,7 +73,7 @@ class Product(NamedTuple):
         return None if min(lengths, default=0) < 0 else math.prod(lengths)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Node:
     """An operator. Among its inputs and outputs, None stands for an optional one that is absent."""
 
@@ -114,7 +114,7 @@ class OperatorCount(NamedTuple):
     """For one run of each node. None if any of them is unknown."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Graph:
     """Nodes in the order in which they run, and the values that this graph defines."""
 

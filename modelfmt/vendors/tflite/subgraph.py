@@ -51,14 +51,14 @@ class SharedLists(NamedTuple):
     """Each one's name, its version, and whether it is custom."""
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
 class TensorValue(Value):
     table: schema.Tensor
     data: Extent | None
     external: ExternalData | None
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
 class Operator(Node):
     table: schema.Operator
     callees: Sequence[int]
