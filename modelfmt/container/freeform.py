@@ -89,8 +89,8 @@ class BulkWriter:
     """Lays out a large tree of `Value` tables in one block, without flatc's builder.
 
     Build options can hold 500,000 values, and the builder takes seven times as long on them. Small
-    maps still go through it: this layout has fixed vtables and more padding, so it would change the
-    bytes, and with them the digest, of every container that is packed again.
+    maps still go through the builder. This layout has fixed vtables and more padding, so using it
+    for them would change the bytes and the digest of every container that is packed again.
 
     Each table has the offset of its vtable at byte 0, its type at 4, its content at 8, and its key,
     if it has one, at 16. Offsets point forward, so each is filled in when its target is appended.

@@ -19,7 +19,7 @@ from modelfmt.wire.source import LocalSource, Source
 
 _HEADER_TRIES = 4
 _MAP_METADATA_FROM = 1 << 20  # Smaller metadata is quicker to read than to map.
-# Such a weight is large enough to hand to a thread, and small enough that a wasted read is cheap.
+# A weight of these sizes is worth handing to a thread, and is cheap to have read in vain.
 _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
 
 

@@ -29,7 +29,7 @@ _THREAD_NAME = "modelfmt-worker"
 _MAX_WORKERS = 16  # Memory is the bottleneck well before this, and each worker holds its chunks.
 _ROWS_AHEAD = 256
 _SPARE_JOBS = 6  # These keep the other cores busy while one works on a large weight.
-_fork_depth = 0  # This tells a process from its ancestors. Their ids would not, as ids are reused.
+_fork_depth = 0  # This tells a process from its ancestors. A process id might have been reused.
 
 
 @cache
@@ -101,8 +101,9 @@ def digest(data: Buffer) -> bytes:
 def _parallel_hasher(fork_depth: int) -> tuple[blake3, threading.Lock]:
     """Return a process's hasher, which has threads of its own, and the lock for using it.
 
-    It is kept because starting the threads costs more than a digest. BLAKE3's shared pool would
-    hang in a forked child. So would freeing the parent's hasher, which is why that stays cached.
+    The hasher is kept because starting its threads costs more than a digest. BLAKE3's shared pool
+    is not used, because it would hang in a forked child. Freeing the parent's hasher would hang the
+    child too, so the cache keeps that hasher, and `fork_depth` gives the child a new one.
     """
     return blake3(max_threads=_core_count()), threading.Lock()
 

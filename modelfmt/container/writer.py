@@ -2,8 +2,8 @@
 
 `ContainerWriter` writes segments as they come, then the metadata, and the header last.
 
-`revise` appends new metadata and syncs it. One write then points the header at it. Before that
-write the file has its old content and a tail that readers ignore, and after it the new content.
+`revise` appends new metadata and syncs it. One write then points the header at it. Until that
+write, readers see the old content and ignore what was appended.
 """
 
 from __future__ import annotations
@@ -88,8 +88,8 @@ class ContainerWriter:
     ) -> None:
         """Store a file, cut so that each of `weight_ranges` is a segment that others can share.
 
-        A name may come again with the same bytes, and the models then share the file. It stays cut
-        as it was the first time, so those ranges must already serve all of its weights.
+        A name may be added again with the same bytes, and the models then share the file. It is not
+        cut again, so the first call must give the ranges of all the weights in it.
         """
         check_file_name(file.name)
         if file.name in self._file_indices:

@@ -42,6 +42,7 @@ _FLOAT8_LAYOUTS = (
     "E4M3B11FNUZ",
     "E5M2",
     "E5M2FNUZ",
+    "E8M0FNU",
 )
 
 # Element types are named as in numpy and ml_dtypes, and block types as in ggml.
@@ -52,7 +53,6 @@ DTYPES = {
     "FLOAT4_E2M1FN": _element("float", 4),
     **{f"FLOAT6_{layout}": _element("float", 6) for layout in ("E2M3FN", "E3M2FN")},
     **{f"FLOAT8_{layout}": _element("float", 8) for layout in _FLOAT8_LAYOUTS},
-    "FLOAT8_E8M0FNU": _element("float", 8),
     "BFLOAT16": _element("float", 16),
     **{f"FLOAT{bits}": _element("float", bits) for bits in (16, 32, 64)},
     **{f"COMPLEX{bits}": _element("complex", bits) for bits in (64, 128)},
@@ -103,7 +103,7 @@ def is_float(name: str | None) -> bool:
 
 
 def is_wide_float(name: str | None) -> bool:
-    """Whether elements stand for themselves. Floats of a byte or less are codes, with scales."""
+    """Return whether a type is a float of over 8 bits. Narrower floats are used with scales."""
     return is_float(name) and (bits(name) or 0) > 8
 
 

@@ -237,7 +237,7 @@ class Graph:
 def make_names_unique(values: Sequence[Value], first: Collection[Value]) -> None:
     """Rename values whose names are missing or repeated, as they may be across nested graphs.
 
-    Those in `first`, which are the model's inputs and outputs, are the first to keep theirs.
+    When names clash, a value in `first`, the model's inputs and outputs, keeps its name.
     """
     names = [value.name for value in values]
     if all(names) and len(set(names)) == len(names):

@@ -99,7 +99,7 @@ def sum_or_none(sizes: Iterable[int | None]) -> int | None:
 
 
 def memory_with_basis(**parts: tuple[Any, str]) -> MemUsage:
-    """A `MemUsage` from `part=(bytes, basis)`. A figure beyond any real memory is unknown."""
+    """Return a `MemUsage` from `part=(bytes, basis)`. An impossibly large figure is unknown."""
     figures = {}
     for part, (value, _) in parts.items():
         sizes = value if isinstance(value, Sequence) else [value]

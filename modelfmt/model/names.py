@@ -13,9 +13,9 @@ from modelfmt.model.values import text
 
 
 def unique_names(names: Sequence[str | None], first: Iterable[int] = ()) -> list[str]:
-    """Make names unique: a missing one is `#<index>`, and a repeat gets that appended.
+    """Return unique names. A missing name becomes `#<index>`, and a repeat `<name>#<index>`.
 
-    The indices in `first`, a model's inputs and outputs, are the first to keep theirs.
+    `first` has the indices of a model's inputs and outputs. When names clash, those keep theirs.
     """
     unique = [""] * len(names)
     taken = set()
@@ -35,7 +35,7 @@ def unique_names(names: Sequence[str | None], first: Iterable[int] = ()) -> list
 
 
 def name_on_disk(name: str) -> str:
-    """Return a name as a file system sees it that ignores case and how accents are composed."""
+    """Return a name without the differences of case and Unicode form that some disks ignore."""
     return unicodedata.normalize("NFC", name).casefold()
 
 

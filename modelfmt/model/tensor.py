@@ -264,7 +264,7 @@ def _memory_order(tensor: Tensor, rank: int) -> Sequence[int] | None:
 def _unstated_steps(
     tensor: Tensor, lengths: Sequence[int], stated: dict[int, int], order: Sequence[int], unit: int
 ) -> dict[int, int]:
-    """Return the steps that `stride` omits. They lie outside the dynamic dimension they need."""
+    """Return the steps that `stride` omits, which are those outside a dynamic dimension."""
     padded = _padded_lengths(tensor, lengths)
     dynamic = [i for i in stated if (tensor.shape or ())[i] < 0]
     step = max((padded[i] * stated[i] for i in dynamic or stated), default=unit)
@@ -345,11 +345,12 @@ def sizes_at(tensor: Tensor, shape: Sequence[int], loops: Sequence[Axis]) -> Siz
 def native_bytes(tensor: Tensor) -> int | None:
     """Return `allocated_size` if it is the size of a layout other than the one in `stride`.
 
-    An RKNN image has two forms. Its stride describes the dense one, which the runtime converts to
-    or from, and its allocated size is that of the NPU's native one. The description alone shows
-    this, so it is recognised in a report or in a container of any release too: the image is stated
-    to be dense and without blocks, and yet it has a size of its own. A `runtime_format` that
-    repeats `format` says that there is only one form.
+    An RKNN image has two forms, and the runtime converts between them. Its stride describes the
+    dense form, and its allocated size is that of the NPU's native form.
+
+    Such an image is stated to be dense and without blocks, and yet has an allocated size. This test
+    needs only the description, so it also works on a report, or on a container of any release. A
+    `runtime_format` that equals `format` says that there is only one form.
     """
     shape = tensor.shape or ()
     if tensor.allocated_size is None or tensor.block_layout != (1, 1, 1, 1) or min(shape) < 1:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelfmt.errors import SpecError, closest_match, json_step, warn
 from modelfmt.wire.locations import read_schema
+from modelfmt.wording import shorten
 
 if TYPE_CHECKING:
     from jsonschema import Draft202012Validator, ValidationError
@@ -71,7 +72,7 @@ def _first_errors(document: Any, name: str) -> Iterator[ValidationError]:
 def _resolve_unknown_keys(error: Any, ignored: dict[str, str] | None) -> None:
     """Correct, refuse or remove each unknown key of one object.
 
-    `ignored` collects the first path of each key that is removed. If it is None, none may be.
+    `ignored` collects the first path of each removed key. If it is None, no key may be removed.
     """
     known, instance = error.schema["properties"], error.instance
     cutoff = _SIMILAR if ignored is None else _VERY_SIMILAR
@@ -114,5 +115,4 @@ def _problem(error: ValidationError) -> str:
             return f"expected a key {missing!r}"
         case _:
             return error.message[:200]
-    found = json.dumps(error.instance)
-    return f"expected {expected}, found {found if len(found) <= 60 else found[:57] + '...'}"
+    return f"expected {expected}, found {shorten(json.dumps(error.instance), 60)}"

@@ -120,9 +120,9 @@ def _render_quant_info(model: Model) -> Any:
 
 # From a spec to a model.
 
-# The keys of an input or output that a spec may not contradict. If the model was read from its
-# program, that is all that a program states. Otherwise the layout and the scales came from a spec
-# too, and another spec may correct them.
+# These are the keys of an input or output that a spec may not contradict. The layout and the scales
+# are fixed only if they were read from the model's program. Otherwise they came from a spec, and
+# another spec may correct them.
 _FIXED_IN_ANY_FILE = ("dtype", "shape")
 _FIXED_BY_A_PROGRAM = (
     *_FIXED_IN_ANY_FILE,

@@ -2,7 +2,9 @@
 
 A document without `models` describes one model in its top-level sections. A document with `models`
 has the sections of each model there, and its top-level sections repeat those of the first model.
-Any that say something else are the file's overview. One model's sections are applied in `sections`.
+Top-level sections that differ from the first model's are the file's overview.
+
+The module `sections` applies the sections of one model.
 """
 
 from __future__ import annotations
@@ -10,13 +12,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from modelfmt.errors import SpecError, at_json_path, in_file, json_step, warn
 from modelfmt.limits import MAX_MODELS, MAX_NESTING
 from modelfmt.model.contents import Overview
-from modelfmt.model.model import Model
+from modelfmt.model.model import Model, changed
 from modelfmt.report.schemas import conform
 from modelfmt.report.sections import ALWAYS_SHOWN, SECTIONS, merge
 from modelfmt.wire.text import parse_json, read_json
@@ -123,9 +125,9 @@ class Spec:
                     raise SpecError("", f"expected a model of the file ({names})")
                 model = merge(base or Model(name=name), entry, from_programs)
                 if (entry.get("info") or {}).get("name") not in (name, None):
-                    model = replace(model, info={**model.info, "original_name": model.name})
+                    model = changed(model, info={**model.info, "original_name": model.name})
                 models.append(
-                    DescribedModel(base.name if base else None, replace(model, name=name))
+                    DescribedModel(base.name if base else None, changed(model, name=name))
                 )
         return models
 
@@ -155,7 +157,7 @@ class Spec:
             warn(f"devices is ignored, since no model is named {unknown[0]!r}")
         for index, (origin, model) in enumerate(models):
             if (device := devices.get(model.name)) is not None:
-                models[index] = DescribedModel(origin, replace(model, device=device))
+                models[index] = DescribedModel(origin, changed(model, device=device))
         return models
 
 
