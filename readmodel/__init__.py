@@ -1,6 +1,6 @@
 """`readmodel`: the inspector of model files. It takes the same flags as Houmo's `readhmm`.
 
-`__main__` starts the process, and `main` is the command, which is all that printing JSON needs.
+`__main__` starts the process, and `main` is the command. Printing JSON needs only those two.
 The other modules are the two views for people, and are imported only when one is asked for:
 
 - `pretty` is `--pretty`. It draws on the terminal with `screen`.

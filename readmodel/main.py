@@ -96,7 +96,7 @@ def _run(options: Options) -> int:
 
 
 def _print_report(store: Store, options: Options, file_name: str | None = None) -> None:
-    """Print the sections that were asked for. With a name, the JSON is one line that has it."""
+    """Print the requested sections. With `file_name`, the JSON is one line that names the file."""
     if options.pretty:
         from readmodel.pretty import print_pretty
 

@@ -93,7 +93,7 @@ def buffer_size(tensor: Tensor) -> str:
 
 
 def _one_batch_item(tensor: Tensor) -> Tensor | None:
-    """Return the tensor at a batch of 1, if its buffer is a dynamic number of those, end to end."""
+    """Return the tensor at a batch of 1, if its batch is dynamic and the items lie end to end."""
     shape, stride = tensor.shape or (), tensor.stride
     if not stride or shape[0] != -1 or -1 in (*shape[1:], *stride) or stride[0] < max(stride):
         return None

@@ -23,7 +23,7 @@ from modelfmt.buffers.elements import Array, numpy_dtype, pack_bits, tensor_erro
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, warn
 from modelfmt.model import dtypes, tensor as geometry
 from modelfmt.model.tensor import INTERLEAVED_AXIS, STRIDED_FORMATS, Axis, Tensor
-from modelfmt.model.values import integers
+from modelfmt.model.values import ceil_div, integers
 
 REPACK_ADVICE = "extract the program and pack it again, or use `edit --spec` if it is encrypted"
 _BYTE = np.dtype(np.uint8)
@@ -64,7 +64,7 @@ def to_device(tensor: Tensor, array: ArrayLike) -> memoryview:
     try:
         if placement.element_bits >= 8:
             return _scatter(values, placement, size).data
-        units = _scatter(values.view(_BYTE), placement, -(-size * 8 // placement.unit_bits))
+        units = _scatter(values.view(_BYTE), placement, ceil_div(size * 8, placement.unit_bits))
         return pack_bits(units, placement.unit_bits)[:size].data
     except MemoryError as error:
         raise tensor_error(tensor, f"no memory for a buffer of {size} bytes") from error
@@ -137,7 +137,7 @@ def _dense_array(tensor: Tensor, data: memoryview) -> Array:
     if shape is None or -1 in shape:
         raise UnsupportedFileError("its shape is not known")
     bits, count = dtypes.BITS[tensor.dtype or ""], math.prod(shape)
-    if len(data) != (count * bits + 7) // 8:
+    if len(data) != dtypes.byte_size(tensor.dtype, count):
         raise DamagedFileError(f"its {len(data)} bytes do not fit its shape")
     if bits < 8:
         data = np.ascontiguousarray(unpack_bits(np.frombuffer(data, np.uint8), bits, count)).data
@@ -200,7 +200,7 @@ class Placement(NamedTuple):
             such elements are not aligned. While a buffer is copied, each unit has a whole byte.
         span: The bytes from the first element to the end of the last.
         allocated: The bytes of the whole buffer.
-        native_size: The bytes of the tensor in the NPU's native layout, if this is another one.
+        native_size: The tensor's bytes in the NPU's native layout, if the NPU uses another layout.
         is_gapless: Whether the elements fill the whole buffer.
         is_row_major: Whether they lie as they do in a C-contiguous array.
     """
@@ -326,7 +326,7 @@ def _gather(
 
 
 def _view(units: Array, placement: Placement, region: Region, dtype: np.dtype[Any]) -> Array:
-    """Return a view of a region. If the units are bits, an added last axis holds an element's."""
+    """Return a view of a region. If the units are bits, each element's bits form a last axis."""
     shape, strides = region.shape, region.strides
     if placement.unit_bits == 1:
         shape, strides = (*shape, placement.element_bits), (*strides, 1)

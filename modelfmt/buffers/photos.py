@@ -139,7 +139,7 @@ class Frame(NamedTuple):
 
 
 def frame_of(tensor: Tensor, color: str | None, layout: str | None) -> Frame:
-    """Return the one way in which a tensor holds images, and raise if there are none or two."""
+    """Return how a tensor holds images. Raise if it cannot, or if its layout is ambiguous."""
     check_choice(tensor, "color", color, CHANNELS)
     check_choice(tensor, "layout", layout, _LAYOUTS)
     frames = possible_frames(tensor, color, layout)
@@ -208,8 +208,8 @@ def batch_pixels(
 def _input_size(frame: Frame, step: Preprocess, photo: Image, multiple: int) -> list[int]:
     """Return the height and the width that a photo is resized to.
 
-    Each is the tensor's, or else the preprocessing's. One that neither states follows the photo:
-    it keeps the photo's proportions, within the tensor's upper bound.
+    Each comes from the tensor, or else from the preprocessing. If neither states it, it is chosen
+    to keep the photo's proportions, within the tensor's upper bound.
     """
     photo_size = {"H": photo.height, "W": photo.width}
     size = dict(zip("HW", step.size or (-1, -1), strict=True))

@@ -100,7 +100,7 @@ def photo_inputs(model: Model) -> list[PhotoInput]:
     found = []
     for name, step in model.preprocess.items():
         planes = [f"{name}.y", f"{name}.uv"]
-        # Some compilers record a mean and a scale for every input, so those do not show an image.
+        # A mean or a scale does not imply an image: some compilers record them for every input.
         is_for_image = step.color or step.resize or step.layout
         if names.issuperset(planes):
             found.append(PhotoInput([model.inputs[plane] for plane in planes], step))

@@ -184,7 +184,7 @@ class _ByIdentity:
 
 @lru_cache(maxsize=64)
 def _listed_scaling(key: _ByIdentity, shape: tuple[int, ...]) -> Scaling:
-    """Return the scales as the tensor lists them. If all blocks are whole, they get an axis."""
+    """Return the scales unexpanded. If no block is short, the shape is split into the blocks."""
     tensor, quant = key.tensor, _affine_quant(key.tensor)
     scale = np.array(quant.scale, np.float32)
     grid: tuple[int, ...] = ()  # the shape of the scales

@@ -43,7 +43,7 @@ def run(args: Namespace) -> int:
 
 
 def warn_once(raised: Iterable[warnings.WarningMessage], listed: Iterable[str]) -> None:
-    """Print each warning that a gate raised, or that its result lists. A reader's is in both."""
+    """Print each warning once. A reader's warning is both raised and listed in the result."""
     for message in dict.fromkeys([*(str(warning.message) for warning in raised), *listed]):
         warn(message)
 

@@ -97,7 +97,7 @@ def identical(old: Any, new: Any) -> bool:
 
 
 def pair_up(old: Sequence[str | None], new: Sequence[str | None]) -> dict[int, int]:
-    """Map old positions to new ones by name. What is left is paired if it is at one position."""
+    """Map old positions to new ones: first by name, and then the rest by equal position."""
     positions = {name: index for index, name in enumerate(new) if name is not None}
     by_name = {index: positions[name] for index, name in enumerate(old) if name in positions}
     free = set(range(len(new))).difference(by_name.values())
@@ -127,7 +127,7 @@ def _compare_json(at: Address, old: Model, new: Model) -> Iterator[Change]:
 def _compare_maps(
     at: Address, old: Mapping[str, Any], new: Mapping[str, Any], *, complete: bool = False
 ) -> Iterator[Change]:
-    """Compare key by key. In `complete` maps, None is a value and a missing key is no unknown."""
+    """Compare key by key. With `complete`, None is a value, and a key can be added or removed."""
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)
         if isinstance(before, Mapping) and isinstance(after, Mapping):
@@ -201,7 +201,7 @@ def _exceeds(tensor: Tensor, limit: Tensor) -> bool:
 
 
 def _plain_axis(quant: Quant, tensor: Tensor) -> Quant:
-    """Spell the axis in one way: counted from the front, and absent if there is only one scale."""
+    """Normalize the axis: count it from the front, and drop it if there is only one scale."""
     if quant.axis is None or quant.scheme:
         return quant
     if quant.scale and len(quant.scale) == 1:
@@ -233,7 +233,7 @@ def _compare_preprocess(at: Address, old: Model, new: Model) -> Iterator[Change]
 
 
 def _compare_setting(at: Address, key: str, old: object, new: object) -> Iterator[Change]:
-    """Compare one field of a `Quant` or a `Preprocess`. Numbers that act alike are no change."""
+    """Compare one field of a `Quant` or a `Preprocess`. Values of the same effect are equal."""
     before, after = getattr(old, key), getattr(new, key)
     if not (key in _PER_CHANNEL_KEYS and before and after and _effect(before) == _effect(after)):
         yield from at.with_key(key).compare(before, after, breaking=True)
@@ -286,7 +286,7 @@ def _compare_memory(at: Address, old: Model, new: Model) -> Iterator[Change]:
 
 
 def _compare_quant_info(at: Address, old: Model, new: Model) -> Iterator[Change]:
-    """Compare the inner tensors. An input's or output's quantization is compared with it."""
+    """Compare the inner tensors' quantization. `_compare_tensor` does the inputs and outputs."""
     outer = {tensor.name for model in (old, new) for tensor in model.inputs + model.outputs}
     before, after = (
         {name: quant for name, quant in model.quant_info.items() if name not in outer}
@@ -317,6 +317,7 @@ def _compare_profiles(at: Address, old: Model, new: Model) -> Iterator[Change]:
     return at.with_key("total_us").compare(before, after)
 
 
+# Changes are listed in this order, and then those of every other section.
 _COMPARISONS: Mapping[str, Callable[[Address, Model, Model], Iterator[Change]]] = {
     "input": _compare_tensors,
     "output": _compare_tensors,

@@ -92,7 +92,8 @@ def _compare_stores(old: Store, new: Store) -> Iterator[Change]:
     pairs = [(old.names[before], new.names[after]) for before, after in positions.items()]
     for old_name, new_name in pairs:
         before, after = old.model(old_name), new.model(new_name)
-        if ("target" in before.info) != ("target" in after.info):  # The other's file may state it.
+        # If one model lacks a target, its file may state one for the whole build.
+        if ("target" in before.info) != ("target" in after.info):
             before, after = with_build_info(old, old_name), with_build_info(new, new_name)
         for key in section_keys():
             yield from compare_section(Address(old_name, key), before, after)
@@ -104,7 +105,7 @@ def _compare_stores(old: Store, new: Store) -> Iterator[Change]:
 def _compare_model_names(
     old: Sequence[str], new: Sequence[str], positions: Mapping[int, int]
 ) -> Iterator[Change]:
-    """A caller finds a model by its name, by its position or as the default, so all must stay."""
+    """Compare names, positions and the default, since a caller may find a model by any of them."""
     at = Address(None, "models")
     for index, name in enumerate(old):
         if index not in positions:
@@ -169,7 +170,7 @@ def _compare_dtype_and_shape(at: Address, old: Weight, new: Weight) -> Iterator[
 
 
 def _same_range(old: Store, before: Weight, new: Store, after: Weight) -> bool:
-    """Return whether two weights are the same range of equal files, so need not be read."""
+    """Return whether two weights are the same range of equal files, and so need not be read."""
     if before.offset is None or (before.offset, before.size) != (after.offset, after.size):
         return False
     if before.file is None or after.file is None:

@@ -231,7 +231,7 @@ def _entries(store: Store, is_only_file: bool) -> Iterator[_Entry]:
 
 
 def _device_of(model: Model) -> int | None:
-    """Return a model's device. If it states none, that is 0, or unknown in a build for several."""
+    """Return a model's device. The default is 0, or None if it was built for several devices."""
     if model.device is not None:
         return model.device
     for stated in ((model.build_options or {}).get("ndevice"), model.info.get("device_num")):
@@ -281,7 +281,7 @@ def _footprint(memories: list[MemUsage], known: dict[str, int], options: FitOpti
 
 
 def _unknown_parts(memory: MemUsage, options: FitOptions) -> list[str]:
-    """Return the parts that count but are unknown. A declared total stands only for all four."""
+    """Return the parts that count but are unknown. If all count, a declared total is enough."""
     if options.parts == PARTS and memory.total is not None:
         return []
     return [part for part in options.parts if part_bytes(memory, part) is None]
@@ -300,7 +300,7 @@ class _Usage(NamedTuple):
 
 
 def _shared_weights(entries: Sequence[_Entry]) -> int:
-    """Return the known bytes of weights. Those of one digest in several models count once."""
+    """Return the known bytes of weights. A weight that several models hold counts once."""
     entries = [entry for entry in entries if entry.model.mem_usage.weights]
     weight_sizes = [_weight_sizes(entry) for entry in entries]
     models_with_size = Counter(size for sizes in weight_sizes for size in set(sizes.values()))
@@ -361,7 +361,7 @@ def _buffer_bytes(tensor: Tensor) -> int | None:
 
 
 def _count_buffers_once(usages: Iterable[_Usage]) -> int:
-    """Add up what each model needs beyond the earlier ones: from nothing to its own figure."""
+    """Add up the models' bytes, counting each buffer once. No model adds more than its figure."""
     counted: dict[Hashable, int] = {}
     total = 0
     # The largest comes first, so that a small figure never stands in for a large one.

@@ -103,7 +103,7 @@ class Policy:
 
 
 def _load(policy: PolicyLike) -> dict[str, Any]:
-    """Read and validate a policy. Its `max_memory` is returned in bytes, its `fit` as options."""
+    """Read and validate a policy. Convert its `max_memory` to bytes and its `fit` to options."""
     with errors.in_file(None if isinstance(policy, Mapping) else os.fspath(policy)):
         given = policy if isinstance(policy, Mapping) else read_json(policy)
         document: dict[str, Any] = thaw(freeze(given))  # a copy that holds only JSON's types
@@ -122,7 +122,7 @@ def _load(policy: PolicyLike) -> dict[str, Any]:
 
 @contextmanager
 def _option_at(path: str) -> Iterator[None]:
-    """Report what would be a wrong flag on the command line as a fault at this path of a policy."""
+    """Turn a `UsageError` from within into a `SpecError` at this path of the policy."""
     try:
         yield
     except UsageError as error:
@@ -267,7 +267,7 @@ def _options_unknown(model: Model, key: str) -> str:
 
 
 def _meaning(value: Any) -> Any:
-    """Return what text means to a compiler, to which `on` is true, and "2" is the number 2."""
+    """Return a value as a compiler reads it: the text "on" is true, and "2" is the number 2."""
     if not isinstance(value, str):
         return value
     number = python_literal(value)

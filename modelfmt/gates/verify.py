@@ -68,7 +68,7 @@ def locations(files: Location | Iterable[Location]) -> list[Location]:
 
 
 def with_build_info(store: Store, name: str) -> Model:
-    """Return a model. What its file says of the build holds where the model does not say it."""
+    """Return a model, with any facts about the build that it lacks taken from its file."""
     model, file_info = store.model(name), store.overview.model.info if store.overview else {}
     inherited = {key: file_info[key] for key in _INHERITED_KEYS if key in file_info}
     return replace(model, info={**inherited, **model.info}) if inherited else model
