@@ -220,6 +220,6 @@ class _ContainerWeights(WeightTable):
 
 
 def _read_file(container: Container, record: FileRecord) -> memoryview:
-    """This is not a method, so that no reference cycle keeps a file open once it is dropped."""
+    """Return a stored file. As a method, this would make a cycle that keeps the container open."""
     with in_file(container.source.name), in_part(f"file {record.name!r}"):
         return container.read_file(record)

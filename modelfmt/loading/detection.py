@@ -117,12 +117,12 @@ def _wrap(bundle: Bundle) -> Store:
 
 def _read(format_: Format, bundle: Bundle) -> Store:
     try:
-        program = registry.read(format_, bundle)
+        found = registry.read(format_, bundle)
     except DamagedFileError as error:
         if not _is_json_object(bundle.head) and _went_through_text_mode(bundle.entry):
             raise DamagedFileError(header.TEXT_MODE, part=f"{format_.title} file") from error
         raise
-    return VendorStore(bundle, format_.name, program)
+    return VendorStore(bundle, format_.name, found)
 
 
 def _read_or_wrap(format_: Format, bundle: Bundle) -> Store:
@@ -159,7 +159,7 @@ def _is_json_object(head: bytes) -> bool:
 
 
 def _why_unread(format_: Format | None, source: Source) -> str:
-    """Say what a file is that no reader takes, and what to do. Its name may choose the advice."""
+    """Return the message for a file that no reader takes: what it is, and what to do with it."""
     if format_:
         finding = f"this is {format_.title} file, which modelfmt does not read"
     elif stray := text.text_before_json(text.peek(source.head(_OPENING_BYTES))):
@@ -175,6 +175,6 @@ def _why_unread(format_: Format | None, source: Source) -> str:
 
 
 def _went_through_text_mode(source: Source) -> bool:
-    """In a binary file, a carriage return before every line feed is no accident."""
+    """Whether a binary file was copied as text, which puts a CR before each of its line feeds."""
     sample = source.head(_SAMPLE_BYTES)
     return b"\0" in sample and sample.count(b"\n") == sample.count(b"\r\n") >= 3

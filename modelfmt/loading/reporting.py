@@ -90,8 +90,8 @@ def _model_report(
 ) -> Json:
     """Return one model's sections. With `whole_file`, the overview and all files are included.
 
-    A key that was asked for by name is shown even if it is empty. `ALL` asks in that way for those
-    in `ALWAYS_SHOWN`, and adds every other section that has content.
+    A key that was asked for by name is shown even if it is empty. `ALL` shows the keys in
+    `ALWAYS_SHOWN` even if they are empty, and every other section only if it has content.
     """
     overview = store.overview if whole_file else None
     even_if_empty = {"info", *asked, *(ALWAYS_SHOWN if ALL in asked else ())}

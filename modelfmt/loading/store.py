@@ -31,7 +31,7 @@ Progress: TypeAlias = Callable[[int, int], object]
 
 
 class Meter:
-    """Counts bytes for whoever shows progress."""
+    """Adds up the bytes that are done, and passes each new sum to a `Progress` callback."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
         self._done = 0
@@ -77,7 +77,8 @@ class Verification:
     Attributes:
         file: The path or URL, without credentials.
         format: As `ModelFile.format`, or None if the file is too damaged to open.
-        checked: `every byte` for a container, and `structure` for any other file.
+        checked: `every byte` for a container, and `structure` for any other file. The commands give
+            `nothing` for a file that they could not open.
         digests: The digests that a vendor's file states, which were checked too.
         summary: What was checked, in words, or None if the check could not be completed.
         problems: One message for each piece of damage.

@@ -39,7 +39,7 @@ from modelfmt.wording import join_names, pluralize
 if TYPE_CHECKING:
     from modelfmt.model.graph import Graph
 
-# Ranges may nest, as a digest of the file does around those of its parts, but not without end.
+# Digests may overlap, as when one covers a file and others cover its parts. This bounds the work.
 _MAX_HASHES_PER_BYTE = 8
 
 
@@ -248,7 +248,7 @@ class _DigestCheck:
         self._hashers = {range_: _hasher(range_.algorithm) for range_ in ranges}
 
     def through(self, blocks: Iterable[Buffer]) -> Iterator[Buffer]:
-        """The same blocks, which are the whole file in order, hashed as they pass."""
+        """Yield the same blocks, and hash each one. They must be the whole file, in order."""
         waiting = sorted(self._hashers, reverse=True)
         begun: list[_Range] = []
         position = 0

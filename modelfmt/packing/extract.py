@@ -128,7 +128,7 @@ def _plan(store: Store, names: list[str], weights: bool, metadata: bool) -> list
 
 
 def _choose_files(store: Store, names: list[str]) -> list[str]:
-    """The files that the names pick, each name as a file, else as a folder, else as a model."""
+    """Return the files that the names pick. A name is tried as a file, a folder, then a model."""
     files = store.files()
     folders = defaultdict(list)
     for file in files:
@@ -147,7 +147,7 @@ def _choose_files(store: Store, names: list[str]) -> list[str]:
 
 
 def _choose_weights(store: Store, names: list[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """The weights to write for each model, and the names that picked neither model nor weight."""
+    """Return the weights to write for each model, and the names that picked no model or weight."""
     tables = {model: store.weights(model) for model in store.names}
     picks = set(names).intersection(chain(tables, *tables.values()))
     chosen = {}
@@ -163,7 +163,7 @@ def _choose_weights(store: Store, names: list[str]) -> tuple[dict[str, list[str]
 
 
 def _weight_file_names(models: Sequence[str]) -> dict[str, str]:
-    """Each model's name, as far as a file can have it; numbered where two would then be one."""
+    """Return a safe file name for each model. Names that would clash on disk get a number."""
     if len(models) == 1:
         return {models[0]: WEIGHTS_NAME}
     plain = (re.sub(r"[^\w#+-]", "_", model) for model in models)

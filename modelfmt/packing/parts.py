@@ -81,17 +81,18 @@ class OpenPart:
         return [file for file in self.store.files().values() if file.name in kept]
 
     def files_of(self, origin: str | None) -> list[str]:
-        """Return one model's files. In a folder, it also owns what was attached beside it.
+        """Return one model's files. If the part has a folder, they include its attachments.
 
-        Labels that belonged to no model would otherwise be taken for another part's too.
+        Otherwise its labels would belong to no model, and other parts' models would use them too.
         """
         own = list(self.store.files(origin)) if self.store else []
         return own if self.folder is None else list(dict.fromkeys(own + self._attachments))
 
     def described_by_program(self, origin: str | None) -> bool | None:
-        """Return the value of this field for the container, or None if its absence says the same.
+        """Return whether a model was read from its program, or None if that need not be recorded.
 
-        Leaving it out keeps the container at format 1.0, which release 1.0 can still edit.
+        It is left out where a reader would infer the same answer. The container then stays at
+        format 1.0, which release 1.0 can still edit.
         """
         if self.store is None:
             return None
@@ -163,7 +164,7 @@ def _repeated_names(parts: Sequence[OpenPart]) -> list[str]:
 
 
 def separate_clashing_files(parts: Sequence[OpenPart], attached: Iterable[str]) -> None:
-    """Give a folder to each part that has a file whose name another part uses for something else.
+    """Give a part its own folder if one of its files clashes by name with another part's.
 
     All of a part's files move together, since a program finds its data by relative names.
     """

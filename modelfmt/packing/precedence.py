@@ -56,7 +56,10 @@ def let_spec_win(spec: Spec, read: Mapping[str | None, Model], file: str) -> Des
 
 
 def _require_same_tensors(stated: Model, merged: Model) -> None:
-    """A spec that gives each tensor's dtype and shape lists them all, in the order of use."""
+    """Raise if a spec lists other tensors than the file does, or lists them in another order.
+
+    A list counts as complete only if each of its tensors has a dtype and a shape.
+    """
     sides = {"input": (stated.inputs, merged.inputs), "output": (stated.outputs, merged.outputs)}
     for side, (listed, found) in sides.items():
         is_full_list = listed and all(t.dtype and t.shape is not None for t in listed)

@@ -55,7 +55,7 @@ _MAX_WARNINGS = 8  # for one model
 def warn_of_mistakes(
     model: Model, before: Model | None = None, *, weights: Iterable[Tensor] = ()
 ) -> None:
-    """Warn of each likely mistake, but for those that the model had `before` it was changed."""
+    """Warn of each likely mistake, except those that the model had `before` it was changed."""
     if model is before:
         return
     old = set(_mistakes(before, ())) if before else set()

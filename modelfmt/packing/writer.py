@@ -184,9 +184,9 @@ def _with_quants(model: Model, quants: Mapping[str, Quant]) -> Model:
 def _add_weights(
     segments: SegmentWriter, weights: NewWeights
 ) -> tuple[WeightIndexBuilder, dict[str, Quant]]:
-    """Store them, and give their index and the quantization that their Tensors carry."""
+    """Store the weights. Return their index, and the quantization of those that state one."""
     index, quants = WeightIndexBuilder(), {}
-    # By dtype and shape, for arrays whose own bytes are what is stored: type_index, dtype.
+    # An array that needs no conversion is described only once for each numpy dtype and shape.
     plain: dict[object, tuple[int, str | None]] = {}
     data: Buffer
     value: Any

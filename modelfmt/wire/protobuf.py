@@ -206,7 +206,7 @@ def messages(number: int, get_type: Callable[[], type[MessageT]]) -> Field[Itera
         if not (bounds := outer._bounds.get(key)):
             return ()
         message_type, data = get_type(), outer._data
-        # Where small messages fill the start of a large file, one copy of it is quicker to read.
+        # If small messages fill the start of a paged file, copy that part: bytes are quicker.
         if isinstance(data, Pages) and bounds[-1] < len(bounds) * _DENSE_BYTES_PER_BOUND:
             data = data.prefix(bounds[-1] + 2 * _LONGEST_VARINT)
         return (message_type(data, (span,)) for span in outer._spans(key))

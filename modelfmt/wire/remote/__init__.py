@@ -38,7 +38,7 @@ def open_url(text: str) -> Source:
         if urls.CHAIN_LINK.search(text):
             raise UnsupportedFileError("chained URLs are not read; give the file's own URL")
         url = urls.Url.parse(text)
-        if url.scheme == "file":  # mapped, and guarded against overwriting, like any local file
+        if url.scheme == "file":  # A `FileSource` has a path, so no command overwrites it.
             folder = "" if url.host == "localhost" else url.host
             return FileSource(url2pathname(folder + url.path))
         if url.scheme in urls.HTTP_SCHEMES:
@@ -49,7 +49,7 @@ def open_url(text: str) -> Source:
 
 
 class RemoteSource(Source):
-    """A read fetches only its own bytes, but one that continues an earlier read fetches ahead."""
+    """A file on a server. A read that continues an earlier one also fetches the bytes after it."""
 
     def __init__(self, transport: Transport, head_bytes: int = HEAD_BYTES) -> None:
         self.name = str(transport.url)

@@ -1,8 +1,8 @@
 """Byte ranges over HTTP. No answer is trusted to hold the bytes that were asked for.
 
 urllib3 supplies connection pools, TLS, proxies and the retry policy. The loops over attempts and
-redirects are here, because urllib3's own end before the body is read, choose a proxy only once,
-and rewrite and log the URL.
+redirects are written here, because urllib3's loops do not cover reading the body. They also choose
+a proxy only once, and they rewrite and log the URL.
 """
 
 from __future__ import annotations
