@@ -235,7 +235,7 @@ class _Reader:
 
 
 def _dynamic_axes(stage: _Stage, rank: int, *, is_input: bool) -> set[int]:
-    """A dynamic stage says whether its inputs' batch and image size vary, but not its outputs'."""
+    """A dynamic stage says whether the batch and image size vary, but only for its inputs."""
     if not stage.is_dynamic:
         return set()
     if not is_input or not (stage.batch_varies or stage.size_varies):

@@ -89,7 +89,7 @@ class _Reader:
         tables = {i: body for i in indices if isinstance(body := method.values[i].body, _Tensor)}
         io_names = unique_names([tables[i].name if i in tables else None for i in indices])
         tensors = list(map(_io_tensor, io_names, (method.values[i] for i in indices)))
-        # The caller brings the buffers of these. The others lie in the arenas.
+        # The caller allocates the unplanned inputs and outputs. Planned ones lie in the arenas.
         unplanned = [table for table in tables.values() if not (table.is_planned or table.has_data)]
         constants, delegates = self._constants(method), list(method.delegates)
         named_data = self._named_data if delegates else []
@@ -259,7 +259,7 @@ class _Storage:
             if start < flatbuffer_size:
                 raise DamagedFileError("its header does not say where its segments lie")
             self._source.require(0, max(ends))
-        # An empty segment may state any offset, so it is brought into the file.
+        # An empty segment may state any offset, so each offset is capped at the file's size.
         self._segments = [Extent(min(at, self._source.size), size) for at, size in self._segments]
         # Each of these is a segment's index, and the offsets of the tensors in that segment.
         self._constants = (table.segment, table.offsets) if (table := root.constants) else (0, ())

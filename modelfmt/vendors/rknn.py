@@ -6,7 +6,7 @@ Rockchip's two toolkits share this frame, and write different bodies.
 - Toolkit 2 is for the RK356x, RK3576, RK3588 and RV110x. Its body is a FlatBuffer with a graph for
   each shape that the model was compiled for. For the smallest chips the body is opaque instead.
 
-The manifest has no schema, so a member of an unexpected form counts as unknown. Only the list of
+The manifest has no schema, so a member of an unexpected type counts as unknown. Only the list of
 inputs and outputs is required.
 """
 
@@ -196,8 +196,8 @@ def _normalization(
 ) -> Preprocess | None:
     """Return the step that either toolkit compiles into a model for this mean and std.
 
-    `order` is the one in which the host supplies three channels, and that of `mean` and `std`.
-    The toolkits also write 0 and 1 for inputs that are not images, which says nothing.
+    `order` is RGB or BGR: the order of the host's three channels, and also of `mean` and `std`.
+    The toolkits write a mean of 0 and a std of 1 for inputs that are not images. Those get no step.
     """
     scale = finite_or_none([1 / value for value in std]) if all(std) else None
     if std and scale is None:
@@ -407,7 +407,7 @@ class _Toolkit2Reader:
             attributes = _get_object(self._attributes, tensor.name)
             mean, std = _get_numbers(attributes, "mean"), _get_numbers(attributes, "std")
             self._charge(fb.TENSOR_COST + 2 * (len(mean) + len(std)))
-            # The flag swapped only the calibration images, so the host has to do the same.
+            # `rgb2bgr` swaps the channels only during calibration, so the host must supply BGR.
             order = "BGR" if attributes.get("rgb2bgr") else "RGB"
             if step := _normalization(tensor, mean, std, order, self._warnings):
                 yield tensor.name, step

@@ -38,7 +38,7 @@ _LENGTH = struct.Struct("<Q")
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _LONGEST_PLAUSIBLE_HEADER = 1 << 40  # any eight bytes of text, read as a length, exceed this
 _OBJECT_START = re.compile(rb'\s*\{\s*("|\}|\Z)')
-_SAMPLE_BYTES = 1 << 16  # enough to recognise a header, an index, or a copy made in text mode
+_SAMPLE_BYTES = 1 << 16  # enough to recognize a header, an index, or a copy made in text mode
 
 
 class _Header(NamedTuple):

@@ -287,7 +287,7 @@ def _filter(node: Node, dtype: str, array: _Array | None) -> Weight | None:
 
 
 def _filter_shape(node: Node, count: int | None) -> Sequence[int] | None:
-    """Return it in ONNX's order. Input channels are often not stated, but follow from `count`."""
+    """Return the shape in ONNX's order. The element `count` gives unstated input channels."""
     if not isinstance(node.parameter, Convolution2D) or not (sizes := node.parameter.common):
         return None
     kernel, outputs, groups = [sizes.kernel_y, sizes.kernel_x], sizes.output_count, sizes.group
@@ -316,7 +316,7 @@ def _vector(role: str, dtype: str, array: _Array | None) -> Weight | None:
 
 
 def _weight(role: str, dtype: str | None, shape: Sequence[int], array: _Array) -> Weight:
-    """Bytes that do not fit the shape, as with NC4HW4's padding, are not plain."""
+    """The weight gets no offset if its bytes do not fit its shape, as with NC4HW4's padding."""
     offset = array.offset if dense_bytes(dtype, shape) == array.size else None
     return Weight(Tensor(name=role, dtype=dtype, shape=shape), array.size, offset, array.file)
 
@@ -341,7 +341,7 @@ def activation_quants(values: Iterable[Value], nodes: Iterable[Node]) -> dict[Va
 
 
 def _operand_quants(node: Node) -> Iterator[tuple[Sequence[Value], Quant | None]]:
-    """Yield some inputs or outputs, with what the operator states about the first of them."""
+    """Yield lists of operands, each with the quantization stated for its first value."""
     match parameter := node.parameter:
         case schema.QuantizedFloatParam() if node.op == "FloatToInt8":
             yield node.outputs, _per_channel(parameter, is_inverse=True)
@@ -428,7 +428,7 @@ def _coded_quant(node: Node, coding: IDSTQuan, buffer: fb.FlatBuffer) -> Quant:
     if not paired and layout is not None and (values or factor == 1):
         scale_from = None if values else alpha.tensor.name
         return Quant(**fields, scale=values, zero_point=[0], scale_from=scale_from)
-    # A pair's first value stands for this code. A positive `lowest` means that it is code 0.
+    # `origin` is the code that a pair's lowest value belongs to. It is 0 if `lowest` is positive.
     origin = min(lowest or -128, 0)
     if values is None:
         parameters = {

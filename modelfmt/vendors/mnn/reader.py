@@ -115,7 +115,7 @@ def _main_graph(buffer: FlatBuffer, net: schema.Net, warnings: list[str]) -> Gra
     main.outputs = [by_name[name] for name in output_names if name in by_name]
     if lost := output_names.keys() - by_name.keys():
         warnings.append(f"outputs that are no tensor's name are left out, such as {min(lost)!r}")
-    if not main.outputs:  # they are then the tensors that no operator reads
+    if not main.outputs:  # the outputs are then the tensors that no operator reads
         consumed = {value for node in main.nodes for value in node.inputs}
         unconsumed = {value for node in main.nodes for value in node.outputs} - consumed
         main.outputs = [value for value in main.values if value in unconsumed]
@@ -223,7 +223,7 @@ def is_net(bundle: Bundle) -> bool:
         is_plausible = all(0 < offset < 1 << 31 and offset % 4 == 0 for offset in offsets.values())
         if not is_plausible or "ops" not in offsets or max(net.enums.values()) > _LARGEST_ENUM:
             return False
-        with suppress(DamagedFileError):  # the operators lie far back, so truncation hits them
+        with suppress(DamagedFileError):  # the operators lie near the end, and may be cut off
             return any(
                 (schema.OP_TYPES.get(op.type), schema.PARAMETERS.get(op.parameter_tag))
                 in _SOURCE_OPS

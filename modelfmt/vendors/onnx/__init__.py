@@ -110,7 +110,7 @@ def _info(
 def _io_tensors(values: Sequence[Value], quants: Mapping[Value, Quant]) -> list[Tensor]:
     tensors = []
     for value, name in zip(values, unique_names([value.name for value in values]), strict=True):
-        # One tensor may be any number of outputs. Only the first gets the fields that can be long.
+        # A graph may list one tensor as many outputs. Only the first gets the long fields.
         fields: dict[str, Any] = {}
         if name == value.name:
             fields = {"dim_names": value.dim_names, "quant": quants.get(value)}

@@ -203,7 +203,7 @@ class Graph(common.Graph):
             value.set_constant(literal)
 
     def _read_attribute(self, attribute: Attribute) -> None:
-        """Read its graphs. Its tensors are only settings, but those in data files are weights."""
+        """Read an attribute's graphs. Its tensors count as weights only if in a data file."""
         if not attribute.has_any(_GRAPH_AND_TENSOR_KEYS):
             return
         if attribute.has(Attribute.g):

@@ -39,7 +39,7 @@ _STRUCT_CODES = {
 class QuantSearch:
     """Creating one fills `quants` with the parameters of every quantized tensor.
 
-    If statements disagree, the first one counts, and nodes come before a graph's annotations.
+    If a tensor's parameters are stated twice, the first counts. Nodes are read before annotations.
     """
 
     def __init__(self, bundle: Bundle, graphs: Sequence[Graph], repairs: Repairs) -> None:
@@ -178,7 +178,7 @@ class QuantSearch:
             self._add(weights, scale, node.input(3), axis=_INTEGER_PRODUCTS[node.op])
 
     def _weight_scale(self, node: Node) -> Value | None:
-        """Find it in `Cast(product) * (activations' scale * weights' scale)`, the usual pattern."""
+        """Find the weights' scale in the usual `Cast(product) * (input scale * weight scale)`."""
         activations = node.input(0)
         input_scale = self._scale_of.get(activations) if activations else None
         cast = self._consumers.get(node.output())

@@ -100,7 +100,7 @@ class _Reader:
 
     def _submodel(self, name: str, signature: Signature | None, indices: Sequence[int]) -> Submodel:
         subgraphs = [self._subgraphs[index] for index in indices]
-        for each in subgraphs:  # models may share it, so having read it does not pay for this walk
+        for each in subgraphs:  # models may share a subgraph, so each model pays for its own walk
             self._budget.charge(each.walk_cost())
         graph = subgraph.link(subgraphs)
         quants: dict[str, Quant] = {}
@@ -246,7 +246,7 @@ def _io_tensors(
 def _full_graph(bundle: Bundle, shared: subgraph.SharedLists, indices: Sequence[int]) -> Subgraph:
     """Return a model's graph with its targets and products.
 
-    It is read again, so that an open file holds no graph, and models share no part of theirs.
+    The graph is read again, so that an open file need not keep it and no two models share nodes.
     """
     tables = fb.FlatBuffer(bundle.data).root(schema.Model).subgraphs
     graph = subgraph.link([subgraph.read_subgraph(tables[index], shared) for index in indices])

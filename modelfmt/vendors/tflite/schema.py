@@ -45,9 +45,10 @@ _BUILTIN_OPERATORS = """
     STABLEHLO_CBRT STABLEHLO_CASE
 """.split()  # noqa: SIM905
 
-# Some options name subgraphs that their operator calls. These give, for each such tag of the two
-# unions of options, the slots that hold a subgraph's index. The first are those of CALL, IF, WHILE
-# and CALL_ONCE. The second are StableHLO's reduce, scatter, reduce_window, sort, while, composite.
+# Some options name subgraphs that their operator calls. An operator has two unions of options, and
+# each table maps a union's tags to the slots that hold a subgraph's index. The first covers CALL,
+# IF, WHILE and CALL_ONCE. The second covers StableHLO's reduce, scatter, reduce_window, sort, while
+# and composite.
 _CALLEE_SLOTS = {16: [0], 92: [0, 1], 93: [0, 1], 103: [0]}
 _CALLEE_SLOTS_2 = {6: [1], 7: [6], 13: [5], 14: [2], 15: [0, 1], 21: [1]}
 

@@ -230,8 +230,8 @@ def _detailed_quant(value: Value, details: fb.Table, values: Sequence[Value]) ->
 def set_dynamic_shapes(graph: Subgraph) -> None:
     """Mark a model's dynamic dimensions with -1, except for a dynamic batch, which becomes 1.
 
-    The file does not say which tensors start with the batch. We take it that all do whose first
-    dimension is dynamic, unless an operator is seen to fold something else into that dimension.
+    The file does not say which tensors start with the batch. We assume that every dynamic first
+    dimension is the batch, unless some operator folds another dimension into it.
     """
     dynamic: dict[Value, Sequence[int]] = {}
     for value in (value for subgraph in graph.all_graphs() for value in subgraph.values):
