@@ -84,7 +84,7 @@ class Plan:
             raise UsageError(f"expected 1 to {MAX_THREADS} threads, found {self.threads}")
 
     def variants(self, engine: Engine) -> Iterator[tuple[str, Settings]]:
-        """Yield each combination of settings to time, after the label that tells it apart."""
+        """Yield a label and the settings for each combination of settings that is to be timed."""
         fusions = self.fusions if engine.can_disable_fusion else None
         for backend, fusion in product(self.backends, fusions or [True]):
             words = [] if list(self.backends) == [DEFAULT_BACKEND] else [f"backend={backend}"]
@@ -108,8 +108,8 @@ class Benchmark(NamedTuple):
     Attributes:
         results: The times. The first result is the baseline for the others.
         skipped: The models that could not be timed.
-        notes: What we chose for the user.
-        warnings: What was asked for, and could not be done.
+        notes: The choices that we made for the user, such as the shape of a dynamic input.
+        warnings: The requests that could not be followed.
     """
 
     results: Sequence[Result]
@@ -149,7 +149,7 @@ class Benchmark(NamedTuple):
 
 @dataclass(eq=False)
 class Result:
-    """The times of one model under one combination of settings. It fills as the model is timed.
+    """The times of one model under one combination of settings. Each turn adds its samples.
 
     Attributes:
         variant: The label that tells it from the model's other results. It may be empty.
@@ -302,7 +302,7 @@ class _BenchRun:
 
     @contextmanager
     def _skip_on_error(self, file: str, was_named: bool, shape_note: str = "") -> Iterator[None]:
-        """Record an error from within and go on, unless the options do not suit a named file."""
+        """Record an error as a skipped file. A `UsageError` about a named file is raised."""
         try:
             yield
         except (ModelError, OSError, UsageError) as error:
@@ -320,7 +320,7 @@ def _format_shapes(shapes: Mapping[str, Shape], names: Iterable[str]) -> str:
 
 
 def _files_under(root: str) -> Iterator[str]:
-    """Yield the files in and below a folder by name, without the hidden and the empty ones."""
+    """Yield the files in and below a folder in order of name, except hidden and empty ones."""
     for folder, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         paths = (os.path.join(folder, name) for name in sorted(names) if not name.startswith("."))

@@ -48,7 +48,7 @@ class Feed(NamedTuple):
 def read_overrides(
     model: Model, optional: Sequence[Tensor], arguments: Sequence[str]
 ) -> tuple[list[Feed], list[str]]:
-    """Return the feeds of the `optional` inputs that arguments name, and the other arguments."""
+    """Read the arguments that name an `optional` input. Return their feeds and the others."""
     tensors = Tensors([*model.inputs, *optional])
     feeds: dict[str, Feed] = {}
     remaining = []
@@ -65,7 +65,7 @@ def read_inputs(model: Model, arguments: Sequence[str]) -> list[Feed]:
     """Return a feed for each input, in order. Files without a name fill the inputs left over."""
     feeds: dict[str, Feed] = {}
     parsed = (_parse_argument(model.inputs, argument) for argument in arguments)
-    for name, file in sorted(parsed, key=lambda pair: pair[0] is None):  # The named go first.
+    for name, file in sorted(parsed, key=lambda pair: pair[0] is None):  # Named files go first.
         name = name or next((t.name for t in model.inputs if t.name not in feeds), None)
         if name is None:
             raise UsageError(f"{file} is one file too many: {_describe_inputs(model)}")
@@ -84,7 +84,7 @@ def _add_feeds(feeds: dict[str, Feed], file: str, arrays: Mapping[str, Array]) -
 
 
 def _parse_argument(inputs: Tensors, argument: str) -> tuple[str | None, str]:
-    """Split `NAME=FILE`, or return None and the file. Both may hold '=', so each one is tried."""
+    """Split `NAME=FILE`, or return None and the file. Each '=' is tried, as a name may hold one."""
     known = {key for tensor in inputs for key in (tensor.name, tensor.alias)}
     for equals in re.finditer("=", argument):
         if (name := argument[: equals.start()]) in known:
@@ -126,8 +126,8 @@ def _read_file(model: Model, tensor: Tensor, file: str) -> dict[str, Array]:
 def _read_npy(stream: io.BufferedReader, head: bytes) -> Array:
     """Read the array in a `.npy` file that begins with `head`.
 
-    `numpy.load` cannot serve. It either allocates whatever size the header claims, or maps the
-    file, and touching a mapping of a truncated file kills the process.
+    We avoid `numpy.load`. It either allocates whatever size the header claims, or maps the file,
+    and touching a mapping of a truncated file kills the process.
     """
     header = io.BytesIO(head)
     try:

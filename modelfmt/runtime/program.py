@@ -1,4 +1,4 @@
-"""From a model in any file to a program on disk and the engine that runs it.
+"""Preparing a model to run: this puts its program on disk, and chooses its engine.
 
 An engine opens a program by its path. A vendor's file is used where it lies, if it can be. Any
 other program is copied to a temporary folder, with its data files.
@@ -118,7 +118,7 @@ def _path_in_place(store: Store, files: Sequence[StoredFile]) -> str | None:
 
 
 def _read_program(path: str, stored: Model) -> Model:
-    """Return what a program says of the model that a container describes as `stored`.
+    """Return the program's own description of the model that a container describes as `stored`.
 
     The container may say less than the program, or list the tensors in another order.
     """

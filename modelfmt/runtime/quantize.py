@@ -214,8 +214,8 @@ def _size_input(runnable: Runnable, config: Config) -> tuple[Frame, Preprocess, 
     """Check that the config's photos suit the model's input, and choose their size.
 
     Returns:
-        The input with no dynamic dimension left, the way to prepare the photos, and words that say
-        so if the model fixes another size than the config's.
+        The input with every dimension fixed, the way to prepare the photos, and a description of
+        the mismatch if the config's size differs from the model's. Otherwise the last is None.
     """
     tensor, color = runnable.model.inputs[0], str(config.preprocess.color)
     with in_file(config.file):
@@ -279,7 +279,7 @@ def _check_float_model_runs(
 
 
 def _drop_partial_batch(samples: Samples, batch_size: int, config: Config) -> Samples:
-    """Delete the photos that the quantizer would drop in silence, so that our count is true."""
+    """Delete the photos that the quantizer would silently drop, so that our count is right."""
     files = samples.files
     if spare := len(files) % batch_size:
         warn(f"{config.file}: batch_size leaves {spare} of the {len(files)} photos unused")
@@ -348,11 +348,11 @@ class Cosine:
 
     @property
     def value(self) -> float | None:
-        """The similarity, or None if an output was not finite numbers, or had two sizes."""
+        """The similarity, or None if a value was not a finite number, or the sizes differed."""
         if not np.isfinite(self._sums).all():
             return None
         dot, first, second = self._sums.tolist()
-        if not (first and second):  # A vector of zeros is like another, and unlike all the rest.
+        if not (first and second):  # The result is 1 if both vectors are zero, and else 0.
             return float(first == second)
         return max(-1.0, min(1.0, float(dot) / (math.sqrt(first) * math.sqrt(second))))
 

@@ -234,7 +234,7 @@ def _rank(output: Output, label_sets: Sequence[Labels], *, is_only: bool) -> Out
 
 
 def _first_row_of_scores(values: Array) -> Array | None:
-    """Accept floats or bytes of shape [classes] or [batch, classes], ignoring dimensions of one."""
+    """Return the first row if it is a vector of floats or bytes, ignoring dimensions of one."""
     if values.dtype.kind not in "iuf" or not values.size:
         return None
     row: Array = (values[0] if values.ndim > 1 else values).squeeze()
@@ -266,7 +266,7 @@ def _read_appended_labels(path: str) -> list[tuple[str, bytes]]:
 
 
 def parse_labels(file: str, source: str) -> Labels:
-    """Parse a text that has one name on each line. Every name may follow its index."""
+    """Parse a text that has one name on each line. The names may all be numbered."""
     lines = [line.strip() for line in re.split(r"\r\n?|\n", source.rstrip())]
     matches = [_NUMBERED_LABEL.fullmatch(line) for line in lines if line]
     numbered = {int(match[1]): match[2] for match in matches if match}
@@ -297,7 +297,7 @@ def _save(outputs: Sequence[Output], target: str, sources: Iterable[object]) -> 
 
 
 def _write_npz(stream: BinaryIO, outputs: Sequence[Output]) -> None:
-    """Write what `numpy.savez` would, which mistakes an output named "file" for its argument."""
+    """Write an `.npz`. `numpy.savez` would mistake an output named "file" for its own argument."""
     keys = [output.name for output in outputs]
     if not all(_STAYS_IN_FOLDER.fullmatch(key.lstrip("#")) for key in keys):
         keys = safe_stems(keys)  # One of the names would lead `unzip` out of its folder.

@@ -129,8 +129,8 @@ def speedup(timing: Timing, baseline: Timing) -> float | None:
 def exceeds_noise(a: Timing, b: Timing) -> bool | None:
     """Return whether the middle halves of two series lie apart, or None if either is too short.
 
-    A test of the means would find a difference in nearly every pair, since it takes the samples
-    for independent, and a busy machine slows whole stretches of them.
+    A test of the means would find a difference in nearly every pair. It assumes that the samples
+    are independent, but a busy machine slows whole stretches of them.
     """
     if min(a.loops, b.loops) < _MIN_LOOPS_TO_JUDGE:
         return None

@@ -62,13 +62,13 @@ class Config(NamedTuple):
 
 
 class Method(NamedTuple):
-    """How a quantizer finds the ranges of activations, under the engine's own name for that."""
+    """How a quantizer finds the ranges of activations. `name` is the engine's own term for it."""
 
     name: str
     options: Mapping[str, Any]
 
     def skipped_operators(self, operators: Sequence[str]) -> Sequence[str]:
-        """Return the operators to leave in float. Raise for a misspelt one, as no engine does."""
+        """Return the operators to leave in float. Raise if one is unknown, as engines do not."""
         names: Sequence[str] = self.options.get(SKIPPED_OPS, ())
         for name in names:
             if name not in operators:

@@ -34,7 +34,7 @@ class Engine(NamedTuple):
         quantizer: Its quantizer, or None if it has none that we can call.
         can_disable_fusion: Whether it can run a graph without optimizing it.
         times_layers: Whether it can report the time of each layer.
-        resizes_fixed_inputs: Whether it accepts another shape than the one that a model states.
+        resizes_fixed_inputs: Whether it accepts a shape other than the one that a model states.
         threads_need_cpu: Whether a thread count applies only to its CPU backend.
         may_append_labels: Whether its programs may be followed by a ZIP that holds their labels.
     """
@@ -73,11 +73,11 @@ class Quantizer(ABC):
         """Return the method that a config asks for, and warn of the options that do not apply."""
 
     def batch_size(self, method: Method, photo_count: int) -> int:
-        """Return how many photos it calibrates on at once, whichever batch the model states."""
+        """Return how many photos it calibrates on at once, regardless of the model's own batch."""
         return 1
 
     def find_failure(self, log: str, samples: Samples, method: Method) -> str | None:
-        """If its log shows a failure, return words for it that follow the engine's name."""
+        """If its log shows a failure, return the rest of a message that begins with its name."""
         return None
 
     def method_used(self, reported: Method, log: str, config: Config, file: str) -> Method:

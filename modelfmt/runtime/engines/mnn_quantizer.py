@@ -54,8 +54,8 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
 def _can_read_photos(samples: Samples, method: Method) -> bool:
     """Return whether MNN's own reader of photos would fill this input correctly.
 
-    It takes an input's format for its layout. ADMM also overruns an unpadded NCHW input, and EMA
-    overruns an input whose batch is more than one.
+    It assumes that an input's format gives its layout. ADMM also overruns an unpadded NCHW input,
+    and EMA overruns an input whose batch is more than one.
     """
     frame = samples.frame
     if frame.length("N") > 1:

@@ -92,7 +92,7 @@ class OnnxSession(Session):
         options.enable_profiling = profiling
         if not self.settings.fusion:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # Otherwise the suffix picks the format, and idle threads spin through other models' turns.
+        # By default, the suffix picks the format, and idle threads spin during other models' turns.
         options.add_session_config_entry("session.load_model_format", "ONNX")
         options.add_session_config_entry("session.force_spinning_stop", "1")
         backend, providers = self.settings.backend, _providers()
@@ -142,7 +142,7 @@ def _backend_name(provider: str) -> str:
 
 
 def _layers_in_trace(events: Sequence[dict[str, Any]], warmup: int) -> list[Layer]:
-    """Return each node with its median time. In a trace, a run's event follows its nodes'."""
+    """Return each node with its median time. A trace lists a run after the nodes that it ran."""
     args_by_node: dict[tuple[str, object], dict[str, Any]] = {}
     runs: list[dict[tuple[str, object], float]] = [defaultdict(float)]
     for event in events:

@@ -1,10 +1,11 @@
 """onnxruntime's quantizer, with an entropy search of our own. It is imported only in the child.
 
 Entropy calibration clips each tensor where its 8-bit codes lose the least information.
-onnxruntime's own search cannot serve. Its default histogram leaves one candidate, and the first
-photo fixes the width of the bins, so a dark one leads to millions of them. Here a first pass over
-the photos finds each tensor's range, and a second fills a histogram of a fixed size. Both passes
-give the same result in any order, and hold the tensors of one photo at a time.
+onnxruntime's own search has two faults. Its default histogram leaves only one threshold to try. It
+also takes the width of the bins from the first photo, so a dark photo leads to millions of bins.
+
+Here a first pass over the photos finds each tensor's range, and a second fills a histogram of a
+fixed size. Both passes give the same result in any order, and hold one photo's tensors at a time.
 """
 
 from __future__ import annotations
@@ -96,7 +97,7 @@ def _entropy_overrides(source: str, samples: Samples) -> dict[str, list[dict[str
     """Return the ranges that the entropy search finds, in the form of `TensorQuantOverrides`."""
     model = onnx.load(source)
     graph = model.graph
-    # The largest values of a probability or of an output are the ones that its user looks for.
+    # Probabilities and outputs are never clipped, since their largest values matter most.
     nodes = [node for node in graph.node if node.op_type not in _PROBABILITY_OPS]
     clippable = {name for node in nodes for name in node.output}
     clippable -= {value.name for value in graph.output}

@@ -413,7 +413,7 @@ class _Table:
             self.ended = True
             return False
         if cells := self.layout.cells(line):
-            # In a file with no headings, a new run shows only in that the first id comes again.
+            # In a file with no headings, the only sign of a new run is that the first id repeats.
             first = self.layout.columns[0]
             if not self.layout.offsets and self.rows and cells[first] == self.rows[0][first]:
                 self.ended = True

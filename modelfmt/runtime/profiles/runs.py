@@ -40,7 +40,7 @@ def _parse_log_of(path: str | os.PathLike[str], text: str) -> Log:
 
 
 def store_log(log: Log, container: str, model: str | None) -> list[str]:
-    """Add the log's new runs and memory figures to a model, and return words for each addition."""
+    """Add the log's new runs and memory figures to a model, and describe each addition."""
     additions = []
 
     def add_log(old: Model) -> Model:
