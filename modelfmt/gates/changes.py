@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from modelfmt.gates.verify import chips, result_to_json
+from modelfmt.gates.verify import chips
 from modelfmt.limits import MAX_LITERAL_CHARS
 from modelfmt.model.build_options import as_json
 from modelfmt.model.memory import PARTS
@@ -21,7 +21,7 @@ from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor
-from modelfmt.model.values import freeze
+from modelfmt.model.values import freeze, result_to_json
 from modelfmt.report.sections import SECTIONS, quant_to_json, tensor_to_json, to_json
 
 _BREAKING_KEYS = ("dtype", "shape", "stride", "block_layout", "runtime_format", "alias")

@@ -8,9 +8,10 @@ from typing import Any
 
 from modelfmt.errors import ModelError, describe_error, in_file
 from modelfmt.gates.policy import Failure, Policy, PolicyLike
-from modelfmt.gates.verify import locations, result_to_json
+from modelfmt.gates.verify import locations
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import CheckedDigest, Progress, Verification
+from modelfmt.model.values import result_to_json
 from modelfmt.wire.locations import Location, display_name
 
 

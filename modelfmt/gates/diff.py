@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelfmt.gates.changes import Address, Change, compare_section, pair_up, section_keys
-from modelfmt.gates.verify import open_verified, result_to_json, with_build_info
+from modelfmt.gates.verify import open_verified, with_build_info
 from modelfmt.loading.store import Progress, Store
 from modelfmt.model.contents import Weight
+from modelfmt.model.values import result_to_json
 from modelfmt.wire.locations import Location
 
 _UNCOMPARED_KINDS = ("only_old", "only_new", "unreadable")

@@ -16,12 +16,12 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from modelfmt.errors import UsageError, closest_match
-from modelfmt.gates.verify import locations, open_verified, result_to_json, with_build_info
+from modelfmt.gates.verify import locations, open_verified, with_build_info
 from modelfmt.loading.store import Progress, Store
 from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor, allocated_bytes, dense_bytes
-from modelfmt.model.values import python_literal
+from modelfmt.model.values import python_literal, result_to_json
 from modelfmt.wire.locations import Location
 from modelfmt.wording import format_size, join_names, parse_size
 

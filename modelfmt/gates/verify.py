@@ -1,4 +1,4 @@
-"""`modelfmt.verify`, and what the other gates share: opening files, and reporting as JSON."""
+"""`modelfmt.verify`, and what the other gates do with their files before they judge them."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from modelfmt.errors import DamagedFileError, UsageError, describe_error, in_file
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import Progress, Store, Verification
 from modelfmt.model.model import Model
-from modelfmt.model.values import thaw
 from modelfmt.wire.locations import Location, display_name, is_url
 
 # These keys of `info` describe a whole build, so a model inherits them from its file.
@@ -78,16 +76,3 @@ def chips(target: object) -> set[str]:
     """Return the chips that a target names, in lower case. Several are listed between commas."""
     names = target if isinstance(target, list) else str(target).split(",")
     return {str(name).strip().casefold() for name in names}
-
-
-def result_to_json(result: object, *first: str) -> dict[str, Any]:
-    """Return the fields of a result as JSON, in their order, after the attributes in `first`."""
-
-    def convert(value: Any) -> Any:
-        if hasattr(value, "to_json"):
-            return value.to_json()
-        if hasattr(value, "_asdict"):
-            return value._asdict()
-        return list(map(convert, value)) if isinstance(value, tuple | list) else thaw(value)
-
-    return {key: convert(getattr(result, key)) for key in (*first, *vars(result))}

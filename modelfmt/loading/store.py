@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 from modelfmt.errors import ModelError, UnsupportedFileError, in_file, in_part, unknown_name
 from modelfmt.model.contents import Overview, StoredFile, Weight
 from modelfmt.model.model import Model
+from modelfmt.model.values import result_to_json
 from modelfmt.vendors import registry
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import HEAD_BYTES, BlockReader, Source
@@ -103,9 +104,7 @@ class Verification:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `modelfmt verify --json` prints."""
-        lists = {"problems": list(self.problems), "warnings": list(self.warnings)}
-        digests = [digest._asdict() for digest in self.digests]
-        return {"file": self.file, "ok": self.ok, **vars(self), **lists, "digests": digests}
+        return result_to_json(self, "file", "ok")
 
 
 class Region(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError
 from modelfmt.limits import MAX_FILE_NAME_BYTES
@@ -39,6 +39,12 @@ def name_on_disk(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def folders_of(name: str) -> Iterator[str]:
+    """Yield the folders that a file is in, innermost first: `a/b` and `a` for `a/b/c`."""
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
 def check_file_names(names: Iterable[str]) -> None:
     """Raise unless each name stays inside a folder, and apart from the others, on every system."""
     files: dict[str, str] = {}
@@ -49,8 +55,7 @@ def check_file_names(names: Iterable[str]) -> None:
             raise SpecError("", f"file names {files[key]!r} and {name!r} would be one file on disk")
         files[key] = name
     for key, name in files.items():
-        folder = key
-        while folder := folder.rpartition("/")[0]:
+        for folder in folders_of(key):
             if folder in files:
                 raise SpecError("", f"{files[folder]!r} is a file, and the folder of {name!r}")
 

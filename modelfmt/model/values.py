@@ -89,6 +89,19 @@ def thaw(value: Any) -> Any:
     return value
 
 
+def result_to_json(result: object, *first: str) -> dict[str, Any]:
+    """Return the fields of a result as JSON, in their order, after the attributes in `first`."""
+
+    def convert(value: Any) -> Any:
+        if hasattr(value, "to_json"):
+            return value.to_json()
+        if hasattr(value, "_asdict"):
+            return value._asdict()
+        return list(map(convert, value)) if isinstance(value, tuple | list) else thaw(value)
+
+    return {key: convert(getattr(result, key)) for key in (*first, *vars(result))}
+
+
 def known_values(path: str, values: Mapping[str, Any]) -> FrozenMap[Any]:
     """Return a read-only copy of a map, without the keys whose values are None."""
     with at_json_path(path):

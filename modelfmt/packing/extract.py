@@ -23,8 +23,9 @@ from modelfmt.errors import (
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.model_file import Weights
 from modelfmt.loading.store import Meter, Progress, Store
-from modelfmt.model.names import check_file_names, name_on_disk
+from modelfmt.model.names import check_file_names, folders_of, name_on_disk
 from modelfmt.model.tensor import Tensor, dense_bytes
+from modelfmt.model.values import result_to_json
 from modelfmt.vendors import safetensors
 from modelfmt.wire.atomic import atomic_write
 from modelfmt.wire.locations import Buffer, Location, PathLike, first_same_file, is_inside
@@ -49,7 +50,7 @@ class Extracted:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `modelfmt extract --json` prints."""
-        return {"files": list(self.files)}
+        return result_to_json(self)
 
 
 class _Output(NamedTuple):
@@ -132,8 +133,7 @@ def _choose_files(store: Store, names: list[str]) -> list[str]:
     files = store.files()
     folders = defaultdict(list)
     for file in files:
-        folder = file
-        while folder := folder.rpartition("/")[0]:
+        for folder in folders_of(file):
             folders[folder].append(file)
     chosen: list[str] = []
     for name in dict.fromkeys(names):

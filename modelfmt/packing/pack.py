@@ -13,6 +13,7 @@ from modelfmt.container.writer import ContainerWriter
 from modelfmt.errors import SpecError, UsageError, in_file, unknown_name, warn
 from modelfmt.loading.store import Progress
 from modelfmt.model.names import check_file_names
+from modelfmt.model.values import result_to_json
 from modelfmt.packing.copying import copy_payload, find_attachments
 from modelfmt.packing.editing import apply_settings
 from modelfmt.packing.parts import OpenPart, Part, name_models, open_part, separate_clashing_files
@@ -40,7 +41,7 @@ class Packed:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `modelfmt pack --json` prints."""
-        return {**vars(self), "models": list(self.models), "files": list(self.files)}
+        return result_to_json(self)
 
 
 def pack(

@@ -16,7 +16,7 @@ from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import Store, WeightTable
 from modelfmt.model.contents import Overview, StoredFile
 from modelfmt.model.model import changed
-from modelfmt.model.names import name_on_disk
+from modelfmt.model.names import folders_of, name_on_disk
 from modelfmt.packing.precedence import let_spec_win
 from modelfmt.packing.safeguards import warn_of_mistakes
 from modelfmt.report.spec import DescribedModel, Spec, SpecLike
@@ -195,8 +195,7 @@ def _clashing_parts(parts: Sequence[OpenPart]) -> set[int]:
             or len({store.file_digest(file.name) for store, file in namesakes.values()}) > 1
         ):
             clashing.update(namesakes)
-        folder = name
-        while folder := folder.rpartition("/")[0]:
+        for folder in folders_of(name):
             if folder in owners:  # it is a file in one part, and a folder in another
                 clashing.update(namesakes, owners[folder])
     return clashing
