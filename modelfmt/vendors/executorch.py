@@ -163,7 +163,7 @@ def _as_json(value: _Value) -> Any:
     if isinstance(body := value.body, _Tensor):
         return {"dtype": body.dtype, "shape": _shape(body)}
     field = _LITERAL_FIELDS.get(value.tag)
-    literal = field.__get__(body) if field and body else None
+    literal = field.fget(body) if field and body else None
     return list(map(_jsonable, literal)) if isinstance(literal, tuple) else _jsonable(literal)
 
 

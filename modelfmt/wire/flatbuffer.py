@@ -353,17 +353,13 @@ def read_as(table: Table, table_type: type[TableT]) -> TableT:
 
 
 class RawTable(Table):
-    """A table that is read by slot numbers. A `code` is a format character of `struct`."""
+    """A table that is read by slot numbers, as in `i32(slot).fget(table)`."""
 
     __slots__ = ()
 
     def slots(self) -> list[int]:
         """Return the slots that are present."""
         return [slot for slot, offset in enumerate(self._vtable[1:]) if offset]
-
-    def scalar(self, slot: int, code: str, default: Any = None) -> Any:
-        position, layout = self._locate(slot), _LAYOUTS[code]
-        return layout.unpack(self._buffer.take(position, layout.size))[0] if position else default
 
     def view(self, slot: int, item_size: int = 1) -> memoryview:
         """Return a vector's bytes, without a copy."""

@@ -21,6 +21,7 @@ from modelfmt.model.graph import Product
 from modelfmt.model.names import data_file_name
 from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.model.tensor import Tensor, dense_bytes
+from modelfmt.model.values import ceil_div
 from modelfmt.vendors.mnn import schema
 from modelfmt.vendors.mnn.schema import Convolution2D, IDSTQuan
 from modelfmt.wire import flatbuffer as fb
@@ -140,10 +141,10 @@ def _projections(parameter: schema.Projections) -> Iterator[tuple[str, fb.Table]
     The slots are unknown, so each field is recognized by what it holds: convolutions that state
     their input channels, or a norm over as many channels.
     """
-    slots = [slot for slot in parameter.slots() if fb.u8(slot).__get__(parameter) % 4 == 0]
+    slots = [slot for slot in parameter.slots() if fb.u8(slot).fget(parameter) % 4 == 0]
     for slot in slots:
         with suppress(DamagedFileError):  # the field is something else
-            convolutions = list(fb.tables(slot, Convolution2D).__get__(parameter))
+            convolutions = list(fb.tables(slot, Convolution2D).fget(parameter))
             commons = [convolution.common for convolution in convolutions]
             channels = min((each.input_count if each else 0 for each in commons), default=0)
             if channels > 0:
@@ -155,7 +156,7 @@ def _projections(parameter: schema.Projections) -> Iterator[tuple[str, fb.Table]
         yield str(index), convolution
     for slot in slots:
         with suppress(DamagedFileError):
-            if norm := fb.table(slot, schema.LayerNorm).__get__(parameter):
+            if norm := fb.table(slot, schema.LayerNorm).fget(parameter):
                 gamma = norm.arrays["gamma"]
                 if ((gamma.extent.size,) if gamma else norm.external[1:2]) == (4 * channels,):
                     yield "norm", norm
@@ -272,7 +273,7 @@ def _code_bits(coding: IDSTQuan, size: int, shape: Sequence[int] | None) -> int:
     # The rank, two dimensions and a count come first, then a table of all values, then the codes.
     header = 10 if coding.shape_int32 else 6
     for bits in _CODE_WIDTHS:
-        if shape and size == header + 2**bits + (math.prod(shape) * bits + 7) // 8:
+        if shape and size == header + 2**bits + ceil_div(math.prod(shape) * bits, 8):
             return bits
     # If the table holds only the values in use, we know no more than that they are int8.
     lowest = coding.lowest_code

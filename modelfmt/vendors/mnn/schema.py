@@ -68,7 +68,7 @@ def dtype_name(code: int) -> str | None:
 def _group(declare: Callable[[int], fb.Field[T]], **slots: int) -> fb.Field[dict[str, T]]:
     """Declare several fields of one type, which are read together as a dictionary."""
     fields = {name: declare(slot) for name, slot in slots.items()}
-    group = property(lambda table: {name: field.__get__(table) for name, field in fields.items()})
+    group = property(lambda table: {name: field.fget(table) for name, field in fields.items()})
     return cast("fb.Field[dict[str, T]]", group)
 
 

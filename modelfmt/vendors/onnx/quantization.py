@@ -20,6 +20,7 @@ from modelfmt.model import dtypes
 from modelfmt.model.contents import Repairs
 from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.model.tensor import dense_bytes
+from modelfmt.model.values import ceil_div
 from modelfmt.vendors.onnx.graph import Constant, Graph, Node, Value
 from modelfmt.vendors.onnx.schema import dtype_name
 from modelfmt.wire import protobuf as pb
@@ -235,7 +236,7 @@ class QuantSearch:
         if zero_point.dtype != "UINT8" or not 0 < rows <= count or count % rows:
             return None
         blocks = count // rows
-        width = -(-blocks * bits // 8)
+        width = ceil_div(blocks * bits, 8)
         data = self._zero_points(zero_point) or ()
         if len(data) != rows * width:
             return None

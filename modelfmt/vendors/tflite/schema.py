@@ -127,7 +127,7 @@ class Operator(fb.Table):
             (self.options, _CALLEE_SLOTS.get(self.options_tag, [])),
             (self.options_2, _CALLEE_SLOTS_2.get(self.options_2_tag, [])),
         ):
-            indices += [options.scalar(slot, "i", 0) for slot in slots if options]
+            indices += [fb.i32(slot).fget(options) for slot in slots if options]
         return indices
 
 
