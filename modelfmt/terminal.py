@@ -75,8 +75,8 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see '{self.prog} --help'")
 
 
-def add_infer(parser: argparse.ArgumentParser) -> None:
-    """Add `--infer` and `--shape`, which `readmodel` shares with several subcommands."""
+def add_sizing_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `--infer`, `--shape` and `--context`, which `readmodel` shares with some subcommands."""
     parser.add_argument(
         "--infer",
         action="store_true",
@@ -89,6 +89,20 @@ def add_infer(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]1,3,...",
         help="infer for this shape of a dynamic input; may be repeated",
     )
+    parser.add_argument(
+        "--context",
+        type=_token_count,
+        metavar="N",
+        help="count a language model's KV cache for N tokens, as in 32768 or 32k",
+    )
+
+
+def _token_count(word: str) -> int:
+    """Return the number in `--context`. A `k` stands for 1,024, as it does on model cards."""
+    digits = word.lower().removesuffix("k")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 10 and int(digits)):
+        raise argparse.ArgumentTypeError(f"expected a number of tokens, found {word!r}")
+    return int(digits) * (1024 if digits != word else 1)
 
 
 class _Terminated(BaseException):

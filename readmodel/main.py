@@ -14,6 +14,7 @@ never overwrite a model. The views are imported on demand, so that printing JSON
 import json
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, NamedTuple
@@ -63,7 +64,7 @@ class Options(NamedTuple):
         pretty: Whether to print tables instead of JSON.
         save_json: The PATH of `--save_json`. It is "" without a PATH, and None without the flag.
         html: The PATH of `--html`, or None.
-        infer: What `--infer` does to each open file, or None without it.
+        revise: What `--infer` and `--context` do to each open file, or None without them.
     """
 
     paths: Sequence[str]
@@ -72,7 +73,7 @@ class Options(NamedTuple):
     pretty: bool
     save_json: str | None
     html: str | None
-    infer: "Reviser | None"
+    revise: "Reviser | None"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -105,9 +106,9 @@ def _run(options: Options) -> int:
 
 def _open(path: str, options: Options) -> Store:
     """Open a MODEL. Its graph may be skipped if no more than its outline will be shown."""
-    if options.infer:
+    if options.revise:
         with ExitStack() as on_error:
-            store = options.infer(on_error.enter_context(open_store(path)))
+            store = options.revise(on_error.enter_context(open_store(path)))
             on_error.pop_all()
         return store
     shows_more = options.pretty or options.html is not None or options.save_json is not None
@@ -174,7 +175,7 @@ def build_parser() -> terminal.Parser:
         flags = [f"--{key}", f"--{key.replace('_', '-')}"] if "_" in key else [f"--{key}"]
         parser.add_argument(*flags, dest="sections", action="append_const", const=key, help=help_)
     parser.add_argument("--model", metavar="NAME", help="describe this model, not the default")
-    terminal.add_infer(parser)
+    terminal.add_sizing_flags(parser)
     parser.add_argument(
         *_SAVE_FLAGS,
         nargs="?",
@@ -203,12 +204,24 @@ def _parse_options(words: Sequence[str]) -> Options:
         paths = [DEFAULT_PATH]
     if args.html is not None and len(paths) > 1:
         raise UsageError("--html describes one MODEL at a time")
-    infer = None
+    revise = _reviser(args, len(paths))
+    return Options(
+        paths, args.sections or [], args.model, args.pretty, save_json, args.html, revise
+    )
+
+
+def _reviser(args: Namespace, file_count: int) -> "Reviser | None":
+    """Return what `--infer`, `--shape` and `--context` ask for. Each is imported on demand."""
+    revise: Reviser | None = None
     if args.infer or args.shape:
         from modelfmt.runtime.inference import Inference, parse_shapes
 
-        infer = Inference(parse_shapes(args.shape), len(paths), args.model)
-    return Options(paths, args.sections or [], args.model, args.pretty, save_json, args.html, infer)
+        revise = Inference(parse_shapes(args.shape), file_count, args.model)
+    if args.context:
+        from modelfmt.loading.context import ContextLength
+
+        revise = ContextLength(args.context, file_count, revise)
+    return revise
 
 
 def _looks_like_output(word: str) -> bool:

@@ -19,6 +19,7 @@ from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
 from modelfmt.errors import in_file
+from modelfmt.loading.members import files_and_members
 from modelfmt.loading.store import CONTAINER, REPORT, Region, Store
 from modelfmt.model.computation import CPU
 from modelfmt.model.measurements import Profile
@@ -364,7 +365,7 @@ def _legend_item(css_class: str, label: str, figure: str, remark: Html | None) -
 def _file_card(store: Store, model: str | None) -> Html | None:
     if store.format == REPORT or store.source.size == 0:
         return None
-    has_table = store.format == CONTAINER or len(store.files()) > 1
+    has_table = store.format == CONTAINER or len(files_and_members(store)) > 1
     return tag("div.card", _file_map(store), _file_table(store, model) if has_table else None)
 
 
@@ -423,7 +424,7 @@ def _run_rects(run: Run, file_size: int) -> Iterator[Html]:
 
 
 def _file_table(store: Store, model: str | None) -> Html:
-    files, users = list(store.files(model).values()), viewmodel.file_users(store)
+    files, users = list(files_and_members(store, model).values()), viewmodel.file_users(store)
     rows: list[list[Content]] = [
         [
             file.name,

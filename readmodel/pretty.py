@@ -17,6 +17,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from modelfmt.errors import in_file
+from modelfmt.loading.members import files_and_members
 from modelfmt.loading.reporting import ALL
 from modelfmt.loading.store import Store
 from modelfmt.model.computation import CPU, count_nodes
@@ -427,7 +428,7 @@ def _print_devices(screen: Screen, devices: Sequence[viewmodel.MemoryRow], is_br
 
 
 def _print_files(screen: Screen, store: Store, model: str | None, is_brief: bool) -> None:
-    files = list(store.files(model).values())
+    files = list(files_and_members(store, model).values())
     if not files:
         screen.heading("Files", "none")
         return

@@ -29,14 +29,14 @@ def configure(parser: ArgumentParser) -> None:
     add("--policy", metavar="JSON", help=f"the path of a policy, which may have the keys {keys}")
     options.add_repeatable(parser, "--target", "CHIP", "a chip that the models may be built for")
     add("--max-memory", metavar="SIZE", help="a device's limit, as in `fit`: bytes, 512MB, 2GiB")
-    terminal.add_infer(parser)
+    terminal.add_sizing_flags(parser)
     options.add_json(parser)
 
 
 def run(args: Namespace) -> int:
     with warnings.catch_warnings(record=True) as raised, terminal.progress_bar("check") as progress:
         policy = Policy(args.policy, args.target or None, args.max_memory)
-        result = check_files(args.files, policy, progress, options.inference(args, len(args.files)))
+        result = check_files(args.files, policy, progress, options.reviser(args, len(args.files)))
     warn_once(raised, [f"{file.file}: {text}" for file in result.files for text in file.warnings])
     for file in result.files:
         for problem in file.problems:

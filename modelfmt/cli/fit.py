@@ -20,7 +20,7 @@ from modelfmt.gates.fit import Fit, FitOptions, Footprint, fit_files
 from modelfmt.terminal import (
     GATE_SAID_NO,
     OK,
-    add_infer,
+    add_sizing_flags,
     print_line,
     print_table,
     print_wrapped,
@@ -39,14 +39,14 @@ def configure(parser: ArgumentParser) -> None:
     add("--same-weights", action="store_true", help="take a device's models to share all weights")
     options.add_repeatable(parser, "--shared-io", "GLOB", "share the tensors whose names match")
     add("--parts", metavar="A,B", help="count only these of kernel, weights, inout and workspace")
-    add_infer(parser)
+    add_sizing_flags(parser)
     options.add_json(parser)
 
 
 def run(args: Namespace) -> int:
     counting = FitOptions(args.memory, args.shared, args.same_weights, args.shared_io, args.parts)
     with progress_bar("fit") as progress:
-        result = fit_files(args.files, counting, progress, options.inference(args, len(args.files)))
+        result = fit_files(args.files, counting, progress, options.reviser(args, len(args.files)))
     options.print_result(args, result, _print_fit)
     return OK if result.ok else GATE_SAID_NO
 

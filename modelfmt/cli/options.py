@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from modelfmt.errors import ModelError, UsageError
+from modelfmt.loading.context import ContextLength
+from modelfmt.loading.revision import Reviser
 from modelfmt.terminal import print_json
 from modelfmt.wire.text import parse_json
-
-if TYPE_CHECKING:
-    from modelfmt.runtime.inference import Inference
 
 # `--set` reads the values of these keys as integers, and all others as text.
 _INTEGER_KEYS = ("device", "core_num", "args_num", "batch_num", "tile_num")
@@ -46,13 +45,14 @@ def add_model(parser: ArgumentParser, purpose: str) -> None:
     parser.add_argument("--model", metavar="NAME", help=f"the model {purpose} (default: the first)")
 
 
-def inference(args: Namespace, file_count: int, *, keep_dynamic: bool = False) -> Inference | None:
-    """Return what the flags of `terminal.add_infer` ask for, or None if neither is given."""
-    if not (args.infer or args.shape):
-        return None
-    from modelfmt.runtime.inference import Inference, parse_shapes  # it imports numpy
+def reviser(args: Namespace, file_count: int, *, keep_dynamic: bool = False) -> Reviser | None:
+    """Return what the flags of `terminal.add_sizing_flags` ask for, or None if none is given."""
+    infer = None
+    if args.infer or args.shape:
+        from modelfmt.runtime.inference import Inference, parse_shapes  # it imports numpy
 
-    return Inference(parse_shapes(args.shape), file_count, keep_dynamic=keep_dynamic)
+        infer = Inference(parse_shapes(args.shape), file_count, keep_dynamic=keep_dynamic)
+    return ContextLength(args.context, file_count, infer) if args.context else infer
 
 
 def add_set(parser: ArgumentParser) -> None:

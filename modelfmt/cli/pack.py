@@ -29,7 +29,7 @@ from modelfmt.cli import options
 from modelfmt.errors import UsageError
 from modelfmt.packing.pack import pack_parts
 from modelfmt.packing.parts import Part
-from modelfmt.terminal import OK, Parser, add_infer, print_json, print_line, progress_bar
+from modelfmt.terminal import OK, Parser, add_sizing_flags, print_json, print_line, progress_bar
 from modelfmt.wire.locations import is_url
 from modelfmt.wording import format_size, pluralize
 
@@ -44,7 +44,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_model(parser, "that --set changes")
     add("--share", action="store_true", help="store equal weights once")
     add("--compress", action="store_true", help="compress programs, weights and attachments")
-    add_infer(parser)
+    add_sizing_flags(parser)
     options.add_json(parser)
 
 
@@ -55,7 +55,7 @@ def run(args: Namespace) -> int:
         packed = pack_parts(
             _parts(args),
             args.output,
-            revise=options.inference(args, len(args.files), keep_dynamic=True),
+            revise=options.reviser(args, len(args.files), keep_dynamic=True),
             attach=args.attach,
             settings=options.settings(args),
             model=args.model,

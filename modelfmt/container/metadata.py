@@ -12,7 +12,7 @@ from modelfmt.container.workers import DIGEST_BYTES
 from modelfmt.errors import DamagedFileError, SpecError, in_part
 from modelfmt.limits import MAX_FILES, MAX_METADATA_BYTES, MAX_MODELS
 from modelfmt.model.computation import Compute, Operator
-from modelfmt.model.contents import Overview
+from modelfmt.model.contents import Member, Overview, check_members
 from modelfmt.model.model import Model
 from modelfmt.wire.flatbuffer import FlatBuffer, RawTable, checked_index
 from modelfmt.wire.locations import Buffer
@@ -20,6 +20,7 @@ from modelfmt.wire.locations import Buffer
 _IDENTIFIER = b"MFT1"
 _CONTAINER, _MODEL = TABLES["Container"], TABLES["Model"]
 _FILE_DEFAULTS: Any = {"name": "", "role": "other", "format": None, "size": 0, "segments": ()}
+_MEMBER_DEFAULTS: Any = {"name": "", "offset": 0, "size": 0}
 
 
 class FileRecord(NamedTuple):
@@ -31,6 +32,7 @@ class FileRecord(NamedTuple):
     size: int
     digest: bytes
     segments: Sequence[int]
+    members: Sequence[Member] = ()
 
 
 class Superseded(NamedTuple):
@@ -81,7 +83,7 @@ def encode_metadata(
             record._asdict() | record.computation._asdict() | stored_fields(record.model)
             for record in models
         ],
-        "files": [file._asdict() for file in files],
+        "files": [_file_fields(file) for file in files],
         "segments": segments.columns,
         "superseded": [old._asdict() for old in superseded] or None,
         "overview": overview,
@@ -162,8 +164,7 @@ class Metadata:
 
     @cached_property
     def files(self) -> list[FileRecord]:
-        tables = map(TABLES["File"].read, self._root.get("files", ()))
-        files = [FileRecord(**_FILE_DEFAULTS | _with_digest(fields)) for fields in tables]
+        files = [_read_file(table) for table in self._root.get("files", ())]
         if len({file.name for file in files}) < len(files):
             raise DamagedFileError("two files have one name", part=METADATA)
         return files
@@ -182,6 +183,19 @@ class Metadata:
         with in_part(METADATA):
             model = read_dataclass(Model, fields["model"])
         return Overview(tuple(fields.get("sections", ())), model)
+
+
+def _file_fields(file: FileRecord) -> dict[str, Any]:
+    return file._asdict() | {"members": [member._asdict() for member in file.members] or None}
+
+
+def _read_file(table: RawTable) -> FileRecord:
+    fields = _FILE_DEFAULTS | _with_digest(TABLES["File"].read(table))
+    rows = map(TABLES["Member"].read, fields.pop("members", ()))
+    file = FileRecord(**fields, members=[Member(**_MEMBER_DEFAULTS | row) for row in rows])
+    with in_part(METADATA):
+        check_members(file.members, file.size)
+    return file
 
 
 def _count_problem(models: Sized, files: Sized) -> str | None:

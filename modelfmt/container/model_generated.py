@@ -2129,6 +2129,67 @@ def ModelAddLayers(builder, layers): builder.PrependUint32Slot(18, layers, None)
 def ModelEnd(builder): return builder.EndObject()
 
 
+# A file that lies inside a File, such as a model in an archive. It takes no space of its own.
+class Member(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = Member()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsMember(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    @classmethod
+    def MemberBufferHasIdentifier(cls, buf, offset, size_prefixed=False):
+        return flatbuffers.util.BufferHasIdentifier(buf, offset, b"\x4D\x46\x54\x31", size_prefixed=size_prefixed)
+
+    # Member
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # A relative label, like a File's name. It need not be unique in the container.
+    # Member
+    def Name(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # Where it starts in that File.
+    # Member
+    def Offset(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint64Flags, o + self._tab.Pos)
+        return 0
+
+    # Member
+    def Size(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint64Flags, o + self._tab.Pos)
+        return 0
+
+    # Member
+    def Format(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+def MemberStart(builder): builder.StartObject(4)
+def MemberAddName(builder, name): builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
+def MemberAddOffset(builder, offset): builder.PrependUint64Slot(1, offset, 0)
+def MemberAddSize(builder, size): builder.PrependUint64Slot(2, size, 0)
+def MemberAddFormat(builder, format): builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(format), 0)
+def MemberEnd(builder): return builder.EndObject()
+
+
 class File(object):
     __slots__ = ['_tab']
 
@@ -2241,7 +2302,32 @@ class File(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
         return o == 0
 
-def FileStart(builder): builder.StartObject(6)
+    # They do not overlap. A model that is one of them gives its name as `member` in its `info`.
+    # File
+    def Members(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = Member()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # File
+    def MembersLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # File
+    def MembersIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        return o == 0
+
+def FileStart(builder): builder.StartObject(7)
 def FileAddName(builder, name): builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
 def FileAddRole(builder, role): builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(role), 0)
 def FileAddFormat(builder, format): builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(format), 0)
@@ -2250,6 +2336,8 @@ def FileAddDigest(builder, digest): builder.PrependUOffsetTRelativeSlot(4, flatb
 def FileStartDigestVector(builder, numElems): return builder.StartVector(1, numElems, 1)
 def FileAddSegments(builder, segments): builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(segments), 0)
 def FileStartSegmentsVector(builder, numElems): return builder.StartVector(4, numElems, 4)
+def FileAddMembers(builder, members): builder.PrependUOffsetTRelativeSlot(6, flatbuffers.number_types.UOffsetTFlags.py_type(members), 0)
+def FileStartMembersVector(builder, numElems): return builder.StartVector(4, numElems, 4)
 def FileEnd(builder): return builder.EndObject()
 
 

@@ -15,7 +15,7 @@ from modelfmt.container.workers import ReadAhead, digest, hashed
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import repeats_too_much
 from modelfmt.wire.locations import Buffer
-from modelfmt.wire.source import LocalSource, Source
+from modelfmt.wire.source import Extent, LocalSource, Source
 
 _HEADER_TRIES = 4
 _MAP_METADATA_FROM = 1 << 20  # Smaller metadata is quicker to read than to map.
@@ -81,10 +81,7 @@ class Container:
         would_copy = isinstance(self.source, LocalSource) and not self.source.may_map
         if not segment.encoding and (would_copy or not self._verify):
             # A copy of the whole segment may not fit in memory, so it is checked block by block.
-            if self._verify and index not in self._verified_segments:
-                for _ in self.segment_blocks(index):
-                    pass
-                self._verified_segments.add(index)
+            self._check_once(index)
             return self.source.view(segment.offset + offset, size)
         # The other weights in this segment are likely to be next, so it is kept for them.
         last_index, data = self._last_segment
@@ -126,6 +123,34 @@ class Container:
         segments = (self.segment_blocks(index, thorough=thorough) for index in file.segments)
         blocks = chain.from_iterable(segments)
         return verified(blocks, file.digest) if self._verify and len(file.segments) != 1 else blocks
+
+    def range_blocks(self, file: FileRecord, extent: Extent) -> Iterator[Buffer]:
+        """Return a range of a file as `file_blocks` would. Only its own segments are read."""
+        self.check_file_size(file)
+        position = 0
+        for index in file.segments:
+            segment = self.segment(index)
+            start, end = max(extent.offset - position, 0), min(extent.end - position, segment.size)
+            if start < end:
+                yield from self._blocks_within(index, segment, Extent(start, end - start))
+            position += segment.size
+
+    def _blocks_within(self, index: int, segment: Segment, extent: Extent) -> Iterator[Buffer]:
+        if self.source.path and not segment.encoding:  # Other ranges of it may follow.
+            self._check_once(index)
+            yield from self.source.blocks(segment.offset + extent.offset, extent.size)
+            return
+        position = 0
+        for block in self.segment_blocks(index):
+            start, end = max(extent.offset - position, 0), max(extent.end - position, 0)
+            yield memoryview(block)[start:end]
+            position += len(block)
+
+    def _check_once(self, index: int) -> None:
+        if self._verify and index not in self._verified_segments:
+            for _ in self.segment_blocks(index):
+                pass
+            self._verified_segments.add(index)
 
     def file_offset(self, file: FileRecord) -> int | None:
         """Return where a runtime can map the file in place, or None if it cannot."""

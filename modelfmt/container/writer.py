@@ -38,7 +38,7 @@ from modelfmt.container.metadata import (
 from modelfmt.container.reader import Container
 from modelfmt.errors import ModelError, SpecError, TruncatedFileError, UsageError
 from modelfmt.limits import repeats_too_much
-from modelfmt.model.contents import Overview, StoredFile
+from modelfmt.model.contents import Member, Overview, StoredFile
 from modelfmt.model.model import Model
 from modelfmt.model.names import check_file_name, check_file_names
 from modelfmt.wire.atomic import blaming_disk, locked
@@ -93,7 +93,11 @@ class ContainerWriter:
         )
 
     def add_file(
-        self, file: StoredFile, blocks: Iterable[Buffer], weight_ranges: Iterable[Piece] = ()
+        self,
+        file: StoredFile,
+        blocks: Iterable[Buffer],
+        weight_ranges: Iterable[Piece] = (),
+        members: Sequence[Member] = (),
     ) -> None:
         """Store a file, cut so that each of `weight_ranges` is a segment that others can share.
 
@@ -113,7 +117,8 @@ class ContainerWriter:
             segments, digest = [index], self.segments.segment(index).digest
         else:
             segments, digest = self._add_pieces(file.name, blocks, pieces)
-        record = FileRecord(file.name, file.role, file.format or None, size, digest, segments)
+        format_ = file.format or None
+        record = FileRecord(file.name, file.role, format_, size, digest, segments, members)
         self._file_indices[file.name] = len(self._files)
         self._files.append(record)
         self._piece_offsets.append([piece.offset for piece in pieces])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -21,7 +21,7 @@ from modelfmt.loading.store import (
     overlay,
 )
 from modelfmt.model.computation import Computation, Compute, GraphLayer
-from modelfmt.model.contents import Overview, StoredFile, Weight
+from modelfmt.model.contents import Member, Overview, StoredFile, Weight
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor, omits_row_padding
 from modelfmt.report.computation import layers_from_json
@@ -29,6 +29,7 @@ from modelfmt.vendors import registry
 from modelfmt.wire import text
 from modelfmt.wire.flatbuffer import checked_index
 from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import Extent
 from modelfmt.wording import join_names
 
 
@@ -70,6 +71,13 @@ class ContainerStore(Store):
     def file_blocks(self, name: str) -> Iterator[Buffer]:
         with in_file(self.name), in_part(f"file {name!r}"):
             yield from self._container.file_blocks(self._records[name])
+
+    def members(self, file: str) -> Sequence[Member]:
+        return self._records[file].members
+
+    def range_blocks(self, file: str, extent: Extent) -> Iterator[Buffer]:
+        with in_file(self.name), in_part(f"file {file!r}"):
+            yield from self._container.range_blocks(self._records[file], extent)
 
     def is_described_by_program(self, model: str) -> bool:
         recorded = self._metadata.described_by_program(model)

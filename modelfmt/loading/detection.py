@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 from modelfmt.container import header
 from modelfmt.errors import (
@@ -23,7 +25,7 @@ from modelfmt.vendors import registry
 from modelfmt.vendors.registry import Format
 from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle, open_source
-from modelfmt.wire.locations import Location, display_name
+from modelfmt.wire.locations import Location, PathLike, display_name
 from modelfmt.wire.source import FileSource, LocalSource, Source
 
 _JSON_OBJECT = re.compile(r'\{\s*("|\}|\Z)')
@@ -51,9 +53,12 @@ def open_store(
             reader may skip the rest.
     """
     with in_file(display_name(location)):
-        bundle = _folder_bundle(location) or Bundle(open_source(location))
+        folder = _find_folder_model(location)
+        bundle = folder.bundle if folder else Bundle(open_source(location))
         bundle.entry.may_map = may_map and isinstance(bundle.entry, LocalSource)
         try:
+            if folder:
+                return _read(folder.format, bundle, outline=outline)
             return _open(bundle, verify=verify, may_wrap=may_wrap, outline=outline)
         except BaseException:
             bundle.close()
@@ -71,23 +76,35 @@ def format_name_of(source: Source, name: str) -> str | None:
     """Return a file's format for the listing of a container: by content, else by its extension."""
     if source.size and (format_ := registry.detect(Bundle(source))):
         return format_.name
-    extension = os.path.splitext(name)[1][1:].lower()
-    # A name does not make a file a model that an engine could be handed.
-    claims_too_much = extension == REPORT or registry.by_name(extension).has_reader
-    return None if claims_too_much else extension or None
+    extension = registry.format_by_extension(name)
+    return None if extension == REPORT else extension
 
 
-def _folder_bundle(location: Location) -> Bundle | None:
-    """Return the bundle of a folder that a format claims by its `folder_entry`, or else None."""
-    if not isinstance(location, str | os.PathLike):
+def is_model_folder(path: PathLike) -> bool:
+    """Whether a folder is one model. Any other folder is a collection of models."""
+    if found := _find_folder_model(path):
+        found.bundle.close()
+    return found is not None
+
+
+class _FolderModel(NamedTuple):
+    format: Format
+    bundle: Bundle
+
+
+def _find_folder_model(location: Location) -> _FolderModel | None:
+    """Return the format that claims a folder, with the folder's bundle, or else None."""
+    if not isinstance(location, str | os.PathLike) or not os.path.isdir(location):
         return None
     for format_ in registry.FORMATS:
         path = format_.folder_entry and os.path.join(location, format_.folder_entry)
         if path and os.path.isfile(path):
-            bundle = Bundle(FileSource(path), os.fspath(location))
-            if registry.detect(bundle) == format_:
-                return bundle
-            bundle.close()
+            with ExitStack() as unless_claimed:
+                bundle = Bundle(FileSource(path), os.fspath(location))
+                unless_claimed.callback(bundle.close)
+                if format_.reader().matches_folder(bundle):
+                    unless_claimed.pop_all()
+                    return _FolderModel(format_, bundle)
     return None
 
 

@@ -15,6 +15,7 @@ from modelfmt.errors import (
     unknown_name,
 )
 from modelfmt.loading.detection import open_store
+from modelfmt.loading.members import files_and_members
 from modelfmt.loading.store import Store
 from modelfmt.model.computation import GraphLayer, Operator
 from modelfmt.model.contents import StoredFile, Weight
@@ -102,14 +103,14 @@ class ModelFile:
             model: A model's name, for only its files. None gives all, attachments included.
 
         Returns:
-            The files by name. A model's program comes first.
+            The files by name. A model's program comes first, and the members of programs last.
 
         Raises:
             KeyError: No model has that name.
         """
         if model not in self._files:
             chosen = None if model is None else self._store.choose(model)
-            self._files[model] = FrozenMap(self._store.files(chosen))
+            self._files[model] = FrozenMap(files_and_members(self._store, chosen))
         return self._files[model]
 
     def operators(self, model: str | None = None) -> Sequence[Operator] | None:

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from modelfmt.errors import in_file, unknown_name
+from modelfmt.loading.members import files_and_members
 from modelfmt.loading.model_file import ModelFile, store_of
 from modelfmt.loading.store import REPORT, Store
 from modelfmt.loading.vendor_store import VendorStore
@@ -112,7 +113,7 @@ def _model_report(
         report |= computed
         even_if_empty.update(computed)
     if "files" in wanted:
-        files = store.files(None if whole_file else name)
+        files = files_and_members(store, None if whole_file else name)
         report["files"] = [_file_to_json(file) for file in files.values()]
     if "weights" in wanted:
         program = store.program(name)

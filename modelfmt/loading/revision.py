@@ -19,7 +19,7 @@ from modelfmt.errors import ModelError, UnsupportedFileError, in_file, unknown_n
 from modelfmt.loading.store import CONTAINER, Progress, Region, Store, Verification, WeightTable
 from modelfmt.loading.vendor_store import VendorStore
 from modelfmt.model.computation import Computation
-from modelfmt.model.contents import StoredFile
+from modelfmt.model.contents import MEMBER, Member, StoredFile
 from modelfmt.model.memory import LOADING_BYTES, PARTS, is_outdated, take_parts
 from modelfmt.model.model import Model, changed
 from modelfmt.vendors import registry
@@ -80,6 +80,12 @@ class RevisedStore(Store):
     def file_blocks(self, name: str) -> Iterator[Buffer]:
         return self._base.file_blocks(name)
 
+    def members(self, file: str) -> Sequence[Member]:
+        return self._base.members(file)
+
+    def range_blocks(self, file: str, extent: Extent) -> Iterator[Buffer]:
+        return self._base.range_blocks(file, extent)
+
     def verify(self, progress: Progress | None = None) -> Verification:
         return self._base.verify(progress)
 
@@ -98,8 +104,8 @@ class RevisedStore(Store):
     def check_structure(self, *, to_rewrite: bool = False) -> None:
         self._base.check_structure(to_rewrite=to_rewrite)
 
-    def check_weight_files(self, files: Collection[str | None]) -> None:
-        self._base.check_weight_files(files)
+    def check_stated_digests(self, files: Collection[str | None]) -> None:
+        self._base.check_stated_digests(files)
 
     def raw_metadata(self) -> Buffer:
         return self._base.raw_metadata()
@@ -144,12 +150,15 @@ def open_program(store: Store, model: str) -> Store:
 
 def entry_for(stored: Model, program: Store) -> str:
     """Return the name that a container's `stored` model has in its program."""
-    by_entry = {program.model(name).entry: name for name in reversed(program.names)}
+    member = stored.info.get(MEMBER)  # The models of a bundle may have entries of the same name.
+    names = [name for name in program.names if program.model(name).info.get(MEMBER) == member]
+    names = names or list(program.names)
+    by_entry = {program.model(name).entry: name for name in reversed(names)}
     if stored.entry is not None and stored.entry in by_entry:
         return by_entry[stored.entry]
     if stored.entry is not None and None not in by_entry:
-        raise UnsupportedFileError(str(unknown_name("entry", stored.entry, program.names)))
-    return stored.name if program.has_model(stored.name) else program.names[0]
+        raise UnsupportedFileError(str(unknown_name("entry", stored.entry, names)))
+    return stored.name if stored.name in names else names[0]
 
 
 def revisions_from_programs(store: Store) -> dict[str, Revision]:

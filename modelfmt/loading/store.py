@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 from modelfmt.errors import ModelError, UnsupportedFileError, in_file, in_part, unknown_name
 from modelfmt.limits import MAX_INT64, WorkBudget
 from modelfmt.model.computation import Computation, Compute, GraphLayer
-from modelfmt.model.contents import Overview, StoredFile, Weight
+from modelfmt.model.contents import Member, Overview, StoredFile, Weight
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor, element_count
 from modelfmt.model.values import result_to_json
 from modelfmt.vendors import registry
 from modelfmt.wire.locations import Buffer
-from modelfmt.wire.source import HEAD_BYTES, BlockReader, Source
+from modelfmt.wire.source import HEAD_BYTES, BlockReader, Extent, Source
 
 if TYPE_CHECKING:
     from modelfmt.model.graph import Graph
@@ -198,6 +198,17 @@ class Store(ABC):
         """Yield a file's bytes in bounded memory. Damage may be raised only after the last."""
 
     @abstractmethod
+    def members(self, file: str) -> Sequence[Member]:
+        """Return the files that lie inside one of `files`. `loading/members.py` lists them."""
+
+    @abstractmethod
+    def range_blocks(self, file: str, extent: Extent) -> Iterator[Buffer]:
+        """Do as `file_blocks` does, for a range of a file.
+
+        The digests that a vendor's file states are left to `check_stated_digests`.
+        """
+
+    @abstractmethod
     def verify(self, progress: Progress | None = None) -> Verification:
         """Check all that the format allows to be checked. Damage is listed, not raised."""
 
@@ -249,8 +260,8 @@ class Store(ABC):
     def check_structure(self, *, to_rewrite: bool = False) -> None:  # noqa: B027
         """Raise unless the file is consistent. A vendor's file was checked as it was read."""
 
-    def check_weight_files(self, files: Collection[str | None]) -> None:  # noqa: B027
-        """Raise if these files fail a digest that reading a single weight would not check."""
+    def check_stated_digests(self, files: Collection[str | None]) -> None:  # noqa: B027
+        """Raise if these files fail a digest that reading a weight or a range would not check."""
 
     def raw_metadata(self) -> Buffer:
         """Return a container's FlatBuffer."""

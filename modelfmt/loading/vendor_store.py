@@ -28,13 +28,21 @@ from modelfmt.loading.store import (
     overlay,
 )
 from modelfmt.model.computation import Computation
-from modelfmt.model.contents import Digest, Overview, ReadResult, StoredFile, Weight
+from modelfmt.model.contents import (
+    Digest,
+    Member,
+    Overview,
+    ReadResult,
+    StoredFile,
+    Weight,
+    role_of,
+)
 from modelfmt.model.model import Model
 from modelfmt.vendors import registry
 from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.locations import Buffer
-from modelfmt.wire.source import HEAD_BYTES, Source
+from modelfmt.wire.source import HEAD_BYTES, Extent, Source
 from modelfmt.wording import join_names, pluralize
 
 if TYPE_CHECKING:
@@ -60,6 +68,8 @@ class VendorStore(Store):
         self._digests: dict[str, list[Digest]] = defaultdict(list)
         for digest in found.digests:
             self._digests[digest.file or self.source.base_name].append(digest)
+        self._members, self._data_format = found.members, found.data_format
+        self._other_files = frozenset(found.other_files)
         self._files = _Files(bundle.name)
         if format_ != REPORT:
             self._files[self.source.base_name] = self.source
@@ -90,13 +100,11 @@ class VendorStore(Store):
         return self._computation_of(model, graph) if graph else self._submodels[model].computation
 
     def files(self, model: str | None = None) -> Mapping[str, StoredFile]:
-        # The shards of a file of weights have its format. Other data files have none.
-        data_format = self.format if registry.by_name(self.format).weights_only else None
         return {
             name: StoredFile(
                 name=name,
-                role="program" if source is self.source else "data",
-                format=self.format if source is self.source else data_format,
+                role=self._role_of(name),
+                format=self._format_of(name),
                 size=source.size if source else None,
                 offset=0 if source is self.source else None,
                 digest=None,
@@ -105,6 +113,23 @@ class VendorStore(Store):
             for name, source in self._files.items()
         }
 
+    def _role_of(self, file: str) -> str:
+        if file in self._other_files:
+            return role_of(file, "other")
+        return "program" if self._files[file] is self.source else "data"
+
+    def _format_of(self, file: str) -> str | None:
+        if file in self._other_files:
+            return registry.format_by_extension(file)
+        return self.format if self._files[file] is self.source else self._data_format
+
+    def members(self, file: str) -> Sequence[Member]:
+        return self._members if self._files[file] is self.source else ()
+
+    def range_blocks(self, file: str, extent: Extent) -> Iterator[Buffer]:
+        with in_file(self.name):
+            yield from self._files.require(file).blocks(*extent)
+
     def file_blocks(self, name: str) -> Iterator[Buffer]:
         source = self._files.require(name)
         with in_file(source.name):
@@ -112,7 +137,7 @@ class VendorStore(Store):
             yield from check.through(source.blocks(0, source.size))
             _require_matches(check.results())
 
-    def check_weight_files(self, files: Collection[str | None]) -> None:
+    def check_stated_digests(self, files: Collection[str | None]) -> None:
         with in_file(self.name):
             _require_matches(self._check_digests(files, None))
 
@@ -153,7 +178,7 @@ class VendorStore(Store):
 
     def _open_data_files(self, found: ReadResult) -> None:
         """Open them all, and raise if one is too short. One that is missing gets a warning."""
-        least_sizes = dict(found.data_files)
+        least_sizes = {**found.data_files, **dict.fromkeys(found.other_files, 0)}
         submodels = () if found.data_files_cover_weights else found.submodels
         for weight in (weight for submodel in submodels for weight in submodel.weights):
             if weight.file is not None and weight.offset is not None:

@@ -5,10 +5,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from modelfmt.errors import DamagedFileError
 from modelfmt.model.computation import Computation
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from modelfmt.model.graph import Graph
 
 ROLES = ("other", "program", "data", "labels")
+MEMBER = "member"
+"""The role under which a `Member` is listed, and the key of `info` that names a model's own."""
 _LONGEST_NAME_SHOWN = 80
 
 
@@ -28,7 +31,8 @@ class StoredFile:
 
     Attributes:
         name: Its relative name, with `/` between folders.
-        role: `program`, `data`, `labels` or `other`.
+        role: `program`, `data`, `labels` or `other`. A file that lies inside a program, as in an
+            archive, is a `member`.
         format: Its format, such as `tflite`, or None if that is unknown.
         size: Its length in bytes, or None for a data file that is missing.
         offset: Where a runtime can map it in place, or None if it is cut or compressed.
@@ -60,6 +64,25 @@ def role_of(name: str, otherwise: str = "data") -> str:
     base_name = name.rpartition("/")[2].lower()
     lists_labels = any(word in base_name for word in ("label", "synset", "classes"))
     return "labels" if lists_labels and base_name.endswith(".txt") else otherwise
+
+
+class Member(NamedTuple):
+    """A file that lies plainly inside a program, such as a model or a tokenizer in a bundle."""
+
+    name: str
+    """A relative name that has passed `data_file_name`."""
+    offset: int
+    size: int
+    format: str | None = None
+
+
+def check_members(members: Iterable[Member], file_size: int) -> None:
+    """Raise if members overlap, which could make a small file extract to a huge one."""
+    end = 0
+    for member in sorted(members, key=lambda member: (member.offset, member.size)):
+        if member.offset < end or member.offset + member.size > file_size:
+            raise DamagedFileError(f"its member {member.name!r} overlaps another, or its end")
+        end = member.offset + member.size
 
 
 class Weight(NamedTuple):
@@ -139,6 +162,12 @@ class ReadResult(NamedTuple):
     """Every checksum that it states for bytes as they are stored. Repeats do no harm."""
     data_files_cover_weights: bool = False
     """Whether the sizes in `data_files` reach past every weight, so the store need not check."""
+    data_format: str | None = None
+    """The format of the data files, if each is a whole file of a format, as a shard is."""
+    other_files: Sequence[str] = ()
+    """The files that belong with it but hold no weights, such as a tokenizer. They must exist."""
+    members: Sequence[Member] = ()
+    """The files inside the program. A model that is one of them names it in `info["member"]`."""
 
 
 class Repairs:

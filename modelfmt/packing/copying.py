@@ -79,7 +79,10 @@ def copy_payload(
         for file in part.files:
             assert part.store is not None
             name, blocks = part.packed_name(file.name), part.store.file_blocks(file.name)
-            container.add_file(replace(file, name=name), meter.through(blocks), cuts.get(name, ()))
+            # Release 1.0 listed no members for a file that it wrapped, and its users rely on that.
+            members = () if part.spec_wins else part.store.members(file.name)
+            renamed = replace(file, name=name)
+            container.add_file(renamed, meter.through(blocks), cuts.get(name, ()), members)
         for found in part.models:
             weights = WeightIndexBuilder()
             if found.origin is not None:

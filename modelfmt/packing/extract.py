@@ -21,6 +21,7 @@ from modelfmt.errors import (
     warn,
 )
 from modelfmt.loading.detection import open_store
+from modelfmt.loading.members import files_and_members, located_members
 from modelfmt.loading.model_file import Weights
 from modelfmt.loading.store import Meter, Progress, Store
 from modelfmt.model.contents import Weight
@@ -118,12 +119,15 @@ def _plan(store: Store, names: list[str], weights: bool, metadata: bool) -> list
     if weights:
         chosen, names = _choose_weights(store, names)
         tables = {model: store.weights(model) for model in chosen}
-        store.check_weight_files({tables[m][name].file for m in chosen for name in chosen[m]})
+        store.check_stated_digests({tables[m][name].file for m in chosen for name in chosen[m]})
         targets = _weight_file_names(store.names)
         outputs += [_safetensors(store, m, own, targets[m]) for m, own in chosen.items()]
-    files = store.files()
-    for name in _choose_files(store, names) if names or weights or metadata else files:
-        outputs.append(_Output(name, files[name].size or 0, store.file_blocks(name)))
+    files, members = files_and_members(store), located_members(store)
+    chosen_files = _choose_files(store, names) if names or weights or metadata else files
+    store.check_stated_digests({members[name].file for name in chosen_files if name in members})
+    for name in chosen_files:
+        blocks = store.range_blocks(*members[name]) if name in members else store.file_blocks(name)
+        outputs.append(_Output(name, files[name].size or 0, blocks))
     if not outputs:
         lacking = "weights that can be read" if weights else "files (try --weights or --metadata)"
         warn(f"{store.name}: it holds no {lacking}")
@@ -132,7 +136,7 @@ def _plan(store: Store, names: list[str], weights: bool, metadata: bool) -> list
 
 def _choose_files(store: Store, names: list[str]) -> list[str]:
     """Return the files that the names pick. A name is tried as a file, a folder, then a model."""
-    files = store.files()
+    files = files_and_members(store)
     folders = defaultdict(list)
     for file in files:
         for folder in folders_of(file):
@@ -142,7 +146,7 @@ def _choose_files(store: Store, names: list[str]) -> list[str]:
         if found := [name] if name in files else folders.get(name.rstrip("/")):
             chosen += found
         elif store.has_model(name):
-            chosen += store.files(name)
+            chosen += files_and_members(store, name)
         else:
             raise unknown_name("file, folder or model", name, [*files, *store.names])
     return list(dict.fromkeys(chosen))

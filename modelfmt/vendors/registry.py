@@ -1,10 +1,12 @@
 """Every vendor's format that we know, and the one way in to their readers.
 
-A reader is a module or package beside this one, named as its format, with up to three functions:
+A reader is a module or package beside this one, named as its format, with these functions:
 
 - `read(bundle) -> ReadResult` describes the model. Its errors give only their reason.
 - `matches(bundle) -> bool` is needed if the format has no magic, or shares its magic with another.
   It must be true of a truncated file too, and of no other kind of file.
+- `matches_folder(bundle) -> bool` is needed if the format has a `folder_entry`. It says whether a
+  folder with such a file is one model.
 - `read_outline(bundle) -> ReadResult` is a short cut for a format in which `read` is slow. Its
   models must have the same `info`, `inputs` and `outputs` as from `read`, and may lack the rest.
 
@@ -14,6 +16,7 @@ A reader is imported only when a file may be its own, so more formats do not slo
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -22,7 +25,7 @@ from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import MAX_MODELS
-from modelfmt.model.contents import ReadResult, Submodel, Weight
+from modelfmt.model.contents import ReadResult, Submodel, Weight, check_members
 from modelfmt.model.model import PARTIAL_OPTIONS, changed
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import RangeSource
@@ -36,11 +39,12 @@ class Format(NamedTuple):
     title: str
     """As messages give it. If there is no reader, it starts with 'a' or 'an'."""
     magic: bytes | tuple[bytes, ...] | None = None
+    """How its files may start. It is None if they may start in any way, and () for a folder."""
     magic_offset: int = 0
     has_reader: bool = True
     """False for a format that we only name, with the advice to wrap it."""
     confirmed_by: str | None = None
-    """For a format that we only name: the function of `signatures` that a file must also pass."""
+    """The function of `signatures` that a file must also pass, in place of a reader's `matches`."""
     folder_entry: str | None = None
     """For a model that is a folder: the file in it that the reader starts from."""
     chip: str | None = None
@@ -69,6 +73,10 @@ class Format(NamedTuple):
         return self.magic is not None and head.startswith(self.magic, self.magic_offset)
 
 
+# A text format's files may also start with a byte order mark, or with white space.
+_TEXT_STARTS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff", b" ", b"\t", b"\r", b"\n")
+_ZIP_STARTS = tuple(bytes(zeros) + b"PK\x03\x04" for zeros in range(4))
+
 # Formats with a magic are tried first, and then those without. Each group is tried in this order,
 # so a reader must stand above a named format of the same magic, and a sure test above a weak one.
 # fmt: off
@@ -87,6 +95,17 @@ FORMATS = (
     Format("espdl", "ESP-DL", (b"EDL1", b"EDL2", b"PDL1", b"PDL2", b"PDL3"),
            chip="an Espressif ESP32", lists_all_weights=True),
     Format("nbg", "VeriSilicon NBG", b"VPMN", chip="a VeriSilicon NPU"),
+    Format("gguf", "GGUF", b"GGUF", lists_all_weights=True),
+    Format("ort", "ORT", b"ORTM", 4, lists_all_weights=True),
+    Format("ptd", "ExecuTorch .ptd", b"FT01", 4, lists_all_weights=True),
+    Format("litertlm", "LiteRT-LM", b"LITERTLM", lists_all_weights=True),
+    Format("task", "MediaPipe .task", _ZIP_STARTS, lists_all_weights=True),
+    # An ONNX file starts with the same byte, and should not pay for importing this reader.
+    Format("coreml", "Core ML", b"\x08", confirmed_by="is_coreml", folder_entry="Manifest.json",
+           lists_all_weights=True),
+    Format("openvino", "OpenVINO IR", (b"<", b"\0<", *_TEXT_STARTS), lists_all_weights=True),
+    Format("ncnn", "ncnn", (b"\xdd\x85\x76\0", b"7767517", *_TEXT_STARTS), lists_all_weights=True),
+    Format("huggingface", "Hugging Face", (), folder_entry="config.json", weights_only=True),
     # Version 3 of kmodel and every xmodel have no magic. Their first bytes only spare other files
     # the cost of importing these readers, whose `matches` decides.
     Format("kmodel", "kmodel", (b"LDMK", b"\3\0\0\0"), chip="a Kendryte chip"),
@@ -97,8 +116,6 @@ FORMATS = (
 
     Format("rknn", "an encrypted RKNN", b"CYPTRKNN", has_reader=False),
     Format("rknn3", "an RKNN3", b"RKNX", has_reader=False),
-    Format("gguf", "a GGUF", b"GGUF", has_reader=False),
-    Format("litertlm", "a LiteRT-LM", b"LITERTLM", has_reader=False),
     Format("om", "an Ascend .om", b"IMOD", has_reader=False, confirmed_by="is_binary"),
     Format("om", "a HiSilicon .om", b"PICO", has_reader=False, confirmed_by="is_binary"),
     Format("tensorrt", "a TensorRT engine", (b"ptrt", b"ftrt"), has_reader=False),
@@ -127,6 +144,13 @@ def by_name(name: object) -> Format:
     return next((format_ for format_ in FORMATS if format_.name == name), _UNKNOWN)
 
 
+def format_by_extension(file_name: str) -> str | None:
+    """Return the label of a file whose content is in no format that we know, such as `json`."""
+    extension = os.path.splitext(file_name)[1][1:].lower()
+    # A name does not make a file a model that an engine could be handed.
+    return None if by_name(extension).has_reader else extension or None
+
+
 def detect(bundle: Bundle) -> Format | None:
     """Return the format of a bundle's entry, found by content. It may be one without a reader."""
     with_magic = [format_ for format_ in FORMATS if format_.has_magic_of(bundle.head)]
@@ -144,6 +168,7 @@ def read(format_: Format, bundle: Bundle, *, outline: bool = False) -> ReadResul
             raise DamagedFileError("it holds no model")
         if len(found.submodels) > MAX_MODELS:
             raise UnsupportedFileError(f"it holds more than the limit of {MAX_MODELS} models")
+        check_members(found.members, bundle.entry.size)
     return found._replace(submodels=[*map(_with_options_marked, found.submodels)])
 
 

@@ -82,7 +82,9 @@ def _read_sharded(bundle: Bundle, index: Any) -> ReadResult:
         name = min(missing)
         raise errors.DamagedFileError(f"{shard_of[name]} does not hold {name!r}")
     submodel = _submodel([weights[name] for name in sorted(weights)], index.get("metadata"))
-    return ReadResult([submodel], dict.fromkeys(shards, 0), repairs.warnings())
+    return ReadResult(
+        [submodel], dict.fromkeys(shards, 0), repairs.warnings(), data_format="safetensors"
+    )
 
 
 def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:

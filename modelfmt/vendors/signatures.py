@@ -27,3 +27,7 @@ def is_dlc(bundle: Bundle) -> bool:
         return False
     has_metadata = any(name.startswith("dlc.metadata") for name in names)
     return has_metadata or {"model", "model.params"} <= set(names)
+
+
+def is_coreml(bundle: Bundle) -> bool:
+    return False

@@ -84,7 +84,7 @@ def test_a_folder(add_format, tmp_path):
     def matches(bundle):
         return bundle.parse_once(parse) is not None
 
-    add_format(Format("toy", "Toy", folder_entry="toy.json"), read=read, matches=matches)
+    add_format(Format("toy", "Toy", (), folder_entry="toy.json"), read=read, matches_folder=matches)
     (tmp_path / "m/deep").mkdir(parents=True)
     (tmp_path / "m/toy.json").write_text('{"toy": "bear"}')
     (tmp_path / "m/deep/a.w").write_bytes(b"ab")
