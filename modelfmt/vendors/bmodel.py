@@ -18,7 +18,14 @@ from functools import cache, partial
 from pathlib import PureWindowsPath
 from typing import Any
 
-from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, at_json_path
+from modelfmt.errors import (
+    WRAP_ADVICE,
+    DamagedFileError,
+    TruncatedFileError,
+    UnknownFormatError,
+    UnsupportedFileError,
+    at_json_path,
+)
 from modelfmt.limits import MAX_INT64, MAX_RANK
 from modelfmt.model import dtypes
 from modelfmt.model.computation import CPU, NPU
@@ -49,9 +56,9 @@ def _read_header(source: Source) -> tuple[Extent, Extent]:
     """Return where the FlatBuffer and the payload lie."""
     header_size, flatbuffer_size, payload_size, zeros = _HEADER.unpack(source.read(0, _HEADER.size))
     if zeros.count(0) < len(zeros) // 2:  # encryption starts right after the header's length
-        raise UnsupportedFileError(
+        raise UnknownFormatError(
             "this bmodel file is encrypted; decrypt it with `model_tool --decrypt`, "
-            "or wrap it with `modelfmt pack --spec`"
+            f"or {WRAP_ADVICE}"
         )
     if header_size < _HEADER.size:
         raise DamagedFileError(f"its header claims to be {header_size} bytes long")

@@ -19,7 +19,13 @@ from functools import cache, cached_property, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, at_json_path
+from modelfmt.errors import (
+    WRAP_ADVICE,
+    DamagedFileError,
+    TruncatedFileError,
+    UnknownFormatError,
+    at_json_path,
+)
 from modelfmt.limits import MAX_RANK
 from modelfmt.model.computation import CPU, NPU
 from modelfmt.model.contents import ReadResult, Submodel, Weight, blob_weight
@@ -472,9 +478,9 @@ def _read_header(source: Source) -> tuple[int, int]:
     head = source.read(0, _HEADER_OFFSET + 4)
     identifier = head[4:_HEADER_OFFSET].decode("ascii", "backslashreplace")
     if identifier != _IDENTIFIER:
-        raise UnsupportedFileError(
+        raise UnknownFormatError(
             f"this ExecuTorch file has version {identifier!r}, and only {_IDENTIFIER!r} is known; "
-            "`modelfmt pack --spec` can wrap it"
+            f"{WRAP_ADVICE}"
         )
     if not head.startswith(_HEADER_MAGIC, _HEADER_OFFSET):
         return source.size, 0

@@ -168,8 +168,8 @@ def test_an_unknown_file_needs_a_spec_and_a_spec_does_not_excuse_damage(tmp_path
         (tmp_path / "m.hmm").write_bytes(content)
         outcome = modelfmt_cli("pack", "m.hmm", "--spec", FIXTURES / "birds.json", "-o", "o")
         assert_refused(outcome, word)
-    (tmp_path / "m.hmm").write_bytes(b"GGUF" + bytes(99))
-    assert pack("m.hmm", "--spec", FIXTURES / "birds.json")["files"][0]["format"] == "gguf"
+    (tmp_path / "m.hmm").write_bytes(b"RKNX" + bytes(99))
+    assert pack("m.hmm", "--spec", FIXTURES / "birds.json")["files"][0]["format"] == "rknn3"
 
 
 def batch_sizes(tmp_path):

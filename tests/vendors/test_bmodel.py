@@ -3,7 +3,7 @@ import struct
 
 import pytest
 
-from modelfmt.errors import DamagedFileError, UnsupportedFileError
+from modelfmt.errors import DamagedFileError, UnknownFormatError, UnsupportedFileError
 from modelfmt.vendors import registry
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
@@ -158,7 +158,7 @@ def test_encrypted_coefficients_are_listed_but_not_readable():
 
 def test_an_encrypted_file_is_named():
     data = of_one_stage()
-    with pytest.raises(UnsupportedFileError, match="bmodel file is encrypted"):
+    with pytest.raises(UnknownFormatError, match=r"bmodel file is encrypted.*can wrap it"):
         program(data[:8] + random.Random(0).randbytes(len(data) - 8))
 
 

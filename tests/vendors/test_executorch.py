@@ -3,7 +3,7 @@ import json
 import pytest
 
 import modelfmt
-from modelfmt.errors import DamagedFileError, UnsupportedFileError
+from modelfmt.errors import DamagedFileError, UnknownFormatError
 from modelfmt.vendors import registry
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
@@ -153,7 +153,7 @@ def test_weights_inside_a_delegate_are_unknown():
 
 
 def test_another_version_is_named():
-    with pytest.raises(UnsupportedFileError, match="ExecuTorch file has version 'ET13'"):
+    with pytest.raises(UnknownFormatError, match="ExecuTorch file has version 'ET13'"):
         program(file([simple()]).replace(b"ET12", b"ET13"))
 
 
