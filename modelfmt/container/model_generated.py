@@ -2586,7 +2586,36 @@ class SegmentIndex(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(18))
         return o == 0
 
-def SegmentIndexStart(builder): builder.StartObject(8)
+    # The 64-bit XXH3, without a seed, of each segment's stored bytes. It finds damage several
+    # times as fast as a digest does, but is easy to forge. If it is absent, check the digests.
+    # SegmentIndex
+    def Checksums(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Uint64Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 8))
+        return 0
+
+    # SegmentIndex
+    def ChecksumsAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Uint64Flags, o)
+        return 0
+
+    # SegmentIndex
+    def ChecksumsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # SegmentIndex
+    def ChecksumsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        return o == 0
+
+def SegmentIndexStart(builder): builder.StartObject(9)
 def SegmentIndexAddOffset(builder, offset): builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(offset), 0)
 def SegmentIndexStartOffsetVector(builder, numElems): return builder.StartVector(8, numElems, 8)
 def SegmentIndexAddSize(builder, size): builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(size), 0)
@@ -2603,6 +2632,8 @@ def SegmentIndexAddElementWidth(builder, elementWidth): builder.PrependUOffsetTR
 def SegmentIndexStartElementWidthVector(builder, numElems): return builder.StartVector(1, numElems, 1)
 def SegmentIndexAddStoredDigests(builder, storedDigests): builder.PrependUOffsetTRelativeSlot(7, flatbuffers.number_types.UOffsetTFlags.py_type(storedDigests), 0)
 def SegmentIndexStartStoredDigestsVector(builder, numElems): return builder.StartVector(1, numElems, 1)
+def SegmentIndexAddChecksums(builder, checksums): builder.PrependUOffsetTRelativeSlot(8, flatbuffers.number_types.UOffsetTFlags.py_type(checksums), 0)
+def SegmentIndexStartChecksumsVector(builder, numElems): return builder.StartVector(8, numElems, 8)
 def SegmentIndexEnd(builder): return builder.EndObject()
 
 

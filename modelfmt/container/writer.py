@@ -18,15 +18,8 @@ from typing import BinaryIO, NamedTuple
 from blake3 import blake3
 
 from modelfmt.container import workers
-from modelfmt.container.header import ALIGNMENT, LENGTH, MAX_LENGTH, Header, encode_header
-from modelfmt.container.indexes import (
-    NO_INDEX,
-    Encoding,
-    Segment,
-    SegmentIndex,
-    WeightIndexBuilder,
-    WeightLocation,
-)
+from modelfmt.container.header import ALIGNMENT, MAX_LENGTH, Header, encode_header
+from modelfmt.container.indexes import NO_INDEX, WeightIndexBuilder, WeightLocation
 from modelfmt.container.integrity import check_structure
 from modelfmt.container.metadata import (
     ComputationRecord,
@@ -36,6 +29,7 @@ from modelfmt.container.metadata import (
     encode_metadata,
 )
 from modelfmt.container.reader import Container
+from modelfmt.container.segments import LARGE_SEGMENT, SegmentWriter
 from modelfmt.errors import ModelError, SpecError, TruncatedFileError, UsageError
 from modelfmt.limits import repeats_too_much
 from modelfmt.model.contents import Member, Overview, StoredFile
@@ -45,12 +39,7 @@ from modelfmt.wire.atomic import blaming_disk, locked
 from modelfmt.wire.locations import Buffer, PathLike
 from modelfmt.wire.source import BlockReader, FileSource
 
-_PAGE_ALIGNMENT = 16 << 10  # This is the largest page in common use.
-_LARGE_SEGMENT = 1 << 20  # From this size, a segment starts on a page.
-_COMPRESS_FROM_BYTES = 256
-_MIN_BYTES_SAVED = 2 << 10
 _UNKNOWN_COMPUTATION = ComputationRecord()
-_ZEROS = bytes(_PAGE_ALIGNMENT)  # Slicing this is quicker than making padding anew.
 
 
 class Piece(NamedTuple):
@@ -136,7 +125,7 @@ class ContainerWriter:
     def finish(self) -> int:
         """Write the metadata and the header, and return the file's length."""
         check_file_names(self._file_indices)
-        models, segments = list(self._models.values()), SegmentIndex.of(self.segments.rows)
+        models, segments = list(self._models.values()), self.segments.index()
         metadata, minor = encode_metadata(models, self._files, segments, self.overview)
         header = _header_for(metadata, self.segments.align(ALIGNMENT), minor)
         self._file.write(metadata)
@@ -160,7 +149,7 @@ class ContainerWriter:
         stream = BlockReader(workers.hashed(blocks, hasher))
         segments = [
             self.segments.add(stream.take(size), dtype)
-            if size <= _LARGE_SEGMENT
+            if size <= LARGE_SEGMENT
             else self.segments.add_from(stream, size, dtype)
             for _, size, dtype in pieces
         ]
@@ -200,116 +189,6 @@ def _header_for(metadata: memoryview, offset: int, minor: int) -> Header:
         metadata_length=len(metadata),
         metadata_digest=workers.digest(metadata),
     )
-
-
-class SegmentWriter:
-    """Appends segments to the file: aligned, hashed, and each content only once.
-
-    A model may have 100,000 small weights. For speed, `rows` therefore holds the fields of each
-    `Segment` as a plain tuple, and `add` makes as few calls as it can.
-    """
-
-    def __init__(self, file: BinaryIO, *, compress: bool) -> None:
-        self.rows: list[tuple[int, int, bytes, Encoding | None]] = []
-        self._file = file
-        self._compress = compress
-        self._index_by_digest: dict[bytes, int] = {}
-        self._end = file.write(bytes(LENGTH))
-
-    def add(self, data: Buffer, dtype: str | None = None) -> int:
-        """Return the index of a segment with these bytes. `dtype` helps to compress them."""
-        size = len(data)
-        if size >= workers.PARALLEL_FROM_BYTES or (self._compress and size >= _COMPRESS_FROM_BYTES):
-            return self.add_from(BlockReader([data]), size, dtype)
-        digest, new_index = blake3(data).digest(), len(self.rows)
-        index = self._index_by_digest.setdefault(digest, new_index)  # One lookup finds or adds it.
-        if index == new_index:
-            if padding := -self._end % ALIGNMENT:
-                self._end += self._file.write(_ZEROS[:padding])
-            self.rows.append((self._end, size, digest, None))
-            self._end += self._file.write(data)
-        return index
-
-    def add_compressed(self, data: bytes) -> int:
-        """Do as `add` does, but compress the bytes even if the rest of the payload stays raw."""
-        return self.add_from(BlockReader([data]), len(data), None, always_compress=True)
-
-    def add_from(
-        self,
-        stream: BlockReader,
-        size: int,
-        dtype: str | None,
-        *,
-        page_aligned: bool = False,
-        always_compress: bool = False,
-    ) -> int:
-        """Do as `add` does, for the next `size` bytes of a stream.
-
-        Their digest is known only at the end, so a duplicate is written and then taken back.
-        """
-        alignment = _PAGE_ALIGNMENT if page_aligned or size >= _LARGE_SEGMENT else ALIGNMENT
-        previous_end, offset = self._end, self.align(alignment)
-        hasher, encoding = blake3(), None
-        if (self._compress or always_compress) and size >= _COMPRESS_FROM_BYTES:
-            encoding = self._write_compressed(stream, size, dtype, hasher)
-        else:
-            for block in stream.blocks(size):
-                self._write_and_hash(block, hasher)
-        digest = hasher.digest()
-        index = self._index_by_digest.get(digest)
-        if index is not None and self.segment(index).offset % alignment == 0:
-            self._end = self._file.seek(previous_end)
-            return index
-        index = self._index_by_digest[digest] = len(self.rows)
-        self.rows.append((offset, size, digest, encoding))
-        return index
-
-    def segment(self, index: int) -> Segment:
-        return Segment._make(self.rows[index])
-
-    def align(self, alignment: int) -> int:
-        """Pad the file to a multiple of `alignment`, and return its length."""
-        self._end += self._file.write(_ZEROS[: -self._end % alignment])
-        return self._end
-
-    def _write_and_hash(self, block: Buffer, hasher: blake3) -> None:
-        if len(block) < workers.PARALLEL_FROM_BYTES:
-            hasher.update(block)
-            self._end += self._file.write(block)
-        else:
-            finish_hashing = workers.submit(hasher.update, block)
-            self._end += self._file.write(block)
-            finish_hashing()
-
-    def _write_compressed(
-        self, stream: BlockReader, size: int, dtype: str | None, hasher: blake3
-    ) -> Encoding | None:
-        """Write a segment, and return its encoding, or None if it was left raw.
-
-        A segment of one chunk is left raw if compressing it saves too little. One of several chunks
-        is always encoded, because it is streamed, and the saving is known only at its end.
-        """
-        from modelfmt.container.compression import choose_encoding, encode_chunk
-
-        encoding = choose_encoding(dtype, size)
-        step = encoding.chunk_size
-        lengths = (min(step, size - done) for done in range(0, size, step))
-        chunks = workers.hashed(map(stream.take, lengths), hasher)
-        encoded: Iterable[Buffer]
-        if size > step:
-            encoded = workers.parallel_map(lambda chunk: encode_chunk(chunk, encoding), chunks)
-        else:
-            (raw,) = chunks
-            encoded = [compressed := encode_chunk(raw, encoding)]
-            # A raw weight is read as a view, with no decoding. To be worth giving that up,
-            # compression must save `_MIN_BYTES_SAVED`, or a third of a small segment.
-            if size - len(compressed) < min(_MIN_BYTES_SAVED, size // 3):
-                self._end += self._file.write(raw)
-                return None
-        stored_hasher = blake3()
-        stored_size = sum(map(self._file.write, workers.hashed(encoded, stored_hasher)))
-        self._end += stored_size
-        return encoding._replace(stored_size=stored_size, stored_digest=stored_hasher.digest())
 
 
 Revision = tuple[Mapping[str, Model], Overview | None]

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from modelfmt.buffers.layout import as_stored
 from modelfmt.container.indexes import NO_INDEX, WeightIndexBuilder
-from modelfmt.container.writer import ContainerWriter, SegmentWriter
+from modelfmt.container.segments import SegmentWriter
+from modelfmt.container.writer import ContainerWriter
 from modelfmt.errors import (
     SpecError,
     UsageError,
