@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from modelfmt.container.indexes import METADATA, NO_INDEX, WeightIndex, WeightLocation
+from modelfmt.container.indexes import METADATA
 from modelfmt.container.metadata import FileRecord
 from modelfmt.container.reader import Container
-from modelfmt.errors import DamagedFileError, ModelError, SpecError, in_file, in_part
+from modelfmt.errors import DamagedFileError, SpecError, in_file, in_part
+from modelfmt.loading.container_weights import ContainerWeights
 from modelfmt.loading.store import (
     CONTAINER,
     Meter,
@@ -21,13 +22,12 @@ from modelfmt.loading.store import (
     overlay,
 )
 from modelfmt.model.computation import Computation, Compute, GraphLayer
-from modelfmt.model.contents import Member, Overview, StoredFile, Weight
+from modelfmt.model.contents import Member, Overview, StoredFile
 from modelfmt.model.model import Model
-from modelfmt.model.tensor import Tensor, omits_row_padding
+from modelfmt.model.tensor import omits_row_padding
 from modelfmt.report.computation import layers_from_json
 from modelfmt.vendors import registry
 from modelfmt.wire import text
-from modelfmt.wire.flatbuffer import checked_index
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import Extent
 from modelfmt.wording import join_names
@@ -53,7 +53,7 @@ class ContainerStore(Store):
             return self._metadata.model(name)
 
     def weights(self, model: str) -> WeightTable:
-        return _ContainerWeights(self._container, self._metadata.weights[model])
+        return ContainerWeights(self._container, self._metadata.weights[model])
 
     def stated_computation(self, model: str) -> Computation:
         with in_file(self.name):
@@ -188,60 +188,6 @@ class ContainerStore(Store):
             )
             for name, record in self._records.items()
         }
-
-
-class _ContainerWeights(WeightTable):
-    def __init__(self, container: Container, index: WeightIndex) -> None:
-        super().__init__(container.source.name)
-        self._container = container
-        self._index = index
-        self._read_ahead = container.read_ahead(index)
-        self._last_found: tuple[str, int, WeightLocation] | None = None
-
-    def __len__(self) -> int:
-        return len(self._index)
-
-    def __iter__(self) -> Iterator[str]:
-        with in_file(self._file):
-            return iter(self._index.rows())
-
-    def __getitem__(self, name: str) -> Weight:
-        try:
-            _, row, location = self._find(name)
-            file = None
-            if location.file != NO_INDEX:
-                files = self._container.metadata.files
-                file = files[checked_index(location.file, len(files))].name
-            offset = None if location.segment == NO_INDEX else location.file_offset
-            return Weight(self._index.tensor_type(row), location.size, offset, file)
-        except ModelError:  # The context is entered only now, since lookups may number millions.
-            with in_file(self._file), in_part(METADATA):
-                raise
-
-    def digest(self, name: str) -> bytes | None:
-        _, _, location = self._find(name)
-        segments = self._container.metadata.segments
-        if segments.is_filled_by(location):  # Its digest is then known without reading it.
-            return segments[location.segment].digest
-        return super().digest(name)
-
-    def _tensor_type_counts(self) -> Iterable[tuple[Tensor, int]]:
-        with in_file(self._file):
-            return self._index.tensor_type_counts()
-
-    def _read(self, name: str) -> memoryview | None:
-        _, row, location = self._find(name)
-        if self._read_ahead and (wait := self._read_ahead.take(row)):
-            return wait()
-        return None if location.segment == NO_INDEX else self._container.read_weight(location)
-
-    def _find(self, name: str) -> tuple[str, int, WeightLocation]:
-        """Look a weight up. The result is kept, as callers describe a weight and then read it."""
-        found = self._last_found
-        if found is None or found[0] != name:
-            row = self._index.row(name)
-            found = self._last_found = (name, row, self._index.locate(row))
-        return found
 
 
 def _read_file(container: Container, record: FileRecord) -> memoryview:
