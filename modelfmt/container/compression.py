@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -20,10 +21,11 @@ import numpy as np
 import zstandard
 
 from modelfmt.container.indexes import ZSTD_PLANES, ZSTD_ROTATED_PLANES, Encoding, Segment
-from modelfmt.container.workers import parallel_map
+from modelfmt.container.workers import Job, parallel_map, run_all
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_CHUNK_BYTES
 from modelfmt.model import dtypes
+from modelfmt.model.values import round_up
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import BlockReader
 
@@ -31,6 +33,7 @@ _LENGTH = struct.Struct("<I")
 _WIDTHS = (1, 2, 4, 8)
 _LARGEST_CHUNK, _SMALLEST_CHUNK = 1 << 20, 128 << 10
 _CHUNK_MULTIPLE = 64  # A chunk of a multiple of this size holds whole elements of any width.
+_SLAB_BYTES = 32 << 20
 _BEST_RATIO = 1 << 15  # At best, zstd stores a block of 128 KiB in four bytes.
 _WORTHWHILE = 0.98  # A plane that shrinks less is not worth the time to decode it.
 
@@ -92,15 +95,22 @@ def encode_chunk(data: Buffer, encoding: Encoding) -> bytes:
 
 def decode_segment(segment: Segment, stored: Buffer) -> memoryview:
     """Return a compressed segment's decoded bytes, all at once."""
+    whole, jobs = plan_decoding(segment, stored, allocate)
+    run_all(jobs)
+    return whole.toreadonly()
+
+
+def plan_decoding(
+    segment: Segment, stored: Buffer, get_memory: Callable[[int], memoryview]
+) -> tuple[memoryview, list[Job]]:
+    """Return the memory for a segment's decoded bytes, and the independent jobs that fill it."""
     encoding = _checked_encoding(segment)
     chunks = list(_split_chunks(segment, encoding, BlockReader([stored])))
-    whole = allocate(segment.size)
-
-    def decode(chunk: _Chunk) -> None:
-        _decode_chunk(chunk, encoding, whole[chunk.start : chunk.start + chunk.size])
-
-    list(parallel_map(decode, chunks) if len(chunks) > 1 else map(decode, chunks))
-    return whole.toreadonly()
+    whole = get_memory(segment.size)
+    return whole, [
+        partial(_decode_chunk, chunk, encoding, whole[chunk.start : chunk.start + chunk.size])
+        for chunk in chunks
+    ]
 
 
 def decode_blocks(segment: Segment, stored: Iterable[Buffer]) -> Iterator[Buffer]:
@@ -169,6 +179,25 @@ def allocate(size: int) -> memoryview:
         return np.empty(size, np.uint8).data
     except (MemoryError, ValueError) as error:
         raise UnsupportedFileError(f"its {size} bytes do not fit in memory") from error
+
+
+class Slabs:
+    """Hands out memory for many segments from a few large allocations.
+
+    numpy asks the system for huge pages only for a large one, and those are three times as quick to
+    fill. A slab is freed with the last of its arrays, so it is kept far smaller than a model.
+    """
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+
+    def allocate(self, size: int) -> memoryview:
+        if size >= _SLAB_BYTES // 4:
+            return allocate(size)
+        if size > len(self._free):
+            self._free = allocate(_SLAB_BYTES)
+        taken, self._free = self._free[:size], self._free[round_up(size, _CHUNK_MULTIPLE) :]
+        return taken
 
 
 def _join_planes(planes: Sequence[Any], into: Any = None) -> Any:

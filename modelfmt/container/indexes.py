@@ -26,6 +26,8 @@ METADATA = "the metadata"  # The name of this part in error messages.
 RAW, ZSTD_PLANES, ZSTD_ROTATED_PLANES = range(3)  # The schema's `Codec`.
 NO_INDEX = 0xFFFFFFFF  # This marks a weight that has no segment, or lies in no file.
 
+# A smaller payload is hashed in no time, and without checksums it can stay at format 1.0.
+_CHECKSUMS_FROM_BYTES = 64 << 10
 _ENCODING_COLUMNS = ("codec", "chunk_size", "element_width", "stored_size")
 _type_key = attrgetter(*(f.name for f in fields(Tensor) if f.name not in ("name", "quant")))
 
@@ -47,10 +49,16 @@ class Segment(NamedTuple):
     size: int
     digest: bytes
     encoding: Encoding | None = None
+    checksum: int | None = None
+    """The XXH3 of its stored bytes, if the container has checksums."""
 
     @property
     def stored_size(self) -> int:
         return self.encoding.stored_size if self.encoding else self.size
+
+
+SegmentRow = tuple[int, int, bytes, Encoding | None, int | None]
+"""The fields of a `Segment`. A plain tuple is quicker to make."""
 
 
 class SegmentIndex:
@@ -64,20 +72,25 @@ class SegmentIndex:
         if "codec" in columns:
             lengths |= dict.fromkeys(_ENCODING_COLUMNS, count)
             lengths["stored_digests"] = count * DIGEST_BYTES
+        if "checksums" in columns:
+            lengths["checksums"] = count
         _check_columns("segments", columns, lengths, over_limit=count > MAX_SEGMENTS)
 
     @classmethod
-    def of(cls, segments: Sequence[tuple[int, int, bytes, Encoding | None]]) -> SegmentIndex:
-        """Return the index of these segments, each of which has the fields of a `Segment`."""
+    def of(cls, segments: Sequence[SegmentRow]) -> SegmentIndex:
+        """Return the index of these segments."""
         if len(segments) > MAX_SEGMENTS:
             raise SpecError("", f"expected at most {MAX_SEGMENTS} distinct weights and files")
-        offsets, sizes, digests, encodings = zip(*segments, strict=True) if segments else [()] * 4
+        transposed = zip(*segments, strict=True) if segments else [()] * len(Segment._fields)
+        offsets, sizes, digests, encodings, checksums = transposed
         columns: dict[str, Any] = {"offset": offsets, "size": sizes, "digests": b"".join(digests)}
         if any(encodings):
-            rows = (given or Encoding(RAW, stored_size=size) for _, size, _, given in segments)
+            rows = (given or Encoding(RAW, stored_size=size) for _, size, _, given, _ in segments)
             *numbers, stored_digests = zip(*rows, strict=True)
             columns |= zip(_ENCODING_COLUMNS, numbers, strict=True)
             columns["stored_digests"] = b"".join(stored_digests)
+        if sum(sizes) >= _CHECKSUMS_FROM_BYTES and None not in checksums:
+            columns["checksums"] = checksums
         return cls(columns)
 
     def __len__(self) -> int:
@@ -93,8 +106,16 @@ class SegmentIndex:
         if "codec" in columns and columns["codec"][row] != RAW:
             numbers = (columns[name][row] for name in _ENCODING_COLUMNS)
             encoding = Encoding._make([*numbers, bytes(columns["stored_digests"][digest])])
-        offset = columns["offset"][row]
-        return Segment(offset, self.sizes[row], bytes(columns["digests"][digest]), encoding)
+        offset, size = columns["offset"][row], self.sizes[row]
+        checksum = columns["checksums"][row] if "checksums" in columns else None
+        return Segment(offset, size, bytes(columns["digests"][digest]), encoding, checksum)
+
+    def stored_sizes(self) -> Sequence[int]:
+        """Return the bytes that each segment takes in the file."""
+        if "codec" not in self.columns:
+            return self.sizes
+        rows = zip(self.columns["codec"], self.sizes, self.columns["stored_size"], strict=True)
+        return [size if codec == RAW else stored_size for codec, size, stored_size in rows]
 
     def is_filled_by(self, weight: WeightLocation) -> bool:
         """Return whether a weight has a segment, and is all that the segment holds."""
@@ -145,10 +166,10 @@ class WeightIndex:
         """Return each name with its row, in order."""
         if self._all_rows is None:
             names, bounds = bytes(self._names), [0, *self._name_ends]
-            if any(start > end for start, end in pairwise([*bounds, len(names)])):
+            if sorted(bounds) != bounds or bounds[-1] > len(names):
                 raise DamagedFileError("its weights' names overlap", part=METADATA)
             rows = {
-                names[start:end].decode(errors="backslashreplace"): row
+                names[start:end].decode("utf-8", "backslashreplace"): row
                 for row, (start, end) in enumerate(pairwise(bounds))
             }
             if len(rows) != len(self):
@@ -175,6 +196,17 @@ class WeightIndex:
         """Return each tensor type that is in use, with the number of weights that have it."""
         counts = Counter(self._columns.get("kind", ()))
         return [(self._tensor_type(index), count) for index, count in counts.items()]
+
+    def tensor_types(self) -> list[Tensor]:
+        """Return every tensor type. The column `kind` has each weight's index into them."""
+        count = len(self._columns.get("kinds", ()))
+        if len(self):
+            checked_index(max(self._columns["kind"]), count)
+        return list(map(self._tensor_type, range(count)))
+
+    def column(self, name: str) -> list[int]:
+        """Return one number of each weight. An absent column is all zeros."""
+        return list(self._columns[name]) if name in self._columns else [0] * len(self)
 
     def locate(self, row: int) -> WeightLocation:
         columns = self._columns

@@ -17,6 +17,7 @@ from modelfmt.limits import repeats_too_much
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import Extent, LocalSource, Source
 
+MISMATCH = "its bytes do not match their digest"
 _HEADER_TRIES = 4
 _MAP_METADATA_FROM = 1 << 20  # Smaller metadata is quicker to read than to map.
 # A weight of these sizes is worth handing to a thread, and is cheap to have read in vain.
@@ -26,7 +27,7 @@ _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
 class Container:
     """Reads a container from `source`, whose first bytes are `head`.
 
-    `compression` is imported only for a compressed segment, since it needs numpy.
+    Inspection reads no payload, so `compression` and xxhash are imported on demand.
     """
 
     def __init__(self, source: Source, head: bytes, *, verify: bool = True) -> None:
@@ -38,7 +39,7 @@ class Container:
             raise DamagedFileError("it does not match its digest", part=METADATA)
         with in_part(METADATA):
             self.metadata = Metadata(data)
-        self._verify = verify
+        self.verifies = verify
         self._verified_segments: set[int] = set()
         self._last_segment = (-1, memoryview(b""))  # The index and the bytes of the last one kept.
 
@@ -59,17 +60,19 @@ class Container:
     def segment_blocks(self, index: int, *, thorough: bool = False) -> Iterator[Buffer]:
         """Return a segment's decoded bytes in bounded memory. Damage is raised at the end.
 
-        With `thorough`, the stored bytes of a compressed segment are checked as well.
+        With `thorough`, its checksum and the digest of its stored bytes are checked as well.
         """
         segment = self.segment(index)
         blocks: Iterator[Buffer] = self.source.blocks(segment.offset, segment.stored_size)
+        if thorough and segment.checksum is not None:
+            blocks = _checksummed(blocks, segment.checksum)
         if segment.encoding:
             from modelfmt.container.compression import decode_blocks
 
             if thorough:
                 blocks = verified(blocks, segment.encoding.stored_digest)
             blocks = decode_blocks(segment, blocks)
-        return verified(blocks, segment.digest) if self._verify else blocks
+        return verified(blocks, segment.digest) if self.verifies else blocks
 
     def read_weight(self, location: WeightLocation) -> memoryview:
         index, size, offset = location.segment, location.size, location.offset_in_segment
@@ -79,7 +82,7 @@ class Container:
         if size == segment.size:
             return self._read_segment(index, segment)
         would_copy = isinstance(self.source, LocalSource) and not self.source.may_map
-        if not segment.encoding and (would_copy or not self._verify):
+        if not segment.encoding and (would_copy or not self.verifies):
             # A copy of the whole segment may not fit in memory, so it is checked block by block.
             self._check_once(index)
             return self.source.view(segment.offset + offset, size)
@@ -122,7 +125,9 @@ class Container:
         self.check_file_size(file)
         segments = (self.segment_blocks(index, thorough=thorough) for index in file.segments)
         blocks = chain.from_iterable(segments)
-        return verified(blocks, file.digest) if self._verify and len(file.segments) != 1 else blocks
+        return (
+            verified(blocks, file.digest) if self.verifies and len(file.segments) != 1 else blocks
+        )
 
     def range_blocks(self, file: FileRecord, extent: Extent) -> Iterator[Buffer]:
         """Return a range of a file as `file_blocks` would. Only its own segments are read."""
@@ -147,7 +152,7 @@ class Container:
             position += len(block)
 
     def _check_once(self, index: int) -> None:
-        if self._verify and index not in self._verified_segments:
+        if self.verifies and index not in self._verified_segments:
             for _ in self.segment_blocks(index):
                 pass
             self._verified_segments.add(index)
@@ -169,16 +174,21 @@ class Container:
 
     def _read_segment(self, index: int, segment: Segment) -> memoryview:
         """Return the decoded bytes. They are a view of the file itself where that is allowed."""
+        read = self.source.read if segment.encoding else self.source.view
+        data = memoryview(read(segment.offset, segment.stored_size))
+        # Only a local file gives the same bytes again. Whatever is fetched anew is checked anew.
+        must_check = self.verifies and not (index in self._verified_segments and self.source.path)
+        if must_check and segment.checksum is not None:
+            from xxhash import xxh3_64_intdigest
+
+            _require_equal(xxh3_64_intdigest(data), segment.checksum)
         if segment.encoding:
             from modelfmt.container.compression import decode_segment
 
-            data = decode_segment(segment, self.source.read(segment.offset, segment.stored_size))
-        else:
-            data = self.source.view(segment.offset, segment.size)
-        # Only a local file gives the same bytes again. Whatever is fetched anew is checked anew.
-        if self._verify and not (index in self._verified_segments and self.source.path):
+            data = decode_segment(segment, data)
+        if must_check and segment.checksum is None:
             _require_equal(digest(data), segment.digest)
-            self._verified_segments.add(index)
+        self._verified_segments.add(index)
         return data
 
 
@@ -189,9 +199,17 @@ def verified(blocks: Iterable[Buffer], expected_digest: bytes) -> Iterator[Buffe
     _require_equal(hasher.digest(), expected_digest)
 
 
-def _require_equal(found_digest: bytes, expected_digest: bytes) -> None:
-    if found_digest != expected_digest:
-        raise DamagedFileError("its bytes do not match their digest")
+def _checksummed(blocks: Iterable[Buffer], expected_checksum: int) -> Iterator[Buffer]:
+    from xxhash import xxh3_64
+
+    hasher = xxh3_64()
+    yield from hashed(blocks, hasher)
+    _require_equal(hasher.intdigest(), expected_checksum)
+
+
+def _require_equal(found: bytes | int, expected: bytes | int) -> None:
+    if found != expected:
+        raise DamagedFileError(MISMATCH)
 
 
 def _read_header(source: Source, head: bytes) -> Header:

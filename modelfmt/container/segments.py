@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import BinaryIO
 
 from blake3 import blake3
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from modelfmt.container import workers
 from modelfmt.container.header import ALIGNMENT, LENGTH
-from modelfmt.container.indexes import Encoding, Segment, SegmentIndex
+from modelfmt.container.indexes import Encoding, Segment, SegmentIndex, SegmentRow
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import BlockReader
 
@@ -28,7 +29,7 @@ class SegmentWriter:
     """
 
     def __init__(self, file: BinaryIO, *, compress: bool) -> None:
-        self.rows: list[tuple[int, int, bytes, Encoding | None]] = []
+        self.rows: list[SegmentRow] = []
         self._file = file
         self._compress = compress
         self._index_by_digest: dict[bytes, int] = {}
@@ -44,7 +45,7 @@ class SegmentWriter:
         if index == new_index:
             if padding := -self._end % ALIGNMENT:
                 self._end += self._file.write(_ZEROS[:padding])
-            self.rows.append((self._end, size, digest, None))
+            self.rows.append((self._end, size, digest, None, xxh3_64_intdigest(data)))
             self._end += self._file.write(data)
         return index
 
@@ -67,19 +68,19 @@ class SegmentWriter:
         """
         alignment = _PAGE_ALIGNMENT if page_aligned or size >= LARGE_SEGMENT else ALIGNMENT
         previous_end, offset = self._end, self.align(alignment)
-        hasher, encoding = blake3(), None
+        hasher, checksum, encoding = blake3(), xxh3_64(), None
         if (self._compress or always_compress) and size >= _COMPRESS_FROM_BYTES:
-            encoding = self._write_compressed(stream, size, dtype, hasher)
+            encoding = self._write_compressed(stream, size, dtype, hasher, checksum)
         else:
             for block in stream.blocks(size):
-                self._write_and_hash(block, hasher)
+                self._write_and_hash(block, hasher, checksum)
         digest = hasher.digest()
         index = self._index_by_digest.get(digest)
         if index is not None and self.segment(index).offset % alignment == 0:
             self._end = self._file.seek(previous_end)
             return index
         index = self._index_by_digest[digest] = len(self.rows)
-        self.rows.append((offset, size, digest, encoding))
+        self.rows.append((offset, size, digest, encoding, checksum.intdigest()))
         return index
 
     def segment(self, index: int) -> Segment:
@@ -94,7 +95,7 @@ class SegmentWriter:
         self._end += self._file.write(_ZEROS[: -self._end % alignment])
         return self._end
 
-    def _write_and_hash(self, block: Buffer, hasher: blake3) -> None:
+    def _write_and_hash(self, block: Buffer, hasher: blake3, checksum: xxh3_64) -> None:
         if len(block) < workers.PARALLEL_FROM_BYTES:
             hasher.update(block)
             self._end += self._file.write(block)
@@ -102,9 +103,10 @@ class SegmentWriter:
             finish_hashing = workers.submit(hasher.update, block)
             self._end += self._file.write(block)
             finish_hashing()
+        checksum.update(block)
 
     def _write_compressed(
-        self, stream: BlockReader, size: int, dtype: str | None, hasher: blake3
+        self, stream: BlockReader, size: int, dtype: str | None, hasher: blake3, checksum: xxh3_64
     ) -> Encoding | None:
         """Write a segment, and return its encoding, or None if it was left raw.
 
@@ -126,9 +128,10 @@ class SegmentWriter:
             # A raw weight is read as a view, with no decoding. To be worth giving that up,
             # compression must save `_MIN_BYTES_SAVED`, or a third of a small segment.
             if size - len(compressed) < min(_MIN_BYTES_SAVED, size // 3):
+                checksum.update(raw)
                 self._end += self._file.write(raw)
                 return None
         stored_hasher = blake3()
-        stored_size = sum(map(self._file.write, workers.hashed(encoded, stored_hasher)))
+        stored_size = sum(map(self._file.write, workers.hashed(encoded, stored_hasher, checksum)))
         self._end += stored_size
         return encoding._replace(stored_size=stored_size, stored_digest=stored_hasher.digest())

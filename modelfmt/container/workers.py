@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,8 +20,11 @@ from modelfmt.wire.locations import Buffer
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
+    from xxhash import xxh3_64
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Job = Callable[[], object]
 
 DIGEST_BYTES = 32
 PARALLEL_FROM_BYTES = 256 << 10  # For less, handing over to a thread costs more than it saves.
@@ -80,6 +83,31 @@ def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Itera
         yield pending.popleft()()
 
 
+def run_all(jobs: Sequence[Job]) -> None:
+    """Run the jobs on all cores, this one included. Each core takes the next job that is left."""
+    left = deque(jobs)
+
+    def work(_: object) -> None:
+        try:
+            while job := _pop(left):
+                job()
+        finally:
+            left.clear()  # After an error or an interrupt, the other cores stop too.
+
+    helpers = 0 if _is_worker() else min(_core_count(), len(jobs)) - 1
+    waits = [submit(work, None) for _ in range(helpers)]
+    work(None)
+    for wait in waits:
+        wait()
+
+
+def _pop(items: deque[Item]) -> Item | None:
+    try:
+        return items.popleft()
+    except IndexError:
+        return None
+
+
 def _is_worker() -> bool:
     return threading.current_thread().name.startswith(_THREAD_NAME)
 
@@ -115,10 +143,11 @@ def digest_of_blocks(blocks: Iterable[Buffer]) -> bytes:
     return hasher.digest()
 
 
-def hashed(blocks: Iterable[Buffer], hasher: blake3) -> Iterator[Buffer]:
-    """Yield the same blocks, and give each to `hasher` as it passes."""
+def hashed(blocks: Iterable[Buffer], *hashers: blake3 | xxh3_64) -> Iterator[Buffer]:
+    """Yield the same blocks, and give each to the hashers as it passes."""
     for block in blocks:
-        hasher.update(block)
+        for hasher in hashers:
+            hasher.update(block)
         yield block
 
 

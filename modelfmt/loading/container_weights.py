@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import compress
+from typing import Any
 
 from modelfmt.container.indexes import METADATA, NO_INDEX, WeightIndex, WeightLocation
 from modelfmt.container.reader import Container
-from modelfmt.errors import ModelError, in_file, in_part
-from modelfmt.loading.store import WeightTable
+from modelfmt.errors import DamagedFileError, ModelError, in_file, in_part
+from modelfmt.loading.store import LoadedWeights, WeightTable
 from modelfmt.model.contents import Weight
 from modelfmt.model.tensor import Tensor
 from modelfmt.wire.flatbuffer import checked_index
@@ -40,6 +43,32 @@ class ContainerWeights(WeightTable):
         except ModelError:  # The context is entered only now, since lookups may number millions.
             with in_file(self._file), in_part(METADATA):
                 raise
+
+    def load(self) -> LoadedWeights:
+        from modelfmt.container.bulk import load_segments
+        from modelfmt.wire.private import unshare
+
+        columns: list[Sequence[Any]] = [list(self._index.rows())]
+        columns += map(self._index.column, ("kind", "segment", "offset", "size"))
+        if NO_INDEX in columns[2]:
+            is_plain = [segment != NO_INDEX for segment in columns[2]]
+            columns = [list(compress(column, is_plain)) for column in columns]
+        names, type_indices, segments, offsets, sizes = columns
+
+        name_by_segment = dict(zip(segments, names, strict=True))
+
+        def blame(segment: int) -> AbstractContextManager[object]:
+            return in_part(f"weight {name_by_segment[segment]!r}")
+
+        distinct = sorted(name_by_segment)
+        decoded = dict(zip(distinct, load_segments(self._container, distinct, blame), strict=True))
+        places = zip(segments, offsets, sizes, strict=True)
+        data = [decoded[segment][offset : offset + size] for segment, offset, size in places]
+        if list(map(len, data)) != sizes:
+            raise DamagedFileError("a weight lies outside its segment", part=METADATA)
+        if len(distinct) < len(segments):
+            unshare(data, segments, offsets)
+        return LoadedWeights(names, data, type_indices, self._index.tensor_types())
 
     def digest(self, name: str) -> bytes | None:
         _, _, location = self._find(name)

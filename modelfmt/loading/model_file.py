@@ -188,6 +188,23 @@ class Weights(Mapping[str, "Array"]):
                     raise UnsupportedFileError(f"{problem}; raw() gives its bytes") from error
                 raise
 
+    def load(self) -> dict[str, Array]:
+        """Read all the weights at once, which is much faster than looking each one up.
+
+        They are checked and decompressed on all cores. A large local file is mapped copy-on-write.
+        A weight that a vendor's file does not store as a plain array is left out, with a warning.
+
+        Returns:
+            Writable arrays by name. Writing to one changes neither the file nor another array.
+
+        Raises:
+            DamagedFileError: A weight does not match its digest, or its data file is missing.
+            UnsupportedFileError: numpy has no type for a weight, as for a block type.
+        """
+        from modelfmt.loading.arrays import load_arrays
+
+        return load_arrays(self._store, self._model)
+
     def raw(self, name: str) -> memoryview:
         """Return a weight's bytes as they are stored, even if numpy does not have its type.
 

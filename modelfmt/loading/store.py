@@ -120,6 +120,16 @@ class Region(NamedTuple):
     name: str = ""
 
 
+class LoadedWeights(NamedTuple):
+    """The weights that a file stores plainly, as columns. Many weights may share a tensor type."""
+
+    names: Sequence[str]
+    data: Sequence[memoryview]
+    """Each is checked, is writable, and shares its memory with nothing."""
+    type_indices: Sequence[int]
+    tensor_types: Sequence[Tensor]
+
+
 class WeightTable(Mapping[str, Weight]):
     """One model's weights by name, in their stored order. Errors name the file and the weight."""
 
@@ -139,6 +149,13 @@ class WeightTable(Mapping[str, Weight]):
             with in_file(self._file), in_part(f"weight {name!r}"):
                 raise
         return data
+
+    def load(self) -> LoadedWeights:
+        """Read all the weights at once."""
+        weights = {name: weight for name, weight in self.items() if weight.offset is not None}
+        data = [memoryview(bytearray(self.read(name))) for name in weights]
+        tensors = [weight.tensor for weight in weights.values()]
+        return LoadedWeights(list(weights), data, range(len(tensors)), tensors)
 
     def digest(self, name: str) -> bytes | None:
         """Return the BLAKE3 of a weight's bytes, or None if it is not stored plainly."""

@@ -15,14 +15,12 @@ A reader is imported only when a file may be its own, so more formats do not slo
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
+from modelfmt.collector import collector_paused
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import MAX_MODELS
 from modelfmt.model.contents import ReadResult, Submodel, Weight, check_members
@@ -162,7 +160,7 @@ def read(format_: Format, bundle: Bundle, *, outline: bool = False) -> ReadResul
     """Describe a bundle with its format's reader. An error from within names the format."""
     reader = format_.reader()
     read_bundle = getattr(reader, "read_outline", reader.read) if outline else reader.read
-    with in_part(f"{format_.title} file"), _collector_paused():
+    with in_part(f"{format_.title} file"), collector_paused():
         found: ReadResult = read_bundle(bundle)
         if not found.submodels:
             raise DamagedFileError("it holds no model")
@@ -170,18 +168,6 @@ def read(format_: Format, bundle: Bundle, *, outline: bool = False) -> ReadResul
             raise UnsupportedFileError(f"it holds more than the limit of {MAX_MODELS} models")
         check_members(found.members, bundle.entry.size)
     return found._replace(submodels=[*map(_with_options_marked, found.submodels)])
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, whose passes over a large graph take a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _with_options_marked(submodel: Submodel) -> Submodel:

@@ -201,6 +201,7 @@ def test_a_chunk_that_decodes_to_more_than_it_declares_is_refused(tmp_path, decl
     def change(document):
         document["segments"]["stored_size"] = [len(stored)]
         document["segments"]["stored_digests"] = list(blake3(stored).digest())
+        del document["segments"]["checksums"]
 
     (tmp_path / "m").write_bytes(forge(data, tmp_path, change))
     in_capped_process(refuse_bomb, str(tmp_path / "m"), megabytes=512)
