@@ -22,6 +22,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
+	$(INSTALL) zipnn ztensor
 	$(BIN)/python -m benchmarks
 
 fuzz: .venv/installed-dev

@@ -35,7 +35,7 @@ def print_rows(name):
 
 
 def main(names):
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     # An installed peer has its bytecode; a checkout may not.
     for package in (modelfmt, readmodel):
         compileall.compile_dir(package.__path__[0], quiet=1)

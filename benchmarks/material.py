@@ -17,6 +17,10 @@ def smollm2_file():
     return download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
 
 
+def real_models():
+    return {"ResNet-50": resnet50_file(), "SmolLM2": smollm2_file()}
+
+
 def resnet50():
     return safetensors.numpy.load_file(resnet50_file())
 

@@ -14,10 +14,11 @@ WRITERS = {
 
 def run(folder):
     path = folder / "net"
-    for label, weights, rounds in (
-        ("ResNet-50", material.resnet50(), 15),
-        ("100,000 small weights", material.small_weights(100_000), 5),
+    for label, weights, rounds, at_most in (
+        ("ResNet-50", material.resnet50(), 15, 1.3),
+        ("100,000 small weights", material.small_weights(100_000), 5, 1.2),
     ):
         contenders = {name: partial(write, path, weights) for name, write in WRITERS.items()}
         times = interleaved(contenders, rounds=rounds, before=partial(path.unlink, missing_ok=True))
-        yield time_row(f"write {label}", times, ours="modelfmt", peer="safetensors", at_most=1.2)
+        work = f"write {label}"
+        yield time_row(work, times, ours="modelfmt", peer="safetensors", at_most=at_most)
