@@ -1,7 +1,8 @@
 """A container for compiled neural-network models, and one way to read vendors' own files.
 
-The names in `__all__`, here and in `modelfmt.buffers`, are the whole public interface. Each is
-imported when it is first used, so that inspecting a file does not wait for numpy.
+The names in `__all__`, here and in `modelfmt.buffers`, `modelfmt.numpy` and `modelfmt.torch`, are
+the whole public interface. Each is imported when it is first used, so that inspecting a file does
+not wait for numpy.
 """
 
 from importlib import import_module
@@ -88,8 +89,8 @@ __all__ = sorted(_MODULE_BY_NAME)
 
 
 def __getattr__(name: str) -> object:
-    if name == "buffers":
-        return import_module("modelfmt.buffers")
+    if name in ("buffers", "numpy", "torch"):
+        return import_module(f"modelfmt.{name}")
     if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'modelfmt' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"modelfmt.{_MODULE_BY_NAME[name]}"), name)

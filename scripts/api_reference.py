@@ -66,7 +66,7 @@ class Item(NamedTuple):
 
 def public_items() -> Iterator[Item]:
     """Yield everything public, in the page's order: functions, then classes, then errors."""
-    for module in (modelfmt, buffers):
+    for module in (modelfmt, buffers, modelfmt.numpy, modelfmt.torch):
         values = {name: getattr(module, name) for name in module.__all__}
         for name in sorted(values, key=lambda name: (name[0].isupper(), _is_error(values[name]))):
             yield Item(f"{module.__name__}.{name}", values[name])

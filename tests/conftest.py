@@ -14,5 +14,5 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Some tests import onnxruntime as an oracle, and it would report that over the network.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Some tests import these as oracles, and they would report that over the network.
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -45,7 +45,7 @@ def member_lines(name, kind):
 
 
 def python_lines():
-    for module in (modelfmt, buffers):
+    for module in (modelfmt, buffers, modelfmt.numpy, modelfmt.torch):
         for name in module.__all__:
             value, title = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value) and issubclass(value, Exception):
