@@ -96,14 +96,17 @@ class SegmentWriter:
         return self._end
 
     def _write_and_hash(self, block: Buffer, hasher: blake3, checksum: xxh3_64) -> None:
+        def hash_(data: Buffer) -> None:
+            hasher.update(data)
+            checksum.update(data)
+
         if len(block) < workers.PARALLEL_FROM_BYTES:
-            hasher.update(block)
+            hash_(block)
             self._end += self._file.write(block)
         else:
-            finish_hashing = workers.submit(hasher.update, block)
+            finish_hashing = workers.submit(hash_, block)
             self._end += self._file.write(block)
             finish_hashing()
-        checksum.update(block)
 
     def _write_compressed(
         self, stream: BlockReader, size: int, dtype: str | None, hasher: blake3, checksum: xxh3_64
