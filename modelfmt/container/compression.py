@@ -79,18 +79,29 @@ def choose_encoding(dtype: str | None, size: int) -> Encoding:
 
 
 def encode_chunk(data: Buffer, encoding: Encoding) -> bytes:
-    width, rotated = encoding.element_width, encoding.codec == ZSTD_ROTATED_PLANES
-    elements = np.frombuffer(data, f"<u{width}")
-    if rotated:
-        elements = (elements << 1) | (elements >> (8 * width - 1))
+    rotated = encoding.codec == ZSTD_ROTATED_PLANES
     compressor = _contexts.floats if rotated else _contexts.others
     parts: list[Buffer] = []
-    for byte in range(width):
-        plane = (elements >> (8 * byte)).astype(np.uint8).data
-        frame = compressor.compress(plane)
-        stored = frame if len(frame) < len(plane) * _WORTHWHILE else plane
+    for plane in _split_planes(np.frombuffer(data, f"<u{encoding.element_width}"), rotated):
+        frame = compressor.compress(plane.data)
+        stored = frame if len(frame) < len(plane) * _WORTHWHILE else plane.data
         parts += [_LENGTH.pack(len(stored)), stored]
     return b"".join(parts)
+
+
+def _split_planes(elements: Any, rotated: bool) -> list[Any]:
+    """Return the planes. Shifting by one bit less takes half the time of rotating first."""
+
+    def byte_from(bit: int) -> Any:
+        plane = np.empty(len(elements), np.uint8)
+        return np.right_shift(elements, bit, out=plane, casting="unsafe")
+
+    bits, lowest = 8 * elements.itemsize, elements.astype(np.uint8)
+    if not rotated:
+        return [lowest, *map(byte_from, range(8, bits, 8))]
+    lowest *= 2
+    lowest |= byte_from(bits - 1)  # This is the sign.
+    return [lowest, *map(byte_from, range(7, bits - 1, 8))]
 
 
 def decode_segment(segment: Segment, stored: Buffer) -> memoryview:
