@@ -12,7 +12,7 @@ from typing import NamedTuple
 from modelfmt.loading.store import Store
 from modelfmt.model.contents import StoredFile, role_of
 from modelfmt.wire import text
-from modelfmt.wire.bundle import ZipBundle
+from modelfmt.wire.archive import ZipArchive
 from modelfmt.wire.source import Source
 
 MAX_LABELS_BYTES = 1 << 22
@@ -40,7 +40,7 @@ def appended_labels(program: Source) -> list[tuple[str, str]]:
     tail_size = min(program.size, _ZIP_END_SIZE + _LONGEST_ZIP_COMMENT)
     if _ZIP_END not in program.read(program.size - tail_size, tail_size):
         return []
-    archive = ZipBundle(program)
+    archive = ZipArchive(program)
     texts = [name for name in archive.names() if name.lower().endswith(".txt")]
     names = [name for name in texts if role_of(name) == "labels"] or texts
     return [_decoded(n, archive.read(n, MAX_LABELS_BYTES)) for n in names[:_MAX_LABEL_FILES]]

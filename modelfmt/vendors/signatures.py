@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from modelfmt.errors import ModelError
-from modelfmt.wire.bundle import Bundle, ZipBundle
+from modelfmt.wire.archive import ZipArchive
+from modelfmt.wire.bundle import Bundle
 
 _TENSORRT_MAGICS = (b"ptrt", b"ftrt")
 
@@ -22,7 +23,7 @@ def is_tensorrt_after_json(bundle: Bundle) -> bool:
 def is_dlc(bundle: Bundle) -> bool:
     """Qualcomm's container is a ZIP. Newer SDKs add a version to the names of some members."""
     try:
-        names = ZipBundle(bundle.entry).names()
+        names = ZipArchive(bundle.entry).names()
     except ModelError:
         return False
     has_metadata = any(name.startswith("dlc.metadata") for name in names)

@@ -19,7 +19,8 @@ from modelfmt.errors import DamagedFileError
 from modelfmt.model.contents import Digest, ReadResult, Submodel, Weight
 from modelfmt.vendors import registry
 from modelfmt.vendors.registry import Format
-from modelfmt.wire.bundle import Bundle, ZipBundle
+from modelfmt.wire.archive import ZipArchive
+from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import Extent, MemorySource, RangeSource
 from tests.format.test_version_1 import assert_includes
 from tests.format.test_wrapped import CORRECTION, WRAPPED
@@ -95,30 +96,6 @@ def test_a_folder(add_format, tmp_path):
     assert_refused(readmodel(tmp_path / "m/deep"), "this is a folder")
 
 
-@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
-def test_a_model_in_a_zip(add_format, tmp_path, method):
-    def matches(bundle):
-        return "inner" in ZipBundle(bundle.entry).names()
-
-    def read(bundle):
-        return registry.read_embedded(ZipBundle(bundle.entry, "inner"))
-
-    add_format(Format("toy", "Toy", b"PK\x03\x04"), read=read, matches=matches)
-    for name in ("inner", "other"):
-        with zipfile.ZipFile(tmp_path / name, "w", method) as archive:
-            archive.writestr(name, COLORS)
-    assert_refused(readmodel(tmp_path / "other"), "a ZIP file")
-    assert_every_command_works(tmp_path / "inner", "toy", tmp_path)
-    with modelfmt.open(tmp_path / "inner") as file, modelfmt.open(COLORS) as plain:
-        assert file.model == plain.model
-        for name in plain.weights():
-            if method == zipfile.ZIP_STORED:
-                assert file.weights().raw(name) == plain.weights().raw(name)
-            else:
-                with pytest.raises(modelfmt.UnsupportedFileError, match="not as a plain array"):
-                    file.weights().raw(name)
-
-
 def test_a_model_in_a_range_of_a_file(add_format):
     def read(bundle):
         inner = RangeSource(bundle.entry, Extent(7, len(COLORS)), "inner")
@@ -139,7 +116,7 @@ def test_a_damaged_zip_is_named():
     whole = data.getvalue()
     for damaged in (whole[:-5], whole[:33] + b"\xff" + whole[34:]):
         with pytest.raises(DamagedFileError, match="ZIP archive is damaged"):
-            ZipBundle(MemorySource(damaged)).open("a")
+            ZipArchive(MemorySource(damaged)).read("a")
 
 
 @pytest.fixture(params=WRAPPED, ids=lambda path: path.stem)
