@@ -251,7 +251,8 @@ class Store(ABC):
         """
         if model not in self._computations:
             found = self.stated_computation(model)
-            if not found.is_known and self.has_weights_alone(model):
+            is_counted = found.is_known or self.program_format(model).counts_parameters
+            if not is_counted and self.has_weights_alone(model):
                 parameters = self.weights(model).element_count()
                 found = found._replace(compute=Compute(parameters=parameters))
             self._computations[model] = found
@@ -264,6 +265,10 @@ class Store(ABC):
 
     def warnings(self) -> Iterable[str]:
         """Return what deserves a look in the file, such as a repair that its reader made."""
+        return ()
+
+    def left_out(self) -> Sequence[str]:
+        """Return what lies in a model's folder but is no part of the model; see `ReadResult`."""
         return ()
 
     def graph(self, model: str) -> Graph | None:

@@ -168,6 +168,8 @@ class ReadResult(NamedTuple):
     """The files that belong with it but hold no weights, such as a tokenizer. They must exist."""
     members: Sequence[Member] = ()
     """The files inside the program. A model that is one of them names it in `info["member"]`."""
+    left_out: Sequence[str] = ()
+    """For a folder: what else lies in it, apart from caches. A subfolder's name ends in `/`."""
 
 
 class Repairs:

@@ -49,6 +49,8 @@ class Format(NamedTuple):
     """The hardware that its programs need, in words, for a file that does not name its chip."""
     weights_only: bool = False
     """Its files hold no program. They are always cut at their weights, and cannot be run."""
+    counts_parameters: bool = False
+    """Its reader tells parameters from other weights, so their elements are no fallback."""
     lists_all_weights: bool = False
     """Its graph lists every constant with its type, which a compiled program keeps to itself."""
     lists_parts: bool = False
@@ -103,7 +105,8 @@ FORMATS = (
            lists_all_weights=True),
     Format("openvino", "OpenVINO IR", (b"<", b"\0<", *_TEXT_STARTS), lists_all_weights=True),
     Format("ncnn", "ncnn", (b"\xdd\x85\x76\0", b"7767517", *_TEXT_STARTS), lists_all_weights=True),
-    Format("huggingface", "Hugging Face", (), folder_entry="config.json", weights_only=True),
+    Format("huggingface", "Hugging Face", (), folder_entry="config.json", weights_only=True,
+           counts_parameters=True),
     # Version 3 of kmodel and every xmodel have no magic. Their first bytes only spare other files
     # the cost of importing these readers, whose `matches` decides.
     Format("kmodel", "kmodel", (b"LDMK", b"\3\0\0\0"), chip="a Kendryte chip"),
