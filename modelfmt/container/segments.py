@@ -51,7 +51,11 @@ class SegmentWriter:
 
     def add_compressed(self, data: bytes) -> int:
         """Do as `add` does, but compress the bytes even if the rest of the payload stays raw."""
-        return self.add_from(BlockReader([data]), len(data), None, always_compress=True)
+        return self.add_from(BlockReader([data]), len(data), None, compress=True)
+
+    def add_raw(self, data: bytes) -> int:
+        """Do as `add` does, but leave the bytes raw even if the rest of the payload is not."""
+        return self.add_from(BlockReader([data]), len(data), None, compress=False)
 
     def add_from(
         self,
@@ -60,7 +64,7 @@ class SegmentWriter:
         dtype: str | None,
         *,
         page_aligned: bool = False,
-        always_compress: bool = False,
+        compress: bool | None = None,
     ) -> int:
         """Do as `add` does, for the next `size` bytes of a stream.
 
@@ -69,7 +73,7 @@ class SegmentWriter:
         alignment = _PAGE_ALIGNMENT if page_aligned or size >= LARGE_SEGMENT else ALIGNMENT
         previous_end, offset = self._end, self.align(alignment)
         hasher, checksum, encoding = blake3(), xxh3_64(), None
-        if (self._compress or always_compress) and size >= _COMPRESS_FROM_BYTES:
+        if (self._compress if compress is None else compress) and size >= _COMPRESS_FROM_BYTES:
             encoding = self._write_compressed(stream, size, dtype, hasher, checksum)
         else:
             for block in stream.blocks(size):
@@ -89,6 +93,10 @@ class SegmentWriter:
     def index(self) -> SegmentIndex:
         """Return the index of all that has been written."""
         return SegmentIndex.of(self.rows)
+
+    def room_before_page(self) -> int:
+        """Return the size of a segment that would just fill the padding before the next page."""
+        return -self._end % _PAGE_ALIGNMENT // ALIGNMENT * ALIGNMENT
 
     def align(self, alignment: int) -> int:
         """Pad the file to a multiple of `alignment`, and return its length."""

@@ -203,6 +203,10 @@ class Store(ABC):
     @abstractmethod
     def model(self, name: str) -> Model: ...
 
+    def outline(self, name: str) -> Model:
+        """Return a model that may lack its inner tensors' quantization, if that is quicker."""
+        return self.model(name)
+
     @abstractmethod
     def weights(self, model: str) -> WeightTable: ...
 
