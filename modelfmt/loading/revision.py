@@ -141,7 +141,7 @@ def open_program(store: Store, model: str) -> Store:
     if program is None or not format_.has_reader:
         raise UnsupportedFileError(f"model {model!r} has no program that we read", file=store.name)
     with in_file(store.name), ExitStack() as on_error:
-        source = _StoredSource(store, store.files(model), program)
+        source = StoredSource(store, store.files(model), program)
         bundle = on_error.enter_context(closing(Bundle(source, store.name)))
         opened = VendorStore(bundle, format_.name, registry.read(format_, bundle))
         on_error.pop_all()
@@ -199,7 +199,7 @@ def _revision(store: Store, name: str, program: Store) -> Revision | None:
     return Revision(stored, program.graph(entry))
 
 
-class _StoredSource(Source):
+class StoredSource(Source):
     """One of a model's files in a store. If it is cut or compressed, it is unpacked on demand."""
 
     def __init__(self, store: Store, files: Mapping[str, StoredFile], file: StoredFile) -> None:
@@ -213,7 +213,7 @@ class _StoredSource(Source):
         file = self._files.get(posixpath.join(posixpath.dirname(self.name), name))
         if file is None or file.size is None:
             return super().sibling(name)
-        return _StoredSource(self._store, self._files, file)
+        return StoredSource(self._store, self._files, file)
 
     def close(self) -> None:
         if "_contents" in vars(self):

@@ -37,6 +37,8 @@ from modelfmt.model.values import (
 DEFAULT_NAME = "main"
 PARTIAL_OPTIONS = "build_option_is_partial"
 """The key of `info` that marks the options as only those which a program happens to record."""
+PREPROCESS_FROM = "preprocess_from"
+"""The key of `info` that marks the preprocessing as the author's, which a spec replaces."""
 
 # The fields that are also in `info`, each with its key there.
 _KEYS_IN_INFO = {"name": "name", "entry": "entry", "build_options": "build_option"}
