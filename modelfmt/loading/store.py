@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 from modelfmt.errors import ModelError, UnsupportedFileError, in_file, in_part, unknown_name
 from modelfmt.limits import MAX_INT64, WorkBudget
 from modelfmt.model.computation import Computation, Compute, GraphLayer
-from modelfmt.model.contents import Member, Overview, StoredFile, Weight
+from modelfmt.model.contents import MEMBER, Member, Overview, StoredFile, Weight
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor, element_count
 from modelfmt.model.values import result_to_json
@@ -351,10 +351,16 @@ class Store(ABC):
         return name in self._name_set
 
     def choose(self, name: str | None) -> str:
-        """Return the name of the model that was asked for, or of the default."""
-        if name is not None and not self.has_model(name):
-            raise unknown_name(f"model of {self.name}", name, self.names)
-        return self.names[0] if name is None else name
+        """Return the name of the model that was asked for, or of the default.
+
+        A bundle's model that has several signatures also goes by its own name, for the first one.
+        """
+        if name is None or self.has_model(name):
+            return self.names[0] if name is None else name
+        for model in (self.model(each) for each in self.names if each.startswith(f"{name}/")):
+            if MEMBER in model.info and model.name == f"{name}/{model.entry}":
+                return model.name
+        raise unknown_name(f"model of {self.name}", name, self.names)
 
     def close(self) -> None:
         self.source.close()

@@ -55,6 +55,8 @@ class Format(NamedTuple):
     """Its graph lists every constant with its type, which a compiled program keeps to itself."""
     lists_parts: bool = False
     """Parts of its model are models too. Each names the whole one in `info["part_of"]`."""
+    holds_models: bool = False
+    """Its models are members, each a whole file of another format, which an engine may run."""
     needs_inference: bool = False
     """Its files often lack the shapes of inner tensors, which `--infer` gets from its engine."""
     may_append_labels: bool = False
@@ -98,8 +100,8 @@ FORMATS = (
     Format("gguf", "GGUF", b"GGUF", lists_all_weights=True),
     Format("ort", "ORT", b"ORTM", 4, lists_all_weights=True),
     Format("ptd", "ExecuTorch .ptd", b"FT01", 4, lists_all_weights=True),
-    Format("litertlm", "LiteRT-LM", b"LITERTLM", lists_all_weights=True),
-    Format("task", "MediaPipe .task", _ZIP_STARTS, lists_all_weights=True),
+    Format("litertlm", "LiteRT-LM", b"LITERTLM", lists_all_weights=True, holds_models=True),
+    Format("task", "MediaPipe .task", _ZIP_STARTS, lists_all_weights=True, holds_models=True),
     # An ONNX file starts with the same byte, and should not pay for importing this reader.
     Format("coreml", "Core ML", b"\x08", confirmed_by="is_coreml", folder_entry="Manifest.json",
            lists_all_weights=True),

@@ -97,7 +97,8 @@ def test_each_sample_is_found_by_content_and_each_cut_file_is_named(tmp_path, fo
     for number, files in enumerate(samples(format_.name).values()):
         folder = tmp_path / str(number)
         with modelfmt.open(save(files, folder)) as file:
-            assert (file.format, set(file.files())) == (format_.name, set(files))
+            listed = {name for name, each in file.files().items() if each.role != "member"}
+            assert (file.format, listed) == (format_.name, set(files))
         for name, data in files.items():
             path = save({**files, name: data[: len(data) * 3 // 4]}, folder)
             words = f"{format_.title} file is" if len(files) == 1 else "truncated"
