@@ -57,6 +57,10 @@ def open_store(
         bundle = folder.bundle if folder else Bundle(open_source(location))
         bundle.entry.may_map = may_map and isinstance(bundle.entry, LocalSource)
         try:
+            if folder and not folder.format.has_reader:
+                raise UnknownFormatError(
+                    f"this is {folder.format.title} folder, which modelfmt does not read"
+                )
             if folder:
                 return _read(folder.format, bundle, outline=outline)
             return _open(bundle, verify=verify, may_wrap=may_wrap, outline=outline)
@@ -102,7 +106,7 @@ def _find_folder_model(location: Location) -> _FolderModel | None:
             with ExitStack() as unless_claimed:
                 bundle = Bundle(FileSource(path), os.fspath(location))
                 unless_claimed.callback(bundle.close)
-                if format_.reader().matches_folder(bundle):
+                if not format_.has_reader or format_.reader().matches_folder(bundle):
                     unless_claimed.pop_all()
                     return _FolderModel(format_, bundle)
     return None

@@ -103,8 +103,8 @@ FORMATS = (
     Format("litertlm", "LiteRT-LM", b"LITERTLM", lists_all_weights=True, holds_models=True),
     Format("task", "MediaPipe .task", _ZIP_STARTS, lists_all_weights=True, holds_models=True),
     # An ONNX file starts with the same byte, and should not pay for importing this reader.
-    Format("coreml", "Core ML", b"\x08", confirmed_by="is_coreml", folder_entry="Manifest.json",
-           lists_all_weights=True),
+    Format("coreml", "Core ML", (b"\x08", b"{", *_TEXT_STARTS), confirmed_by="is_coreml",
+           folder_entry="Manifest.json", lists_all_weights=True),
     Format("openvino", "OpenVINO IR", (b"<", b"\0<", *_TEXT_STARTS), lists_all_weights=True),
     Format("ncnn", "ncnn", (b"\xdd\x85\x76\0", b"7767517", *_TEXT_STARTS), lists_all_weights=True),
     Format("huggingface", "Hugging Face", (), folder_entry="config.json", weights_only=True,
@@ -125,6 +125,7 @@ FORMATS = (
     Format("tensorrt", "a TensorRT engine", b"\0{", 3, has_reader=False,
            confirmed_by="is_tensorrt_after_json"),
     Format("rkllm", "an RKLLM", b"\xda\xee\xb3\x36", has_reader=False),
+    Format("mlmodelc", "a compiled Core ML", (), has_reader=False, folder_entry="coremldata.bin"),
     Format("dlc", "a Qualcomm DLC", b"PK\x03\x04", has_reader=False, confirmed_by="is_dlc"),
     Format("zip", "a ZIP", (b"PK\x03\x04", b"PK\x05\x06"), has_reader=False),
     Format("hdf5", "an HDF5", b"\x89HDF\r\n\x1a\n", has_reader=False),
