@@ -4,7 +4,7 @@ Each method is one model. It has a pool of *values*, which are tensors, numbers,
 and refers to its inputs and outputs by their indices there. It may hand parts of its graph to
 *delegates*, which are programs compiled for some backend. Its operators are its calls of kernels
 and of delegates. Older files keep all data inside the FlatBuffer, and newer ones may keep weights
-in a `.ptd` file. The schema ends this module.
+in a `.ptd` file, where they are found by their keys. The schema ends this module.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from modelfmt.errors import (
     TruncatedFileError,
     UnknownFormatError,
     at_json_path,
+    in_file,
 )
-from modelfmt.limits import MAX_RANK
 from modelfmt.model.computation import CPU, NPU
 from modelfmt.model.contents import ReadResult, Submodel, Weight, blob_weight
 from modelfmt.model.graph import Graph, Node, Product, Value, count_elements, make_names_unique
@@ -34,9 +34,11 @@ from modelfmt.model.memory import memory_with_basis, sum_or_none
 from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import unique_names
 from modelfmt.model.tensor import CHANNELS_LAST, Tensor, dense_bytes, with_packed_stride
+from modelfmt.vendors import ptd
 from modelfmt.wire import flatbuffer as fb
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import Extent, Source
+from modelfmt.wording import join_names
 
 _IDENTIFIER = "ET12"
 _DEFAULT_METHOD = "forward"
@@ -62,22 +64,45 @@ _HEADER = struct.Struct("<4xIQQ")
 _SEGMENTS_LENGTH = struct.Struct("<Q")
 # An XNNPACK program starts with its magic, then the offset and the length of its FlatBuffer.
 _XNNPACK_HEADER = struct.Struct("<4x4s2xII")
-# A `.ptd` file starts with two magics, and later gives the offset and the length of its segments.
-_PTD_MAGIC, _PTD_HEADER = b"FT01FH01", struct.Struct("<4x8s20xQQ")
 
 
 def read(bundle: Bundle) -> ReadResult:
-    reader = _Reader(_Storage(bundle))
+    reader = _Reader(_Storage(bundle), {})
     submodels = reader.submodels()
-    if not reader.needs_ptd:
+    if not reader.external:
         return ReadResult(submodels)
     # The application hands this file to the runtime. By custom it is named after the program.
     name = f"{PurePath(bundle.entry.base_name).stem}.ptd"
+    found = _weights_in(bundle.find(name), name)
     problem = "some of its weights lie in a .ptd file that it does not name"
-    if (size := _ptd_size(bundle.find(name))) is None:
-        advice = "that file is neither checked nor packed, unless it is added with --attach"
-        return ReadResult(submodels, warnings=[f"{problem}; {advice}"])
-    return ReadResult(submodels, {name: size}, [f"{problem}; {name!r} is assumed to be it"])
+    advice = "is neither checked nor packed, unless it is added with --attach"
+    if misfit := _misfit(reader.external, found):
+        finding = f"{name!r} is not it, since {misfit}; the right one" if found else "that file"
+        return ReadResult(submodels, warnings=[f"{problem}; {finding} {advice}"])
+    warning = f"{problem}; {name!r} is assumed to be it"
+    if lacking := [repr(key) for key in reader.external if key not in found]:
+        warning += f", but lacks {join_names(lacking)}; any other file {advice}"
+    submodels = _Reader(_Storage(bundle), found).submodels()
+    return ReadResult(submodels, {name: 0}, [warning], data_format="ptd")
+
+
+def _weights_in(source: Source | None, name: str) -> dict[str, Weight]:
+    """Return a `.ptd` file's weights by key. There are none if it is missing or is not one."""
+    if source is None or not ptd.is_ptd(source):
+        return {}
+    with in_file(source.name):
+        weights = ptd.Contents(source).weights
+    return {key: weight._replace(file=name) for key, weight in weights.items()}
+
+
+def _misfit(needed: Mapping[str, Tensor | None], found: Mapping[str, Weight]) -> str | None:
+    """Return why these weights are not the program's, or None if they may be."""
+    if needed.keys().isdisjoint(found):
+        return "it has none of their keys"
+    for key, tensor in needed.items():
+        if tensor and key in found and found[key].tensor != tensor:
+            return f"its {key!r} has another type or shape"
+    return None
 
 
 class _Constants(NamedTuple):
@@ -87,22 +112,27 @@ class _Constants(NamedTuple):
 
 
 class _Reader:
-    """Describes the methods. `needs_ptd` then says whether any weights lie outside the file."""
+    """Describes the methods, with the weights of a `.ptd` file if it is given any.
 
-    def __init__(self, storage: _Storage) -> None:
-        self._storage = storage
+    `external` then has the keys of the weights that lie outside the program. Each has its tensor,
+    unless it is a delegate's.
+    """
+
+    def __init__(self, storage: _Storage, in_ptd: Mapping[str, Weight]) -> None:
+        self._storage, self._in_ptd = storage, in_ptd
         self._charge = storage.flatbuffer.budget.charge
         self._named_data = storage.named_data()
         self._keys = {weight.tensor.name for weight in self._named_data}
         self._methods = list(storage.root.methods)
         self._delegating_count = sum(1 for method in self._methods if method.delegates)
-        self.needs_ptd = False
+        self.external: dict[str, Tensor | None] = {}
 
     def submodels(self) -> list[Submodel]:
         methods = [method for method in self._methods if not _is_getter(method)]
         getters = list(filter(_is_getter, self._methods)) if methods else []
         methods = sorted(methods or self._methods, key=lambda m: m.name != _DEFAULT_METHOD)
-        self.needs_ptd = any(self._constants(getter).external_count for getter in getters)
+        for getter in getters:
+            self._constants(getter)  # A getter's constant may be external too.
         names = unique_names([method.name or DEFAULT_NAME for method in methods])
         metadata = {getter.name or "": _getter_result(getter) for getter in getters}
         self._charge(len(repr(metadata)) * len(methods))  # each model repeats it
@@ -119,13 +149,15 @@ class _Reader:
         constants, delegates = self._constants(method), list(method.delegates)
         named_data = self._named_data if delegates else []
         self._charge(sum(4 + len(weight.tensor.name) // 8 for weight in named_data))
-        needed_keys = {key for each in delegates for key in self._storage.keys_needed(each)}
-        external_keys = needed_keys - self._keys
+        needed_keys = (key for each in delegates for key in self._storage.keys_needed(each))
+        external_keys = dict.fromkeys(key for key in needed_keys if key not in self._keys)
         external_count = constants.external_count + len(external_keys)
-        self.needs_ptd |= external_count > 0
+        for key in external_keys:
+            self.external.setdefault(key, None)
+        keyed = named_data + [self._in_ptd[key] for key in external_keys if key in self._in_ptd]
         # A delegate that stores nothing by key has its weights, if any, inside its own program.
-        is_hidden = external_keys or (delegates and not named_data)
-        named_sizes = {w.offset: w.size for w in named_data if w.size}  # keys may share a segment
+        is_hidden = external_keys.keys() - self._in_ptd.keys() or (delegates and not keyed)
+        named_sizes = {(w.file, w.offset): w.size for w in keyed if w.size}  # keys may share data
         weight_bytes = None if is_hidden else sum_or_none([constants.size, *named_sizes.values()])
         # The file does not say which method's delegates use which of the named data.
         weight_basis = "estimated" if named_data and self._delegating_count > 1 else "computed"
@@ -149,7 +181,7 @@ class _Reader:
             ),
             entry=method.name,
         )
-        weights = constants.weights + named_data
+        weights = constants.weights + keyed
         names = unique_names([weight.tensor.name for weight in weights])
         graph = cache(partial(self._graph, method, dict(zip(indices, io_names, strict=True))))
         return Submodel(model, list(map(_renamed, weights, names)), graph)
@@ -170,15 +202,18 @@ class _Reader:
             if not (isinstance(table := value.body, _Tensor) and table.has_data):
                 continue
             self._charge(fb.TENSOR_COST)
-            name, size, offset = table.name or f"constant#{index}", _largest_size(table), None
+            name, size = table.name or f"constant#{index}", _largest_size(table)
+            weight = Weight(table.as_weight(name), size or 0, None)
             if table.is_external:
                 external_count += 1
                 sizes[name] = size
+                self.external[name] = weight.tensor
+                weight = self._in_ptd.get(name, weight)
             else:
                 sizes[table.initial_list, table.data_index] = size
-                offset = None if size is None else self._storage.constant_offset(table, size)
-            tensor = Tensor(name=name, dtype=table.dtype, shape=_shape(table))
-            weights.append(Weight(tensor, size or 0, None if _axis_order(table) else offset))
+                if size is not None:
+                    weight = weight._replace(offset=self._storage.constant_offset(table, size))
+            weights.append(weight)
         return _Constants(weights, sum_or_none(sizes.values()), external_count)
 
 
@@ -196,7 +231,7 @@ def _getter_result(getter: _Method) -> Any:
 def _as_json(value: _Value) -> Any:
     """Return what a constant holds. Of a tensor, return only its type and shape."""
     if isinstance(body := value.body, _Tensor):
-        return {"dtype": body.dtype, "shape": _shape(body)}
+        return {"dtype": body.dtype, "shape": body.shape}
     field = _LITERAL_FIELDS.get(value.tag)
     literal = field.fget(body) if field and body else None
     return list(map(_jsonable, literal)) if isinstance(literal, tuple) else _jsonable(literal)
@@ -287,7 +322,7 @@ class _GraphBuilder:
         return Graph(values, nodes, self._inputs, outputs, parameters=parameters)
 
     def _add_tensor(self, index: int, table: _Tensor, io_name: str | None) -> None:
-        shape, dtype = _shape(table), table.dtype
+        shape, dtype = table.shape, table.dtype
         self._tensors[index] = value = _BoundedValue(
             io_name or table.name or f"{'constant' if table.has_data else 'tensor'}#{index}",
             dtype,
@@ -296,8 +331,7 @@ class _GraphBuilder:
             is_state=table.has_data and table.is_planned,
         )
         value.largest_size = _largest_size(table)
-        # The exporter also makes constants of masks, indices and single numbers.
-        if table.has_data and shape and dtype not in ("BOOL", "INT64"):
+        if table.has_data and ptd.is_learned(table):
             self._learned.append(value)
 
     def _kernel_node(self, call: _KernelCall, target: str | None) -> Node:
@@ -354,7 +388,7 @@ def _io_tensor(name: str, argument: _Value) -> Tensor:
     if not isinstance(value := argument.body, _Tensor):  # it keeps its place, and has no layout
         dtype = _SCALAR_DTYPES.get(argument.tag) if value else None
         return Tensor(name=name, dtype=dtype, shape=() if dtype else None)
-    shape, order = _shape(value), _axis_order(value)
+    shape, order = value.shape, value.axis_order
     with at_json_path(name):
         tensor = Tensor(
             name=name,
@@ -368,26 +402,9 @@ def _io_tensor(name: str, argument: _Value) -> Tensor:
         return with_packed_stride(tensor, order)
 
 
-def _shape(tensor: _Tensor) -> tuple[int, ...]:
-    shape = tensor.sizes
-    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
-        raise DamagedFileError("a tensor has no plausible shape")
-    return shape
-
-
-def _axis_order(tensor: _Tensor) -> tuple[int, ...] | None:
-    """Return the axes from outermost to innermost in memory, or None if they are in order."""
-    order, natural = tensor.dim_order, tuple(range(len(_shape(tensor))))
-    if order in ((), natural):
-        return None
-    if len(order) != len(natural) or tuple(sorted(order)) != natural:
-        raise DamagedFileError("a tensor's dimension order does not fit its shape")
-    return order
-
-
 def _largest_size(tensor: _Tensor) -> int | None:
     is_bounded = tensor.dynamism in (_STATIC, _BOUNDED)
-    return dense_bytes(tensor.dtype, _shape(tensor)) if is_bounded else None
+    return dense_bytes(tensor.dtype, tensor.shape) if is_bounded else None
 
 
 # Where the data lies
@@ -494,27 +511,10 @@ def _read_header(source: Source) -> tuple[int, int]:
     return flatbuffer_size, start
 
 
-def _ptd_size(ptd: Source | None) -> int | None:
-    """Return the size that a `.ptd` file should have, or None if it is missing or is not one."""
-    if ptd is None:
-        return None
-    if ptd.size < _PTD_HEADER.size:
-        return _PTD_HEADER.size
-    magic, start, length = _PTD_HEADER.unpack(ptd.head(_PTD_HEADER.size))
-    return start + length if magic == _PTD_MAGIC else None
+# The schema: schema/program.fbs, backends/xnnpack/serialization/schema.fbs and
+# backends/qualcomm/serialization/qc_compiler_spec.fbs in github.com/pytorch/executorch, at release
+# 1.6.0. A comment gives a table's name there, if ours differs. `ptd` has the tables that it shares.
 
-
-# The schema: schema/program.fbs, schema/scalar_type.fbs, backends/xnnpack/serialization/schema.fbs
-# and backends/qualcomm/serialization/qc_compiler_spec.fbs in github.com/pytorch/executorch, at
-# release 1.6.0. A comment gives a table's name there, if ours differs.
-
-_DTYPES = {
-    0: "UINT8", 1: "INT8", 2: "INT16", 3: "INT32", 4: "INT64", 5: "FLOAT16", 6: "FLOAT32",
-    7: "FLOAT64", 9: "COMPLEX64", 10: "COMPLEX128", 11: "BOOL", 12: "INT8", 13: "UINT8",
-    14: "INT32", 15: "BFLOAT16", 16: "QUINT4X2", 17: "QUINT2X4", 22: "BITS16", 23: "FLOAT8_E5M2",
-    24: "FLOAT8_E4M3FN", 25: "FLOAT8_E5M2FNUZ", 26: "FLOAT8_E4M3FNUZ", 27: "UINT16", 28: "UINT32",
-    29: "UINT64",
-}  # fmt: skip
 _STATIC, _BOUNDED = 0, 1  # TensorShapeDynamism
 _QNN_HTP = 2  # QnnExecuTorchBackendType
 
@@ -525,7 +525,7 @@ class _TensorExtra(fb.Table):  # ExtraTensorInfo
     is_external = fb.boolean(2)
 
 
-class _Tensor(fb.Table):
+class _Tensor(ptd.TensorLayout):
     type_code = fb.u8(0)
     sizes = fb.vector(2, fb.i32)
     dim_order = fb.vector(3, fb.u8)
@@ -537,10 +537,6 @@ class _Tensor(fb.Table):
     @property
     def name(self) -> str | None:
         return extra.name if (extra := self.extra) else None
-
-    @property
-    def dtype(self) -> str:
-        return _DTYPES.get(self.type_code, f"EXECUTORCH_{self.type_code}")
 
     @property
     def is_external(self) -> bool:
@@ -640,29 +636,19 @@ class _Buffer(fb.Table):  # Buffer and BackendDelegateInlineData
     data = fb.lazy_vector(0, fb.u8)
 
 
-class _Segment(fb.Table):  # DataSegment
-    offset = fb.u64(0)
-    size = fb.u64(1)
-
-
 class _SubsegmentOffsets(fb.Table):
     segment = fb.u32(0)
     offsets = fb.vector(1, fb.u64)
-
-
-class _NamedData(fb.Table):
-    key = fb.string(0)
-    segment = fb.u32(1)
 
 
 class _Root(fb.Table):  # Program
     methods = fb.tables(1, _Method)
     inline_constants = fb.tables(2, _Buffer)
     inline_delegates = fb.tables(3, _Buffer)
-    segments = fb.tables(4, _Segment)
+    segments = fb.tables(4, ptd.Segment)
     constants = fb.table(5, _SubsegmentOffsets)
     initial_values = fb.tables(6, _SubsegmentOffsets)
-    named_data = fb.tables(7, _NamedData)
+    named_data = fb.tables(7, ptd.NamedData)
 
 
 class _XnnpackConstant(fb.Table):  # ConstantDataOffset

@@ -77,10 +77,11 @@ def test_data_inside_the_flatbuffer():
     assert model(data).mem_usage.kernel == len(data) - len(WEIGHT)
 
 
-def test_constants_that_cannot_be_read_are_listed():
+def test_an_external_constant_is_listed_and_a_permuted_one_has_a_stride():
     others = [constant([100], name="outside"), constant([2, 3], 1, name="turned", order=[1, 0])]
     data = file([simple(others=others)], [WEIGHT], constants=[0])
-    assert weights(data) == {"outside": None, "turned": None}
+    assert weights(data) == {"outside": None, "turned": WEIGHT}
+    assert program(data).submodels[0].weights[1].tensor.stride == (4, 8)
     assert (model(data).info["external_weights"], model(data).mem_usage.weights) == (1, 424)
 
 
@@ -90,43 +91,15 @@ def test_the_initial_values_of_mutable_tensors_are_weights():
     assert model(data).mem_usage.weights == 24
 
 
-NEEDING_A_PTD = {
-    "constant": file([simple(others=[constant([2, 3], name="w")])]),
-    "mutable": file([simple(others=[tensor([2, 3], slots={9: {1: "w", 2: scalar("b", 1)}})])]),
-    "getter": pte.with_getters(),
-    "delegate": pte.with_xnnpack("w", "outside"),
-}
-
-
-@pytest.mark.parametrize("kind", NEEDING_A_PTD)
-def test_a_ptd_of_the_programs_name_is_packed_and_any_other_is_warned_of(tmp_path, kind):
-    path, ptd = tmp_path / "m.pte", tmp_path / "m.ptd"
-    path.write_bytes(NEEDING_A_PTD[kind])
-    with pytest.warns(modelfmt.ModelWarning, match="neither checked nor packed"):
-        assert modelfmt.pack(path, tmp_path / "m").files == ("m.pte",)
-    ptd.write_bytes(pte.ptd())
-    for attach in ([], [ptd]):
-        with pytest.warns(modelfmt.ModelWarning, match="'m.ptd' is assumed"):
-            assert modelfmt.pack(path, tmp_path / "m", attach=attach).files == ("m.pte", "m.ptd")
-        assert modelfmt.verify(tmp_path / "m").ok
-    for size in (20, len(pte.ptd()) - 1):
-        ptd.write_bytes(pte.ptd()[:size])
-        assert "truncated" in modelfmt.verify(path).problems[0]
-
-
 def test_a_delegates_weights_are_known_only_where_the_program_holds_them_all():
-    whole, partial = pte.with_xnnpack("w"), NEEDING_A_PTD["delegate"]
+    whole, partial = pte.with_xnnpack("w"), pte.with_xnnpack("w", "outside")
     assert (model(whole).mem_usage.weights, len(program(whole).warnings)) == (24, 0)
     assert (model(partial).mem_usage.weights, model(partial).info["external_weights"]) == (None, 1)
 
 
-def test_real_programs(tmp_path):
+def test_real_programs():
     with modelfmt.open(shared("cases/readers/et_mutable.pte")) as mutable:
         assert mutable.weights()["fc.weight"].nbytes == 64
-    for name in ("linear", "data_map"):
-        with pytest.warns(modelfmt.ModelWarning, match="is assumed"):
-            packed = modelfmt.pack(shared(f"corpus-runtimes/ptd/{name}.pte"), tmp_path / name)
-        assert f"{name}.ptd" in packed.files
     data = shared("corpus/pte/conv_xnnpack.pte").read_bytes()
     key = next(iter(weights(data))).encode()
     assert model(data.replace(key, key[::-1], 1)).info["external_weights"] == 1

@@ -2,6 +2,7 @@
 
 import struct
 
+from tests.vendors.builders import ptd
 from tests.vendors.builders.flat import build, scalar, vector
 
 DTYPES = {"UINT8": 0, "INT8": 1, "INT64": 4, "FLOAT16": 5, "FLOAT32": 6, "BFLOAT16": 15}
@@ -105,17 +106,12 @@ def with_mutable_tensors():
     return file([simple(others=others)], [WEIGHT[:8], WEIGHT[8:]], constants=[0], slots={6: lists})
 
 
-def with_xnnpack(*keys):
-    """The delegate needs `keys`, of which the program holds `w`."""
+def with_xnnpack(*keys, holds_w=True):
+    """The delegate needs `keys`, of which the program may hold `w`."""
     graph = build({8: [{}, *({2: key} for key in keys)]}, b"XN01")
     compiled = struct.pack("<4x4sHII", b"XH00", 30, 32, len(graph)).ljust(32, b"\0") + graph
     forward = simple(delegates=[delegate("XnnpackBackend", 0)])
-    return file([forward], [compiled, WEIGHT], named={"w": 1})
-
-
-def ptd():
-    """A data file, as far as its header goes."""
-    return struct.pack("<4x8sI4Q", b"FT01FH01", 40, 48, 0, 48, len(WEIGHT)) + WEIGHT
+    return file([forward], [compiled, WEIGHT], named={"w": 1} if holds_w else {})
 
 
 def with_inline_data():
@@ -206,6 +202,6 @@ def samples():
 def bundles():
     constant_outside = file([simple(others=[constant([2, 3], name="fc.weight")])])
     return {
-        "constant_in_ptd": {"m.pte": constant_outside, "m.ptd": ptd()},
-        "delegate_in_ptd": {"m.pte": with_xnnpack("w", "outside"), "m.ptd": ptd()},
+        "constant_in_ptd": {"m.pte": constant_outside, "m.ptd": ptd.holding("fc.weight")},
+        "delegate_in_ptd": {"m.pte": with_xnnpack("w", "outside"), "m.ptd": ptd.holding("outside")},
     }
