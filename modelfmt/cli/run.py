@@ -1,9 +1,10 @@
 """Run a model on photos or arrays, and print or save its outputs as real values.
 
 An INPUT is a photo, or a .npy file of real values. It is given by position or
-as NAME=FILE. A photo is prepared as the model's preprocessing says, which a
-spec can state: a path, or the JSON itself. A model with one input runs once
-for each INPUT. For a classifier, the five best classes are printed.
+as NAME=FILE. A photo is prepared as the model's preprocessing says. If the
+file has none, a spec can state it: a path, or the JSON itself. A model with
+one input runs once for each INPUT. For a classifier, the five best classes
+are printed.
 
 examples:
   modelfmt run model.bin cat.jpg dog.jpg
@@ -28,7 +29,7 @@ def configure(parser: ArgumentParser) -> None:
     add("inputs", nargs="*", default=[], metavar="INPUT", help="a photo or a .npy file")
     add("-o", "--output", metavar="OUT", help="save the outputs in an .npz, a .npy or a folder")
     add("--spec", metavar="JSON", help="add to the model's description, such as its preprocessing")
-    add("--labels", metavar="FILE", help="the names of the classes, one on each line")
+    add("--labels", metavar="FILE", help="the names of the classes, one a line; or a locale")
     options.add_model(parser, "to run")
     options.add_json(parser)
 

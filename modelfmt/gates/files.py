@@ -8,6 +8,7 @@ them, and has their digests only if it describes a container.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
@@ -16,16 +17,23 @@ from modelfmt.container.workers import digest
 from modelfmt.errors import ModelError, SpecError, describe_error, warn
 from modelfmt.gates.changes import Address, Change
 from modelfmt.gates.verify import is_remote
-from modelfmt.loading.labels import appended_labels, attachments, parse_labels, stored_labels
-from modelfmt.loading.revision import RevisedStore
+from modelfmt.loading.labels import (
+    AssociatedFile,
+    appended_labels,
+    associated_files,
+    attachments,
+    parse_labels,
+    stored_labels,
+)
+from modelfmt.loading.revision import RevisedStore, StoredSource
 from modelfmt.loading.store import REPORT, Store
 from modelfmt.model.contents import StoredFile
+from modelfmt.model.model import PREPROCESS_FROM, Model, changed
 from modelfmt.report.spec import listed_files
 from modelfmt.vendors import registry
 from modelfmt.wire import text
-from modelfmt.wire.source import Extent, MemorySource, RangeSource, Source
+from modelfmt.wire.bundle import Bundle
 
-_MAX_ARCHIVE_BYTES = 64 << 20
 _ENCODINGS, _LINE_ENDS = ("utf-8", "utf-8-sig", "utf-16", "gb18030"), ("\n", "\r\n")
 
 
@@ -99,6 +107,38 @@ def _has_digest(store: Store, name: str) -> bool:
     return store.format != REPORT or store.file(name).digest is not None
 
 
+def without_unseen_preprocess(
+    old: Store, new: Store, before: Model, after: Model
+) -> tuple[Model, Model]:
+    """Return two models, without the preprocessing from metadata that one of them has not read.
+
+    Release 1.0 read no metadata, so its containers and reports have only a spec's preprocessing. If
+    that differs from the metadata of what may be the same program, nothing has changed.
+    """
+
+    def is_unseen(model: Model, by: Model) -> bool:
+        return PREPROCESS_FROM in model.info and bool(by.preprocess) and "metadata" not in by.info
+
+    in_old, in_new = is_unseen(before, by=after), is_unseen(after, by=before)
+    if not (in_old or in_new) or _programs_differ(old, new, before.name, after.name):
+        return before, after
+    if in_old:
+        return changed(before, preprocess={}), after
+    return before, changed(after, preprocess={})
+
+
+def _programs_differ(old: Store, new: Store, old_model: str, new_model: str) -> bool | None:
+    """Return whether two models have different programs, or None if that cannot be told."""
+    before, after = old.program(old_model), new.program(new_model)
+    if before is None or after is None:
+        return None
+    if before.size != after.size:
+        return True
+    if _has_digest(old, before.name) and _has_digest(new, after.name):
+        return old.file_digest(before.name) != new.file_digest(after.name)
+    return None
+
+
 # Labels
 
 
@@ -136,7 +176,8 @@ class LabelFinder:
             return {}
         if is_report or (program.offset is None and is_remote(self.store)):
             return None
-        return {name: _LabelFile(name, each, None) for name, each in self._read_appended(program)}
+        sources = self._read_appended(program)
+        return {name: _LabelFile(name, source, None) for name, source in sources.items()}
 
 
 def compare_labels(
@@ -168,31 +209,25 @@ def compare_labels(
 
 
 def _same_program(old: Store, new: Store, old_model: str, new_model: str) -> bool:
-    before, after = old.program(old_model), new.program(new_model)
-    if before is None or after is None or before.size != after.size:
-        return False
-    has_digests = _has_digest(old, before.name) and _has_digest(new, after.name)
-    return has_digests and old.file_digest(before.name) == new.file_digest(after.name)
+    return _programs_differ(old, new, old_model, new_model) is False
 
 
-def _read_appended(store: Store, program: StoredFile) -> list[tuple[str, str]]:
-    source = _end_of(store, program)
+def _read_appended(store: Store, program: StoredFile) -> dict[str, str]:
     try:
-        return appended_labels(source)
+        with closing(Bundle(StoredSource(store, {}, program))) as bundle:
+            return appended_labels(bundle.entry, _associated_files(bundle, program))
     except ModelError as error:  # No caller can read them either, so they count as absent.
         warn(f"{store.name}: the labels in its program cannot be read: {error.cause}")
+        return {}
+
+
+def _associated_files(bundle: Bundle, program: StoredFile) -> list[AssociatedFile]:
+    """Return the files that a program names. A container may not have stored their list."""
+    try:
+        found = registry.read(registry.by_name(program.format), bundle)
+    except ModelError:  # Only a spec describes it, but a ZIP may still follow it.
         return []
-
-
-def _end_of(store: Store, file: StoredFile) -> Source:
-    """Return a file, or if it is cut or compressed, as much of its end as may hold labels."""
-    if file.offset is not None:
-        return RangeSource(store.source, Extent(file.offset, file.size or 0), file.name)
-    end = bytearray()
-    for block in store.file_blocks(file.name):
-        end += block
-        del end[:-_MAX_ARCHIVE_BYTES]
-    return MemorySource(end, file.name)
+    return [file for submodel in found.submodels for file in associated_files(submodel.model)]
 
 
 def _claim_successor(old: _LabelFile, unclaimed: dict[str, _LabelFile]) -> _LabelFile | None:

@@ -1,16 +1,18 @@
 """The names of a classifier's classes: where a file keeps them, and how they are written.
 
-They are in a container's files of the role `labels`, or in a ZIP that follows a program.
+They are in a container's files of the role `labels`, or in a ZIP that follows a program. The
+program's metadata may say which of the ZIP's files are labels, of which output and in which locale.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from modelfmt.loading.store import Store
 from modelfmt.model.contents import StoredFile, role_of
+from modelfmt.model.model import Model
 from modelfmt.wire import text
 from modelfmt.wire.archive import ZipArchive
 from modelfmt.wire.source import Source
@@ -19,6 +21,7 @@ MAX_LABELS_BYTES = 1 << 22
 _MAX_LABEL_FILES = 16
 _NUMBERED_LABEL = re.compile(r"(\d{1,9})(?:\s*[:,]\s*|\s+)(.+)", re.A)
 _ZIP_END, _ZIP_END_SIZE, _LONGEST_ZIP_COMMENT = b"PK\x05\x06", 22, 0xFFFF
+_OF_SCORES, _OF_VALUES = "TENSOR_AXIS_LABELS", "TENSOR_VALUE_LABELS"
 
 
 class Labels(NamedTuple):
@@ -27,6 +30,34 @@ class Labels(NamedTuple):
     file: str
     by_index: Mapping[int, str]
     classes: int
+    output: str | None = None
+    """The output that they belong to, or None if they serve any that has as many classes."""
+
+
+class AssociatedFile(NamedTuple):
+    """A file that a program's metadata names. What the metadata does not state is None."""
+
+    name: str
+    type: str | None = None
+    locale: str | None = None
+    input: str | None = None
+    output: str | None = None
+
+    @property
+    def names_scores(self) -> bool:
+        """Whether it names each position of an output, as a classifier's labels do."""
+        return self.type == _OF_SCORES and self.input is None
+
+    @property
+    def holds_labels(self) -> bool:
+        """Whether it names scores, or else the values of an output, as a detector's labels do."""
+        return self.type in (_OF_SCORES, _OF_VALUES)
+
+
+def associated_files(program_model: Model) -> list[AssociatedFile]:
+    """Return the files that a model names. It must be as its reader describes it, with no spec."""
+    listed = program_model.info.get("metadata", {}).get("associated_files", ())
+    return [AssociatedFile(**file) for file in listed]
 
 
 def stored_labels(files: Iterable[StoredFile]) -> list[tuple[str, str]]:
@@ -35,15 +66,22 @@ def stored_labels(files: Iterable[StoredFile]) -> list[tuple[str, str]]:
     return [_decoded(file.name, bytes(file.read())) for file in found[:_MAX_LABEL_FILES]]
 
 
-def appended_labels(program: Source) -> list[tuple[str, str]]:
-    """Return the name and the text of each file of labels in the ZIP that may follow a program."""
+def appended_labels(program: Source, associated: Collection[AssociatedFile]) -> dict[str, str]:
+    """Return the text of each file of labels in the ZIP that may follow a program, by its name.
+
+    If the ZIP has none that the metadata calls labels, they are told by their names.
+    """
     tail_size = min(program.size, _ZIP_END_SIZE + _LONGEST_ZIP_COMMENT)
     if _ZIP_END not in program.read(program.size - tail_size, tail_size):
-        return []
+        return {}
     archive = ZipArchive(program)
-    texts = [name for name in archive.names() if name.lower().endswith(".txt")]
-    names = [name for name in texts if role_of(name) == "labels"] or texts
-    return [_decoded(n, archive.read(n, MAX_LABELS_BYTES)) for n in names[:_MAX_LABEL_FILES]]
+    members = dict.fromkeys(archive.names())
+    names = [*dict.fromkeys(f.name for f in associated if f.holds_labels and f.name in members)]
+    if not names:
+        others = {file.name for file in associated if file.type}
+        texts = [name for name in members if name.lower().endswith(".txt") and name not in others]
+        names = [name for name in texts if role_of(name) == "labels"] or texts
+    return dict(_decoded(n, archive.read(n, MAX_LABELS_BYTES)) for n in names[:_MAX_LABEL_FILES])
 
 
 def _decoded(name: str, data: bytes) -> tuple[str, str]:

@@ -20,7 +20,8 @@ from modelfmt.limits import MAX_MODELS, MAX_NESTING
 from modelfmt.model.computation import Computation
 from modelfmt.model.contents import Overview, StoredFile
 from modelfmt.model.memory import is_outdated, take_parts
-from modelfmt.model.model import Model, changed
+from modelfmt.model.model import PREPROCESS_FROM, Model, changed
+from modelfmt.model.preprocess import preprocess_from_custom_msg
 from modelfmt.model.values import integer, text
 from modelfmt.report.computation import KEYS, computation_from_json
 from modelfmt.report.schemas import conform
@@ -135,7 +136,7 @@ class Spec:
         named = (self.document.get("info") or {}).get("name")
         target = target or (named if named in models else known[0].name)
         if target in models:
-            merged = merge(models[target].model, self.document, from_programs)
+            merged = _apply(models[target].model, self.document, from_programs)
             models[target] = DescribedModel(target, merged, self.computations[None])
         return list(models.values())
 
@@ -152,7 +153,7 @@ class Spec:
                 if known and base is None:
                     names = ", ".join(map(repr, list(by_name)[:8]))
                     raise SpecError("", f"expected a model of the file ({names})")
-                model = merge(base or Model(name=name), entry, from_programs)
+                model = _apply(base or Model(name=name), entry, from_programs)
                 if (entry.get("info") or {}).get("name") not in (name, None):
                     model = changed(model, info={**model.info, "original_name": model.name})
                 origin, model = base.name if base else None, changed(model, name=name)
@@ -187,6 +188,25 @@ class Spec:
             if (device := devices.get(found.model.name)) is not None:
                 models[index] = found._replace(model=changed(found.model, device=device))
         return models
+
+
+def _apply(model: Model, sections: Mapping[str, Any], from_programs: Collection[str]) -> Model:
+    """Merge one model's sections into it, but never mix a spec's preprocessing with its author's.
+
+    What the spec leaves open, such as `compiled_in`, must keep its default. Otherwise the spec
+    would mean something else for a file with metadata than for the same file without.
+    """
+    info = sections.get("info") or {}
+    steps = (sections.get("preprocess") or {}).values()
+    has_steps = any(step is not None for step in steps)
+    if PREPROCESS_FROM not in model.info or not (
+        has_steps or preprocess_from_custom_msg(info.get("custom_msg"))
+    ):
+        return merge(model, sections, from_programs)
+    merged = merge(changed(model, preprocess={}), sections, from_programs)
+    if PREPROCESS_FROM in info and merged.preprocess == model.preprocess:  # the file's own report
+        return merged
+    return changed(merged, info={**merged.info, PREPROCESS_FROM: None})
 
 
 def looks_like_report(document: Any) -> bool:

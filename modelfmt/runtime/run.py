@@ -22,14 +22,16 @@ from modelfmt.buffers.elements import Array, dtype_name, widened
 from modelfmt.errors import ModelError, UsageError, in_file, warn
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.labels import (
+    AssociatedFile,
     Labels,
     appended_labels,
+    associated_files,
     parse_labels,
     related_files,
     stored_labels,
 )
 from modelfmt.loading.store import Store
-from modelfmt.model.model import Model
+from modelfmt.model.model import PREPROCESS_FROM, Model, changed
 from modelfmt.report.spec import Spec
 from modelfmt.runtime.engines import Settings
 from modelfmt.runtime.engines.process import start_engine
@@ -66,7 +68,8 @@ def run_model(
         inputs: The files to feed it, each as `FILE` or `NAME=FILE`.
         model: The name of the model to run, or None for the default.
         spec: A path, or the JSON itself, that adds to the model's description.
-        labels: The path of the classes' names. Without it, those stored with the model are used.
+        labels: The path of the classes' names, or the locale of those in the program. Without it,
+            those stored with the model are used.
         output: The `.npz`, `.npy` or folder in which to save the outputs.
     """
     with ExitStack() as cleanup:
@@ -74,6 +77,7 @@ def run_model(
         name = store.choose(model)
         stated = None if spec is None else _apply_spec(store, name, Spec.load(spec))
         runnable = cleanup.enter_context(open_runnable(store, name, stated))
+        runnable = _with_own_preprocess(runnable)
         label_sets = _find_labels(labels, store, name, runnable)
         process = cleanup.enter_context(start_engine(runnable))
         version = process.load(Settings(threads=min(os.cpu_count() or 1, _MAX_THREADS)))
@@ -172,6 +176,14 @@ def _apply_spec(store: Store, name: str, spec: Spec) -> Model:
     return described[name]
 
 
+def _with_own_preprocess(runnable: Runnable) -> Runnable:
+    """Take the preprocessing from the program's metadata, which release 1.0 did not store."""
+    own = runnable.program_model
+    if runnable.model.preprocess or PREPROCESS_FROM not in own.info:
+        return runnable
+    return runnable._replace(model=changed(runnable.model, preprocess=own.preprocess))
+
+
 def _real_outputs(model: Model, arrays: Sequence[Array | None]) -> list[Output]:
     """Return the engine's arrays dequantized, and in types that a `.npy` file can hold."""
     outputs = []
@@ -206,17 +218,18 @@ def _json_values(values: Array) -> Any:
 def _rank(output: Output, label_sets: Sequence[Labels], *, is_only: bool) -> Output:
     """Return an output with its best classes, if it is a classifier's.
 
-    A row of scores is taken for a classifier's if it is the only output, or if labels fit it.
+    A row of scores is taken for a classifier's if it is the only output, or if it has labels.
     """
     scores = _first_row_of_scores(output.values)
     if scores is None:
         return output
+    own = [each for each in label_sets if each.output in (None, output.name)]
     # Labels of another count could name every class wrongly.
-    labels = next((each for each in label_sets if each.classes == len(scores)), None)
-    if labels is None and not is_only:
+    labels = next((each for each in own if each.classes == len(scores)), None)
+    if labels is None and not is_only and not any(each.output for each in own):
         return output
-    if labels is None and label_sets:
-        unfit = label_sets[0]
+    if labels is None and own:
+        unfit = next((each for each in own if each.output), own[0])
         is_one_short = unfit.classes == len(scores) - 1
         hint = "; is a first line for the background missing?" if is_one_short else ""
         warn(
@@ -237,18 +250,41 @@ def _first_row_of_scores(values: Array) -> Array | None:
     return row if row.ndim == 1 and (row.dtype.kind == "f" or row.itemsize == 1) else None
 
 
-def _find_labels(path: str | None, store: Store, name: str, runnable: Runnable) -> list[Labels]:
-    """Return the labels at `path`, or else the container's and those appended to the program."""
-    if path:
-        return [parse_labels(path, text.read_text(path, lenient=True))]
-    found = stored_labels(related_files(store, name))
-    if registry.by_name(runnable.engine.format).may_append_labels:
-        try:
-            with closing(FileSource(runnable.path)) as program:
-                found += appended_labels(program)
-        except ModelError as error:
-            warn(f"{runnable.file}: the labels in its ZIP cannot be read: {error.cause}")
-    return [parse_labels(file, source) for file, source in found]
+def _find_labels(wanted: str | None, store: Store, name: str, runnable: Runnable) -> list[Labels]:
+    """Return the labels of a path or a locale, or else the container's and then the program's."""
+    may_append = registry.by_name(runnable.engine.format).may_append_labels
+    associated = associated_files(runnable.program_model) if may_append else []
+    named = [file for file in associated if file.names_scores]
+    if wanted:
+        in_locale = {file.name: file for file in named if file.locale == wanted}
+        if os.path.isfile(wanted) or not in_locale:
+            return [parse_labels(wanted, text.read_text(wanted, lenient=True))]
+        found = _program_labels(runnable, [*in_locale.values()])
+        if not found or found[0].file not in in_locale:
+            raise UsageError(f"{runnable.file}: its labels for {wanted!r} are not in the file")
+        return found
+    found = [parse_labels(*each) for each in stored_labels(related_files(store, name))]
+    if may_append:
+        found += _program_labels(runnable, associated)
+    if named and not found:
+        problem = f"its metadata names {named[0].name!r}, which is not in the file"
+        warn(f"{runnable.file}: {problem}; give the labels with --labels")
+    return found
+
+
+def _program_labels(runnable: Runnable, associated: Sequence[AssociatedFile]) -> list[Labels]:
+    """Return the labels of scores in the program's ZIP, in the order of its metadata."""
+    try:
+        with closing(FileSource(runnable.path)) as program:
+            sources = appended_labels(program, associated)
+    except ModelError as error:
+        warn(f"{runnable.file}: the labels in its ZIP cannot be read: {error.cause}")
+        return []
+    parsed = {name: parse_labels(name, source) for name, source in sources.items()}
+    stated = [file for file in associated if file.holds_labels and file.name in parsed]
+    if not stated:
+        return list(parsed.values())
+    return [parsed[file.name]._replace(output=file.output) for file in stated if file.names_scores]
 
 
 def _save(outputs: Sequence[Output], target: str, sources: Iterable[object]) -> list[str]:

@@ -8,7 +8,6 @@ import zipfile
 import pytest
 
 from modelfmt import Model, ModelWarning, Writer, diff, pack
-from modelfmt.gates import files
 from tests.http_server import Server
 from tests.support import modelfmt_cli, report
 from tests.vendors.builders import tflite
@@ -95,12 +94,11 @@ def test_labels_are_followed_to_another_file(packed):
     assert of_labels(diff(packed(None), packed(LABELS))) == [("added", False)]
 
 
-def test_labels_after_a_program(tmp_path, monkeypatch):
+def test_labels_after_a_program(tmp_path):
     old, new = with_zip("cat\ndog\n"), with_zip("dog\ncat\n")
     assert set(of_labels(diff(old, new))) == {("reordered", True)}
     assert set(of_labels(diff(old, tflite.two_signatures()))) == {("removed", True)}
     pack(new, compressed := tmp_path / "new.bin", compress=True, sync=False)
-    monkeypatch.setattr(files, "_MAX_ARCHIVE_BYTES", 200)
     assert set(of_labels(diff(old, compressed))) == {("reordered", True)}
     assert of_labels(diff(new, compressed)) == []
     with Server() as server:

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 import modelfmt
-from modelfmt.loading.labels import MAX_LABELS_BYTES, parse_labels
+from modelfmt.loading.labels import MAX_LABELS_BYTES, Labels, parse_labels
 from modelfmt.runtime.run import safe_stems
 from tests.runtime.models import (
     PHOTOS,
@@ -357,7 +357,7 @@ def test_unfit_labels_are_left_out(labels, warning, tmp_path):
     ],
 )
 def test_forms_of_labels(source, names, classes):
-    assert parse_labels("", source)[1:] == (names, classes)
+    assert parse_labels("", source) == Labels("", names, classes)
 
 
 def test_a_photo_fills_both_planes_or_the_advice_is_for_yuv(tmp_path):

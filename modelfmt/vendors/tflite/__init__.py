@@ -5,8 +5,8 @@ with every subgraph that this one calls. A file without signatures is one model,
 the first subgraph. A compiler for an NPU replaces what it can with a custom operator that holds its
 program.
 
-`subgraph` reads the tensors and operators, and `accelerators` the compiled programs. `arena` and
-`kernels` estimate the workspace.
+`subgraph` reads the tensors and operators, `accelerators` the compiled programs, and `metadata`
+what the author says of the model. `arena` and `kernels` estimate the workspace.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from modelfmt.model.model import DEFAULT_NAME, Model
 from modelfmt.model.names import data_file_name, unique_names
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, with_packed_stride
-from modelfmt.vendors.tflite import accelerators, kernels, schema, subgraph
+from modelfmt.vendors.tflite import accelerators, kernels, metadata, schema, subgraph
 from modelfmt.vendors.tflite.accelerators import EdgeTpuPackage
 from modelfmt.vendors.tflite.arena import Arena, Planner
 from modelfmt.vendors.tflite.schema import DISPATCH, EDGE_TPU, ETHOS_U, NPU_OPERATORS, Signature
@@ -78,6 +78,9 @@ class _Reader:
         for entry in root.metadata:
             if extent := fb.item_at(buffers, entry.buffer):
                 self._metadata[entry.name or ""] = extent
+        # The models share one reader of it, so that its budget bounds what they repeat.
+        extent = self._metadata.get(metadata.NAME)
+        self._by_author = fb.FlatBuffer(bundle.data, extent) if extent else None
         operator_types = [(c.name, c.version, bool(c.custom_code)) for c in root.operator_codes]
         self._shared = subgraph.SharedLists(buffers, external_data, operator_types)
         self._subgraphs = [subgraph.read_subgraph(each, self._shared) for each in root.subgraphs]
@@ -149,14 +152,16 @@ class _Reader:
         conversion, compilation = self._conversion, self._compilation(graph)
         self._budget.charge(len(repr((conversion, compilation))))  # each model repeats them
         memory = self._memory(graph, indices, weight_bytes, is_dynamic)
+        stated = metadata.describe(self._by_author, indices[0], inputs, outputs, self._repairs)
         model = Model(
             name=name,
-            info=self._info(weights) | conversion.info | compilation.info,
+            info=self._info(weights) | conversion.info | compilation.info | stated.info,
             build_options=conversion.options | compilation.options or None,
             inputs=inputs,
             outputs=outputs,
             quant_info=quants,
             mem_usage=memory,
+            preprocess=stated.preprocess,
             entry=signature.key if signature else None,
         )
         full_graph = partial(_full_graph, self._bundle, self._shared, indices, self._is_compiled)
@@ -202,7 +207,7 @@ class _Reader:
             try:
                 return _read_conversion(self._bundle.data, extent)
             except DamagedFileError:  # no runtime reads it, so the model is still sound
-                self._repairs.add("metadata that cannot be read is left out", "CONVERSION_METADATA")
+                self._repairs.add(metadata.UNREADABLE, "CONVERSION_METADATA")
         return _Build({}, {})
 
     def _compilation(self, graph: Subgraph) -> _Build:

@@ -9,7 +9,8 @@ from flatbuffers import flexbuffers
 from tests.support import FIXTURES
 from tests.vendors.builders.flat import build, scalar, vector
 
-FLOAT32, INT32, STRING, INT8 = 0, 2, 5, 9
+FLOAT32, INT32, UINT8, STRING, INT8 = 0, 2, 3, 5, 9
+SCORE_LABELS, VALUE_LABELS, VOCABULARY = 2, 3, 5
 
 
 def tensor(name, shape, dtype=INT8, *, buffer=0, quant=None, signature=None, external=None):
@@ -71,11 +72,53 @@ def with_data_file(name="data/w.bin", packing="unpacked", *, offset=64, id_=7):
     return model([graph], slots={8: [{}, {0: name}], 9: [{0: scalar("I", id_), **place}]})
 
 
+def archive(files):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as file:
+        for name, text in files.items():
+            file.writestr(zipfile.ZipInfo(name), text)
+    return stream.getvalue()
+
+
 def with_labels():
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as file:
-        file.writestr(zipfile.ZipInfo("labels.txt"), "cat\ndog\n")
-    return two_signatures() + archive.getvalue()
+    return two_signatures() + archive({"labels.txt": "cat\ndog\n"})
+
+
+def image_entry(mean=None, std=None, *, color=1, size=None):
+    """An input's entry in TFLite Metadata. `size` is a width and a height."""
+    default_size = size and {0: scalar("I", size[0]), 1: scalar("I", size[1])}
+    content = {0: scalar("B", 2), 1: {0: scalar("b", color), 1: default_size}}
+    normalization = {0: scalar("B", 1), 1: {0: vector("f", mean), 1: vector("f", std)}}
+    return {0: "photo", 3: content, 4: [normalization] if mean or std else None}
+
+
+def output_entry(*files):
+    """Each file is a name, a type and perhaps a locale."""
+    tables = [{0: name, 2: scalar("b", kind), 3: [*rest, None][0]} for name, kind, *rest in files]
+    return {0: "probability", 6: tables}
+
+
+def authors_metadata(inputs=(), outputs=(), slots=()):
+    root = {0: "Pets", 2: "v2", 3: [{2: [*inputs], 3: [*outputs]}], 4: "", 5: "MIT"}
+    return build(root | dict(slots), b"M001")
+
+
+def pixel_classifier(metadata, dtype=FLOAT32, scaling=None, *, outputs=1, signature=None):
+    """It runs. Each output has the three values of its input, which is an image of one pixel."""
+    image = tensor("image", [1, 1, 1, 3], dtype, quant=scaling, signature=signature)
+    scores = [tensor(f"y{i}", [1, 3], dtype, quant=scaling) for i in range(outputs)]
+    results = range(2, 2 + outputs)
+    tensors = [image, tensor("shape", [2], INT32, buffer=1), *scores]
+    graph = subgraph(tensors, [0], results, [operator([0, 1], [i]) for i in results])
+    reshape = {1: [{0: scalar("b", 22), 3: scalar("i", 22)}]}
+    entries = metadata and {"TFLITE_METADATA": metadata}
+    return model([graph], [struct.pack("<2i", 1, 3)], metadata=entries, slots=reshape)
+
+
+def with_authors_metadata():
+    image = image_entry([1, 2, 3], [2], size=(8, 6))
+    metadata = authors_metadata([image], [output_entry(("names", SCORE_LABELS, "en"))])
+    return pixel_classifier(metadata, signature=[1, -1, -1, 3]) + archive({"names": "r\ng\nb"})
 
 
 def compiled(custom, options=b"", metadata=None):
@@ -140,7 +183,7 @@ def with_separate_io():
 def samples():
     builders = (two_signatures, with_outside_buffer, with_labels)
     builders += (for_qualcomm, for_ethos_u, with_separate_io, for_edge_tpu)
-    builders += (with_conversion_metadata,)
+    builders += (with_conversion_metadata, with_authors_metadata)
     fixture = {"colors": (FIXTURES / "colors.tflite").read_bytes()}
     return fixture | {builder.__name__: builder() for builder in builders}
 
