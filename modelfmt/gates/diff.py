@@ -12,7 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from modelfmt.gates.changes import Address, Change, compare_section, pair_up, section_keys
-from modelfmt.gates.files import LabelFinder, compare_files, compare_labels, with_listed_files
+from modelfmt.gates.files import (
+    LabelFinder,
+    compare_files,
+    compare_labels,
+    with_listed_files,
+    without_unseen_preprocess,
+)
 from modelfmt.gates.operators import (
     compare_accelerators,
     compare_added_models,
@@ -106,6 +112,7 @@ def _compare_stores(old: Store, new: Store) -> Iterator[Change]:
         # If one model lacks a target, its file may state one for the whole build.
         if ("target" in before.info) != ("target" in after.info):
             before, after = with_build_info(old, old_name), with_build_info(new, new_name)
+        before, after = without_unseen_preprocess(old, new, before, after)
         yield from compare_accelerators(old, new, old_name, new_name)
         for key in section_keys():
             yield from compare_section(Address(old_name, key), before, after)

@@ -12,7 +12,7 @@ from typing import Any
 from modelfmt.container.writer import ContainerWriter
 from modelfmt.errors import SpecError, UsageError, in_file, unknown_name, warn
 from modelfmt.loading.revision import Reviser
-from modelfmt.loading.store import Progress
+from modelfmt.loading.store import Progress, Store
 from modelfmt.model.names import check_file_names
 from modelfmt.model.values import result_to_json
 from modelfmt.packing.copying import copy_payload, find_attachments
@@ -123,6 +123,7 @@ def pack_parts(
             opened = [open_part(part, cleanup, revise) for part in parts]
             _protect_inputs(parts, opened, attachments.values(), output)
             require_replaceable(output)
+            opened = _without_data_files(parts, opened)
             name_models(opened)
             _apply_settings(opened, settings or {}, model)
             separate_clashing_files(opened, attachments)
@@ -159,6 +160,18 @@ def _protect_inputs(
     paths += (path for part in opened if part.store for path in part.store.non_container_paths())
     if first_same_file([output], paths):
         raise UsageError(f"{os.fspath(output)} is one of the inputs; choose another output")
+
+
+def _without_data_files(parts: Sequence[Part], opened: Sequence[OpenPart]) -> list[OpenPart]:
+    """Leave out an input that is another's data file, unless it was given a name or a spec."""
+    stores = [each.store for each in opened if each.store]
+    data = [p for store in stores for p in store.non_container_paths() if p != store.source.path]
+
+    def is_data(part: Part, store: Store | None) -> bool:
+        is_bare = part.name is None and part.spec is None and store and len(store.files()) == 1
+        return bool(is_bare and first_same_file(data, [part.file]))
+
+    return [each for part, each in zip(parts, opened, strict=True) if not is_data(part, each.store)]
 
 
 def _apply_settings(parts: Sequence[OpenPart], values: Mapping[str, Any], name: str | None) -> None:

@@ -211,7 +211,7 @@ def _clashing_parts(parts: Sequence[OpenPart]) -> set[int]:
     clashing: set[int] = set()
     for name, namesakes in owners.items():
         if len(namesakes) > 1 and (
-            len({(file.name, file.size) for _, file in namesakes.values()}) > 1
+            len({(f.name, f.size, f.role == "program") for _, f in namesakes.values()}) > 1
             or len({store.file_digest(file.name) for store, file in namesakes.values()}) > 1
         ):
             clashing.update(namesakes)
