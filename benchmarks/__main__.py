@@ -21,6 +21,7 @@ MODULES = (
     "compression",
     "sharing",
     "editing",
+    "quantized_size",
     "remote",
     "buffers",
     "quantization",

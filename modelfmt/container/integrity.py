@@ -7,7 +7,7 @@ extracted or verified. `find_damage` reads every byte of the payload.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import accumulate, repeat
 
 from modelfmt.container.header import ALIGNMENT
@@ -23,9 +23,15 @@ from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import BLOCK_BYTES, Extent
 from modelfmt.wording import join_names
 
+SUPERSEDED = "the metadata from before an edit"  # The name of this part in error messages.
 
-def check_structure(container: Container, *, with_block_types: bool = False) -> None:
+
+def check_structure(
+    container: Container, models: Collection[str] | None = None, *, with_block_types: bool = False
+) -> None:
     """Raise unless the metadata is consistent and accounts for every byte of the file.
+
+    If `models` is given, the descriptions and weights of the other models are not looked at.
 
     Release 1.0 did not know the sizes of block types such as Q4_K, and wrote such weights with any
     shape. Those files must still extract, so that check is made only `with_block_types`.
@@ -38,10 +44,12 @@ def check_structure(container: Container, *, with_block_types: bool = False) -> 
         with in_part(f"file {file.name!r}"):
             container.check_file_size(file)
     metadata.overview  # noqa: B018 (a description is checked as it is decoded)
-    for name in metadata.names:
-        metadata.model(name)
+    models = metadata.names if models is None else models
+    for name in models:
+        metadata.outline(name)
         metadata.computation(name)
-    _check_weights(metadata, with_block_types)
+        metadata.inner_quant(name)
+    _check_weights(metadata, models, with_block_types)
 
 
 def _check_layout(container: Container) -> None:
@@ -71,14 +79,14 @@ def _check_layout(container: Container) -> None:
             raise DamagedFileError("it is not zero", part=f"the padding before {part}")
 
 
-def _check_weights(metadata: Metadata, with_block_types: bool) -> None:
+def _check_weights(metadata: Metadata, models: Iterable[str], with_block_types: bool) -> None:
     sizes = metadata.segments.sizes
     pieces: set[tuple[int, int, int]] = set()  # Each is a file, an offset in it, and its segment.
     for file_index, record in enumerate(metadata.files):
         starts = accumulate((sizes[index] for index in record.segments), initial=0)
         pieces.update(zip(repeat(file_index), starts, record.segments, strict=False))
-    for model, weights in metadata.weights.items():
-        model_files = set(metadata.files_by_model[model])
+    for model in models:
+        weights, model_files = metadata.weights[model], set(metadata.files_by_model[model])
         weights.check_order()
         for name, row in weights.rows().items():
             tensor = weights.tensor_type(row)
@@ -138,7 +146,7 @@ def find_damage(container: Container, advance: Callable[[int], None]) -> Iterato
             yield f"file {file.name!r} is damaged: {cause}"
     for old in metadata.superseded:
         if cause := damage_in(verified(container.source.blocks(old.offset, old.size), old.digest)):
-            yield f"the metadata from before an edit is damaged: {cause}"
+            yield f"{SUPERSEDED} is damaged: {cause}"
 
 
 def bytes_to_check(metadata: Metadata) -> int:
@@ -154,7 +162,7 @@ def _distinct_files(metadata: Metadata) -> dict[tuple[bytes, Sequence[int]], Fil
 
 
 def _contents(metadata: Metadata) -> dict[int, list[str]]:
-    """Return what each segment holds: first its weights, then its files, then lists of layers."""
+    """Return what each segment holds: first its weights, then its files, then descriptions."""
     contents = defaultdict(list)
     for model, weights in metadata.weights.items():
         of_model = f" of model {model!r}" if len(metadata.names) > 1 else ""
@@ -165,8 +173,8 @@ def _contents(metadata: Metadata) -> dict[int, list[str]]:
     for file in metadata.files:
         for index in set(file.segments):
             contents[index].append(f"file {file.name!r}")
-    for model, index in metadata.layer_segments().items():
-        contents[index].append(f"the list of layers of {model!r}")
+    for index, description in metadata.description_segments():
+        contents[index].append(description)
     return contents
 
 

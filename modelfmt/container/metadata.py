@@ -1,8 +1,13 @@
-"""The metadata FlatBuffer as a whole. It is written all at once, and decoded on demand."""
+"""The metadata FlatBuffer as a whole. It is written all at once, and decoded on demand.
+
+A model's *outline* is the `Model` that its table describes. That is the whole model, unless the
+quantization of its inner tensors is in the payload; see `quantization`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from dataclasses import fields as dataclass_fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +24,8 @@ from modelfmt.wire.locations import Buffer
 
 _IDENTIFIER = b"MFT1"
 _CONTAINER, _MODEL = TABLES["Container"], TABLES["Model"]
+_BESIDE_THE_OUTLINE = _MODEL.fields.keys() - {field.name for field in dataclass_fields(Model)}
+_TOO_LARGE = f"the metadata would exceed the limit of {MAX_METADATA_BYTES} bytes"
 _FILE_DEFAULTS: Any = {"name": "", "role": "other", "format": None, "size": 0, "segments": ()}
 _MEMBER_DEFAULTS: Any = {"name": "", "offset": 0, "size": 0}
 
@@ -36,7 +43,7 @@ class FileRecord(NamedTuple):
 
 
 class Superseded(NamedTuple):
-    """Metadata that an edit replaced. It stays in the file, so it is still verified."""
+    """Metadata that one or more edits replaced. It stays in the file, so it is still verified."""
 
     offset: int
     size: int
@@ -52,13 +59,14 @@ class ComputationRecord(NamedTuple):
 
 
 class ModelRecord(NamedTuple):
-    """A model's description, with the fields of its table that `Model` does not have."""
+    """A model's outline, with the fields of its table that `Model` does not have."""
 
     model: Model
     files: Sequence[int]
     weights: dict[str, Any] | None  # The columns of its `WeightIndex`.
     described_by_program: bool | None = None  # None if the rule of format 1.0 gives the answer.
     computation: ComputationRecord = ComputationRecord()
+    inner_quant: Sequence[int] | None = None  # The segments that hold what `model` leaves out.
 
 
 def encode_metadata(
@@ -66,18 +74,14 @@ def encode_metadata(
     files: Sequence[FileRecord],
     segments: SegmentIndex,
     overview: Overview | None,
-    superseded: Sequence[Superseded] = (),
 ) -> tuple[memoryview, int]:
     """Return the FlatBuffer, and the oldest minor version that has every field in it.
 
     A release does not edit a file of a newer version, so a file claims no more than it needs.
     """
-    from flatbuffers.builder import BuilderSizeError
-
     if problem := _count_problem(models, files):
         raise SpecError("", problem)
-    if len({record.model.name for record in models}) < len(models):
-        raise SpecError("models", "expected unique names, found a duplicate")
+    _require_unique([record.model.name for record in models])
     container = {
         "models": [
             record._asdict() | record.computation._asdict() | stored_fields(record.model)
@@ -85,19 +89,73 @@ def encode_metadata(
         ],
         "files": [_file_fields(file) for file in files],
         "segments": segments.columns,
-        "superseded": [old._asdict() for old in superseded] or None,
         "overview": overview,
     }
-    too_large = SpecError("", f"the metadata would exceed the limit of {MAX_METADATA_BYTES} bytes")
     encoder = Encoder(expected_size=4096 + 128 * len(segments))
+    return _within_limit(_finish(encoder, container)), encoder.minor_version
+
+
+def revise_metadata(
+    old: Metadata,
+    outlines: Mapping[str, Model],
+    overview: Overview | None,
+    superseded: Sequence[Superseded],
+) -> tuple[memoryview, int]:
+    """Return a changed FlatBuffer, and the oldest minor version that has the changed fields.
+
+    `outlines` replace the models of these names, and `overview` the old one unless it is None.
+    Everything else is copied without being decoded.
+    """
+    from modelfmt.container.compaction import compact
+
+    _require_unique([outlines[name].name if name in outlines else name for name in old.names])
+    buffer, encoder = FlatBuffer(old.data), Encoder(expected_size=len(old.data) + (64 << 10))
+    old_object = encoder.include(old.data)
+
+    def revised_model(name: str, table: int) -> dict[str, Any]:
+        fields = old.fields_of(name, _BESIDE_THE_OUTLINE)
+        fields |= {
+            k: old_object(at) for k, at in _MODEL.locate(buffer, table).items() if k in fields
+        }
+        return fields | stored_fields(outlines[name])
+
+    with in_part(METADATA):
+        root = _CONTAINER.locate(buffer, buffer.follow(0))
+        tables = (buffer.follow(root["models"] + 4 + 4 * row) for row in range(len(old.names)))
+        container: dict[str, Any] = {key: old_object(position) for key, position in root.items()}
+        container["models"] = [
+            revised_model(name, table) if name in outlines else old_object(table)
+            for name, table in zip(old.names, tables, strict=True)
+        ]
+    container["superseded"] = [entry._asdict() for entry in superseded]
+    if overview is not None:
+        container["overview"] = overview
+    with_garbage = _finish(encoder, container)
+    with in_part(METADATA):
+        data = compact(with_garbage, _CONTAINER)
+    return _within_limit(data), encoder.minor_version
+
+
+def _finish(encoder: Encoder, container: dict[str, Any]) -> memoryview:
+    from flatbuffers.builder import BuilderSizeError
+
     builder = encoder.builder
     try:
         builder.Finish(encoder.table(_CONTAINER, container), _IDENTIFIER)
     except BuilderSizeError as error:
-        raise too_large from error
-    if builder.Offset() > MAX_METADATA_BYTES:
-        raise too_large
-    return memoryview(builder.Bytes)[builder.Head() :], encoder.minor_version
+        raise SpecError("", _TOO_LARGE) from error
+    return memoryview(builder.Bytes)[builder.Head() :]
+
+
+def _within_limit(data: memoryview) -> memoryview:
+    if len(data) > MAX_METADATA_BYTES:
+        raise SpecError("", _TOO_LARGE)
+    return data
+
+
+def _require_unique(names: Sequence[str]) -> None:
+    if len(set(names)) < len(names):
+        raise SpecError("models", "expected unique names, found a duplicate")
 
 
 class Metadata:
@@ -109,7 +167,7 @@ class Metadata:
             raise DamagedFileError("it lacks its identifier", part=METADATA)
         self._root = root = _CONTAINER.read(FlatBuffer(self.data).root(RawTable))
         self._tables: dict[str, RawTable] = {}
-        self._models: dict[str, Model] = {}
+        self._outlines: dict[str, Model] = {}
         self.weights: dict[str, WeightIndex] = {}
         if problem := _count_problem(root.get("models", ()), root.get("files", ())):
             raise DamagedFileError(problem, part=METADATA)
@@ -123,16 +181,25 @@ class Metadata:
         self.names = tuple(self._tables)
         self.segments = SegmentIndex(TABLES["SegmentIndex"].read(root.get("segments")))
 
-    def model(self, name: str) -> Model:
-        if name not in self._models:
+    def outline(self, name: str) -> Model:
+        if name not in self._outlines:
             with in_part(METADATA):
-                self._models[name] = read_dataclass(Model, self._tables[name])
-        return self._models[name]
+                self._outlines[name] = read_dataclass(Model, self._tables[name])
+        return self._outlines[name]
+
+    def fields_of(self, model: str, names: Collection[str]) -> dict[str, Any]:
+        """Return those of these fields that a model's table has. Nested tables are not decoded."""
+        with in_part(METADATA):
+            return _MODEL.read(self._tables[model], names)
 
     def described_by_program(self, model: str) -> bool | None:
+        return self.fields_of(model, ["described_by_program"]).get("described_by_program")
+
+    def inner_quant(self, model: str) -> tuple[int, ...]:
+        """Return the segments with the quantization that a model's outline leaves out, if any."""
+        segments = self.fields_of(model, ["inner_quant"]).get("inner_quant", ())
         with in_part(METADATA):
-            fields = _MODEL.read(self._tables[model], ["described_by_program"])
-        return fields.get("described_by_program")
+            return tuple(checked_index(index, len(self.segments)) for index in segments)
 
     def computation(self, model: str) -> ComputationRecord:
         with in_part(METADATA):
@@ -146,10 +213,12 @@ class Metadata:
                 checked_index(fields["layers"], len(self.segments))
         return ComputationRecord(**fields)
 
-    def layer_segments(self) -> dict[str, int]:
-        """Return the index of the segment with each model's layers, if it has one."""
-        segments = {name: self.computation(name).layers for name in self.names}
-        return {name: index for name, index in segments.items() if index is not None}
+    def description_segments(self) -> Iterator[tuple[int, str]]:
+        """Yield each segment that describes a model, with what it holds in words."""
+        for name in self.names:
+            if (index := self.computation(name).layers) is not None:
+                yield index, f"the list of layers of {name!r}"
+            yield from ((index, quantization_of(name)) for index in self.inner_quant(name))
 
     @cached_property
     def files_by_model(self) -> dict[str, list[int]]:
@@ -183,6 +252,11 @@ class Metadata:
         with in_part(METADATA):
             model = read_dataclass(Model, fields["model"])
         return Overview(tuple(fields.get("sections", ())), model)
+
+
+def quantization_of(model: str) -> str:
+    """Return what messages call a model's inner quantization."""
+    return f"the quantization of {model!r}"
 
 
 def _file_fields(file: FileRecord) -> dict[str, Any]:

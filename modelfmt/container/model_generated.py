@@ -1887,6 +1887,7 @@ class Model(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         return o == 0
 
+    # It always has the entries of the inputs and outputs. Others may be in `inner_quant`.
     # Model
     def QuantInfo(self, j):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
@@ -2097,7 +2098,36 @@ class Model(object):
             return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
         return None
 
-def ModelStart(builder): builder.StartObject(19)
+    # The indices of segments that, end to end, hold the quantization of its weights and inner
+    # tensors, as docs/format.md describes. An entry of `quant_info` overrules one of these.
+    # Model
+    def InnerQuant(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(42))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return 0
+
+    # Model
+    def InnerQuantAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(42))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Uint32Flags, o)
+        return 0
+
+    # Model
+    def InnerQuantLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(42))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Model
+    def InnerQuantIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(42))
+        return o == 0
+
+def ModelStart(builder): builder.StartObject(20)
 def ModelAddName(builder, name): builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(name), 0)
 def ModelAddInfo(builder, info): builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(info), 0)
 def ModelStartInfoVector(builder, numElems): return builder.StartVector(4, numElems, 4)
@@ -2126,6 +2156,8 @@ def ModelAddOperators(builder, operators): builder.PrependUOffsetTRelativeSlot(1
 def ModelStartOperatorsVector(builder, numElems): return builder.StartVector(4, numElems, 4)
 def ModelAddCompute(builder, compute): builder.PrependUOffsetTRelativeSlot(17, flatbuffers.number_types.UOffsetTFlags.py_type(compute), 0)
 def ModelAddLayers(builder, layers): builder.PrependUint32Slot(18, layers, None)
+def ModelAddInnerQuant(builder, innerQuant): builder.PrependUOffsetTRelativeSlot(19, flatbuffers.number_types.UOffsetTFlags.py_type(innerQuant), 0)
+def ModelStartInnerQuantVector(builder, numElems): return builder.StartVector(4, numElems, 4)
 def ModelEnd(builder): return builder.EndObject()
 
 
@@ -2637,7 +2669,8 @@ def SegmentIndexStartChecksumsVector(builder, numElems): return builder.StartVec
 def SegmentIndexEnd(builder): return builder.EndObject()
 
 
-# Metadata that an edit replaced. It stays in the file, and is listed so that it can be checked.
+# Metadata that edits replaced. It stays in the file, and is listed so that it can be checked.
+# One entry may cover that of many edits, together with the padding between them.
 class Superseded(object):
     __slots__ = ['_tab']
 

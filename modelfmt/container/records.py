@@ -29,7 +29,7 @@ from modelfmt.model.tensor import Tensor
 from modelfmt.model.values import FrozenMap
 from modelfmt.wire import flatbuffer as fb
 from modelfmt.wire.flatbuffer import RawTable
-from modelfmt.wire.locations import read_schema
+from modelfmt.wire.locations import Buffer, read_schema
 
 Dataclass = TypeVar("Dataclass")
 _Reader = Callable[[RawTable], Any]
@@ -59,6 +59,16 @@ class Field(NamedTuple):
         """Whether it holds tables that store dataclasses, which free-form values do not."""
         return self.type in TABLES and self.type != "Value"
 
+    @property
+    def is_offset(self) -> bool:
+        """Whether its table holds the offset of its content, rather than the content itself."""
+        return self.is_vector or self.type not in _SCALARS
+
+    @property
+    def item_size(self) -> int:
+        """The bytes of one value of its type. For a string or a table, that is an offset."""
+        return _SCALARS[self.type].size if self.type in _SCALARS else 4
+
 
 class TableSchema:
     """A table's declaration. `fields` are in the order of their ids."""
@@ -83,6 +93,12 @@ class TableSchema:
                 if names is None or name in names:
                     values[name] = read(table)
         return values
+
+    def locate(self, buffer: fb.FlatBuffer, table: int) -> dict[str, int]:
+        """Return where the strings, vectors and tables of the table at this position lie."""
+        vtable = table - int.from_bytes(buffer.take(table, 4), "little", signed=True)
+        offsets = zip(self.fields.values(), buffer.vtable(vtable)[1:], strict=False)
+        return {f.name: buffer.follow(table + at) for f, at in offsets if at and f.is_offset}
 
 
 def _parse_schema(text: str) -> dict[str, TableSchema]:
@@ -240,6 +256,12 @@ def _omitted_defaults(cls: type) -> dict[str, Any]:
     }
 
 
+class Built(NamedTuple):
+    """A table or a vector that an `Encoder` has already. It stands for its value."""
+
+    offset: int
+
+
 class Encoder:
     """Builds one FlatBuffer, and notes the oldest minor version that has every field in it."""
 
@@ -249,8 +271,18 @@ class Encoder:
         self.builder = flatbuffers.Builder(expected_size)
         self.minor_version = 0
 
+    def include(self, data: Buffer) -> Callable[[int], Built]:
+        """Copy in a FlatBuffer. Return a function that gives what lies at a position in it."""
+        padded = bytes(data) + bytes(-len(data) % 8)
+        self.builder.Prep(8, len(padded))
+        # The builder counts from its end, and puts four bytes of length before the block.
+        start = self.builder.CreateByteVector(padded) - 4
+        return lambda position: Built(start - position)
+
     def table(self, schema: TableSchema, values: Any) -> int:
         """Build a table from a dataclass or from a dict, and return its offset. None is omitted."""
+        if isinstance(values, Built):
+            return values.offset
         if not isinstance(values, dict):
             values = stored_fields(values)
         contents = {}
@@ -263,6 +295,8 @@ class Encoder:
 
     def _content(self, field: Field, value: Any) -> Any:
         """Build what a field points to, and return its offset. A scalar is returned as it is."""
+        if isinstance(value, Built):
+            return value.offset
         builder = self.builder
         match field.type, field.is_vector:
             case "Value", False:

@@ -1,43 +1,26 @@
-"""Writing a container, and replacing its metadata in place.
-
-`ContainerWriter` writes segments as they come, then the metadata, and the header last.
-
-`revise` appends new metadata and syncs it. One write then points the header at it. Until that
-write, readers see the old content and ignore what was appended.
-"""
+"""Writing a new container: its segments as they come, then the metadata, and the header last."""
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from blake3 import blake3
 
-from modelfmt.container import workers
-from modelfmt.container.header import ALIGNMENT, MAX_LENGTH, Header, encode_header
+from modelfmt.container import quantization, workers
+from modelfmt.container.header import ALIGNMENT, Header, encode_header
 from modelfmt.container.indexes import NO_INDEX, WeightIndexBuilder, WeightLocation
-from modelfmt.container.integrity import check_structure
-from modelfmt.container.metadata import (
-    ComputationRecord,
-    FileRecord,
-    ModelRecord,
-    Superseded,
-    encode_metadata,
-)
-from modelfmt.container.reader import Container
+from modelfmt.container.metadata import ComputationRecord, FileRecord, ModelRecord, encode_metadata
 from modelfmt.container.segments import LARGE_SEGMENT, SegmentWriter
-from modelfmt.errors import ModelError, SpecError, TruncatedFileError, UsageError
+from modelfmt.errors import SpecError, UsageError
 from modelfmt.limits import repeats_too_much
 from modelfmt.model.contents import Member, Overview, StoredFile
 from modelfmt.model.model import Model
 from modelfmt.model.names import check_file_name, check_file_names
-from modelfmt.wire.atomic import blaming_disk, locked
-from modelfmt.wire.locations import Buffer, PathLike
-from modelfmt.wire.source import BlockReader, FileSource
+from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import BlockReader
 
 _UNKNOWN_COMPUTATION = ComputationRecord()
 
@@ -73,12 +56,19 @@ class ContainerWriter:
         weights: WeightIndexBuilder,
         described_by_program: bool | None = None,
         computation: ComputationRecord = _UNKNOWN_COMPUTATION,
+        inner_quant: Sequence[int] | None = None,
     ) -> None:
-        """Add a model. `files` are the names under which its files were added."""
+        """Add a model. `files` are the names under which its files were added.
+
+        `inner_quant` are the segments of its bulky quantization, if the caller has seen to that.
+        """
         self.require_new_model(model.name)
-        indices = [self._file_indices[name] for name in files]
+        indices, columns = [self._file_indices[name] for name in files], weights.to_columns()
+        if inner_quant is None:
+            inner_quant = self._add_inner_quant(model, columns or {})
+        outline = quantization.outline_of(model) if inner_quant else model
         self._models[model.name] = ModelRecord(
-            model, indices, weights.to_columns(), described_by_program, computation
+            outline, indices, columns, described_by_program, computation, inner_quant or None
         )
 
     def add_file(
@@ -127,12 +117,22 @@ class ContainerWriter:
         check_file_names(self._file_indices)
         models, segments = list(self._models.values()), self.segments.index()
         metadata, minor = encode_metadata(models, self._files, segments, self.overview)
-        header = _header_for(metadata, self.segments.align(ALIGNMENT), minor)
+        header = header_for(metadata, self.segments.align(ALIGNMENT), minor)
         self._file.write(metadata)
         self._file.truncate()  # A duplicate that was taken back may have left bytes beyond this.
         self._file.seek(0)
         self._file.write(encode_header(header))
         return header.file_length
+
+    def _add_inner_quant(self, model: Model, weights: Mapping[str, Any]) -> list[int]:
+        """Store a model's inner quantization if it is bulky, and return its segments."""
+
+        def digest_of(row: int) -> bytes | None:
+            segment = self.segments.segment(weights["segment"][row])
+            return segment.digest if segment.size == weights["size"][row] else None
+
+        data = quantization.encode(model, weights.get("size", ()), digest_of)
+        return [self.segments.add_raw(data)] if data else []
 
     def _require_same_file(self, file: StoredFile, blocks: Iterable[Buffer]) -> None:
         first = self._files[self._file_indices[file.name]]
@@ -181,7 +181,8 @@ def _pieces(file_size: int, ranges: Iterable[Piece]) -> list[Piece]:
     return pieces
 
 
-def _header_for(metadata: memoryview, offset: int, minor: int) -> Header:
+def header_for(metadata: memoryview, offset: int, minor: int) -> Header:
+    """Return the header of a file that ends with this metadata."""
     return Header(
         minor=minor,
         file_length=offset + len(metadata),
@@ -189,69 +190,3 @@ def _header_for(metadata: memoryview, offset: int, minor: int) -> Header:
         metadata_length=len(metadata),
         metadata_digest=workers.digest(metadata),
     )
-
-
-Revision = tuple[Mapping[str, Model], Overview | None]
-"""The models that change, by their present names, and the overview that the file is to have."""
-
-
-def revise(path: PathLike, change: Callable[[Container], Revision]) -> None:
-    """Lock a container, call `change` with it, and store the revision that `change` returns."""
-    with locked(path), open(path, "r+b", buffering=0) as file, blaming_disk(path):
-        with closing(FileSource(path)) as source:
-            if not os.path.samestat(os.fstat(file.fileno()), os.fstat(source.fileno())):
-                raise ModelError("it was replaced as it was being opened; try again")
-            container = Container(source, source.head(MAX_LENGTH))
-            container.require_current_version()
-            check_structure(container)
-            revised = _revised_metadata(container, *change(container))
-        size, stated_size = os.fstat(file.fileno()).st_size, container.header.file_length
-        if size < stated_size:  # It was truncated in the meantime.
-            raise TruncatedFileError(size, stated_size)
-        if size > stated_size:  # An interrupted edit left a tail.
-            file.truncate(stated_size)
-        if revised:
-            _commit(file, container.header, *revised)
-
-
-def _revised_metadata(
-    container: Container, models: Mapping[str, Model], overview: Overview | None
-) -> tuple[memoryview, int] | None:
-    """Return the new metadata and its minor version, or None if nothing would change."""
-    old, header = container.metadata, container.header
-    # They are compared as text, since 1, 1.0 and True are equal as values.
-    before = ({name: old.model(name) for name in models}, old.overview)
-    if repr(before) == repr((dict(models), overview)):
-        return None
-    records = [
-        ModelRecord(
-            models.get(name) or old.model(name),
-            old.files_by_model[name],
-            old.weights[name].to_columns(),
-            old.described_by_program(name),
-            old.computation(name),
-        )
-        for name in old.names
-    ]
-    replaced = Superseded(header.metadata_offset, header.metadata_length, header.metadata_digest)
-    return encode_metadata(records, old.files, old.segments, overview, [*old.superseded, replaced])
-
-
-def _commit(file: BinaryIO, old: Header, metadata: memoryview, minor: int) -> None:
-    padding = bytes(-old.file_length % ALIGNMENT)
-    try:
-        _write_and_sync(file, old.file_length, padding + metadata)
-    except BaseException:
-        with suppress(OSError):
-            file.truncate(old.file_length)
-        raise
-    header = _header_for(metadata, old.file_length + len(padding), minor)
-    _write_and_sync(file, 0, encode_header(header._replace(length=old.length)))
-
-
-def _write_and_sync(file: BinaryIO, offset: int, data: bytes) -> None:
-    file.seek(offset)
-    rest = memoryview(data)
-    while rest:
-        rest = rest[file.write(rest) :]
-    os.fsync(file.fileno())

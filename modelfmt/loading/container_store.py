@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from modelfmt.container.indexes import METADATA
-from modelfmt.container.metadata import FileRecord
+from modelfmt.container.metadata import FileRecord, quantization_of
 from modelfmt.container.reader import Container
 from modelfmt.errors import DamagedFileError, SpecError, in_file, in_part
 from modelfmt.loading.container_weights import ContainerWeights
@@ -32,6 +33,9 @@ from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import Extent
 from modelfmt.wording import join_names
 
+if TYPE_CHECKING:
+    from modelfmt.container.quantization import InnerQuants
+
 
 class ContainerStore(Store):
     format = CONTAINER
@@ -42,6 +46,8 @@ class ContainerStore(Store):
         self.source = container.source
         self.name = container.source.name
         self.names = container.metadata.names
+        self._whole_models: dict[str, Model] = {}
+        self._inner_quants: dict[Sequence[int], InnerQuants] = {}  # Models may share the segments.
 
     @cached_property
     def overview(self) -> Overview | None:  # type: ignore[override]
@@ -49,8 +55,30 @@ class ContainerStore(Store):
             return self._metadata.overview
 
     def model(self, name: str) -> Model:
+        if name not in self._whole_models:
+            model = self.outline(name)
+            if stored := self.inner_quants(name):
+                from modelfmt.container.quantization import completed
+
+                with in_file(self.name), in_part(quantization_of(name)):
+                    model = completed(model, stored)
+            self._whole_models[name] = model
+        return self._whole_models[name]
+
+    def outline(self, name: str) -> Model:
         with in_file(self.name):
-            return self._metadata.model(name)
+            return self._metadata.outline(name)
+
+    def inner_quants(self, model: str) -> InnerQuants:
+        """Return the quantization that a model has in the payload, which may be none."""
+        with in_file(self.name), in_part(quantization_of(model)):
+            segments = self._metadata.inner_quant(model)
+            if segments and segments not in self._inner_quants:
+                from modelfmt.container.quantization import decode  # An outline does without zstd.
+
+                weights = self._metadata.weights[model]
+                self._inner_quants[segments] = decode(self._container, segments, weights)
+        return self._inner_quants.get(segments, {})
 
     def weights(self, model: str) -> WeightTable:
         return ContainerWeights(self._container, self._metadata.weights[model])
@@ -102,6 +130,8 @@ class ContainerStore(Store):
             integrity.check_structure(self._container, with_block_types=True)
             meter = Meter(integrity.bytes_to_check(self._metadata), progress)
             problems = tuple(integrity.find_damage(self._container, meter.advance))
+            for name in () if problems else self.names:
+                self.model(name)  # Quantization in the payload is checked as it is decoded.
         except DamagedFileError as error:
             return replace(result, problems=(error.cause,))
         summary = "every byte was checked"
@@ -124,10 +154,7 @@ class ContainerStore(Store):
             for file in reversed(metadata.files)
             for index in file.segments
         }
-        purposes |= {
-            index: ("metadata", f"the layers of {model}")
-            for model, index in metadata.layer_segments().items()
-        }
+        purposes |= {index: ("metadata", what) for index, what in metadata.description_segments()}
         inner_weights = []
         for weights in metadata.weights.values():
             for name, row in weights.rows().items():
@@ -161,7 +188,7 @@ class ContainerStore(Store):
                 "readers ignore them, and the next edit cuts them"
             )
         for name in self.names:
-            if any(map(omits_row_padding, self.model(name).inputs)):
+            if any(map(omits_row_padding, self.outline(name).inputs)):
                 remedy = "correct it with edit --spec"
                 if self.is_described_by_program(name):
                     remedy = "extract the program and pack it again"

@@ -82,7 +82,7 @@ def build_report(store: Store, asked: Collection[str], model: str | None = None)
         elif ALL in asked:
             report["models"] = {}  # as `readhmm --all` prints it for a file of one model
         if ALL in asked:
-            devices = {name: store.model(name).device for name in store.names}
+            devices = {name: store.outline(name).device for name in store.names}
             if known := {name: device for name, device in devices.items() if device is not None}:
                 report["devices"] = known
         return report
@@ -101,10 +101,11 @@ def _model_report(
     wanted = {*even_if_empty, *SECTIONS, "files"} if ALL in asked else set(even_if_empty)
     if "quant_info" in asked:  # that flag shows quantization in either form
         wanted.add("vendor_quant_info")
+    own = store.model(name) if "quant_info" in wanted else store.outline(name)
     report = {}
     for key, section in SECTIONS.items():
         if key in wanted:
-            model = overview.model if overview and key in overview.sections else store.model(name)
+            model = overview.model if overview and key in overview.sections else own
             report[key] = section.render(model)
     if report.get("vendor_quant_info") is not None:
         even_if_empty.add("vendor_quant_info")  # It is shown exactly as its spec gave it.

@@ -163,11 +163,20 @@ def real(path: str, value: Any) -> float:
 
 
 def integers(path: str, values: Iterable[Any], minimum: int = 0) -> tuple[int, ...]:
+    if _is_long_tuple_of(int, values) and minimum <= min(values) and max(values) <= MAX_INT64:
+        return tuple(values)
     return tuple([integer(path, value, minimum) for value in _flat(values)])
 
 
 def reals(path: str, values: Iterable[Any]) -> tuple[float, ...]:
+    if _is_long_tuple_of(float, values) and math.isfinite(sum(values)):
+        return tuple(values)
     return tuple([real(path, value) for value in _flat(values)])
+
+
+def _is_long_tuple_of(item_type: type, values: Iterable[Any]) -> bool:
+    """Whether a list can be checked as a whole. A quantized model may have millions of scales."""
+    return type(values) is tuple and len(values) > 8 and set(map(type, values)) == {item_type}
 
 
 def _flat(values: Any) -> Iterable[Any]:

@@ -9,23 +9,25 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from modelfmt.container import quantization
 from modelfmt.container.indexes import NO_INDEX, WeightIndexBuilder, WeightLocation
 from modelfmt.container.metadata import ComputationRecord
 from modelfmt.container.workers import digest
 from modelfmt.container.writer import ContainerWriter, Piece, name_clash
-from modelfmt.errors import UsageError, warn
+from modelfmt.errors import ModelError, UsageError, warn
 from modelfmt.limits import MAX_TEXT_BYTES
 from modelfmt.loading.detection import describe_file
 from modelfmt.loading.store import Meter, Progress, WeightTable
-from modelfmt.model.computation import Computation, Compute
+from modelfmt.model.computation import Compute
 from modelfmt.model.contents import role_of
 from modelfmt.packing.parts import OpenPart
 from modelfmt.report.computation import layers_to_json
+from modelfmt.report.spec import DescribedModel
 from modelfmt.vendors import registry
 from modelfmt.wire.locations import Buffer, PathLike, is_same_file
 from modelfmt.wire.source import BlockReader, FileSource
@@ -74,7 +76,11 @@ def copy_payload(
     meter = Meter(_bytes_to_copy(parts, attached), progress)
     cuts = _plan_cuts(parts, cut_all)
     _cut_copies_alike(cuts, parts, attached)
-    models = []
+    # A program starts on a page. Descriptions go first, to use the padding that this leaves.
+    described = [(part, found) for part in parts for found in part.models]
+    computations = [_store_computation(part, found, container) for part, found in described]
+    quantizations = _Quantizations(described, container, fill_page=not cut_all)
+    indexes = []
     for part in parts:
         for file in part.files:
             assert part.store is not None
@@ -87,19 +93,18 @@ def copy_payload(
             weights = WeightIndexBuilder()
             if found.origin is not None:
                 weights = _copy_weights(part, part.weight_tables[found.origin], container, meter)
-            models.append((part, found, weights))
+            indexes.append(weights)
     for name, path in attached.items():
         with closing(FileSource(path)) as source:
             file = describe_file(source, name, role_of(name, "other"))
             container.add_file(
                 file, meter.through(source.blocks(0, source.size)), cuts.get(name, ())
             )
-    # The layers come last, so that packing a container again gives the same bytes.
-    for part, found, weights in models:
+    records = zip(described, indexes, computations, quantizations.finish(), strict=True)
+    for (part, found), weights, computation, inner_quant in records:
         files = map(part.packed_name, part.files_of(found.origin))
         by_program = part.described_by_program(found.origin)
-        computation = _store_computation(found.model.name, part.computation(found), container)
-        container.add_model(found.model, files, weights, by_program, computation)
+        container.add_model(found.model, files, weights, by_program, computation, inner_quant)
 
 
 def _bytes_to_copy(parts: Sequence[OpenPart], attached: Mapping[str, Path]) -> int:
@@ -183,10 +188,10 @@ def _copy_weights(
 
 
 def _store_computation(
-    model: str, computation: Computation, container: ContainerWriter
+    part: OpenPart, found: DescribedModel, container: ContainerWriter
 ) -> ComputationRecord:
     """Write a model's layers as a segment, which neither an edit nor a report has to read."""
-    segment = None
+    model, computation, segment = found.model.name, part.computation(found), None
     if (layers := layers_to_json(computation.layers())) is not None:
         data = json.dumps(layers, separators=(",", ":")).encode()
         if len(data) <= MAX_TEXT_BYTES:
@@ -195,3 +200,50 @@ def _store_computation(
             warn(f"the layers of {model!r} exceed {MAX_TEXT_BYTES:,} bytes, and are not listed")
     compute = None if computation.compute == Compute() else computation.compute
     return ComputationRecord(computation.operators, compute, segment)
+
+
+class _Quantizations:
+    """Stores the models' bulky quantization in two steps, around the rest of the payload.
+
+    With `fill_page`, what fits before the next page is written at once. `finish` adds the rest.
+    """
+
+    def __init__(
+        self,
+        models: Iterable[tuple[OpenPart, DescribedModel]],
+        container: ContainerWriter,
+        *,
+        fill_page: bool,
+    ) -> None:
+        self._segments = container.segments
+        self._encoded = [_encode_quantization(part, found) for part, found in models]
+        self._heads: dict[bytes, tuple[int, int]] = {}  # Each is a segment, and its size.
+        for data in dict.fromkeys(filter(None, self._encoded)) if fill_page else ():
+            if head := data[: self._segments.room_before_page()]:
+                self._heads[data] = (self._segments.add_raw(head), len(head))
+
+    def finish(self) -> list[list[int]]:
+        """Return each model's segments."""
+        return [self._add_rest(data) if data else [] for data in self._encoded]
+
+    def _add_rest(self, data: bytes) -> list[int]:
+        if data not in self._heads:
+            return [self._segments.add_raw(data)]
+        head, size = self._heads[data]
+        return [head] if size == len(data) else [head, self._segments.add_raw(data[size:])]
+
+
+def _encode_quantization(part: OpenPart, found: DescribedModel) -> bytes | None:
+    if not found.model.quant_info:
+        return None
+    if found.origin is None:
+        return quantization.encode(found.model, (), lambda row: None)
+    table = part.weight_tables[found.origin]
+    names = list(table)
+
+    def digest_of(row: int) -> bytes | None:
+        with suppress(ModelError):  # The error comes again, in its place, as the weight is copied.
+            return table.digest(names[row])
+        return None
+
+    return quantization.encode(found.model, [table[name].size for name in names], digest_of)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
+from modelfmt.container.editor import Changes, revise
+from modelfmt.container.header import MAGIC
+from modelfmt.container.quantization import outline_of
 from modelfmt.container.reader import Container
-from modelfmt.container.writer import Revision, revise
 from modelfmt.errors import (
     ModelError,
     UnknownFormatError,
@@ -26,6 +30,10 @@ from modelfmt.model.model import Model, changed, with_info
 from modelfmt.packing.safeguards import warn_of_mistakes
 from modelfmt.report.spec import Spec, SpecLike
 from modelfmt.wire.locations import PathLike, descriptor_of, display_name, is_url
+from modelfmt.wire.source import FileSource
+
+_FIRST_MODELS = 8
+_TENSOR_KEYS = ("input", "output", "quant_info")  # These sections depend on inner quantization.
 
 
 def edit(
@@ -56,26 +64,43 @@ def edit(
     """
     loaded = None if spec is None else Spec.load(spec)
 
-    def change(container: Container) -> Revision:
+    def change(container: Container) -> Changes:
         store = ContainerStore(container)
         target = store.choose(model)
-        models = {name: store.model(name) for name in store.names}
-        overview = store.overview
-        if loaded is not None:
-            described = loaded.describe(list(models.values()), store.described_by_programs(), model)
-            for found in described.models:
-                assert found.origin is not None  # A spec cannot add a model to those that exist.
-                warn_of_mistakes(found.model, models[found.origin])
-                if found.computation.is_known:
-                    _warn_of_new_operators(found.computation, store.computation(found.origin))
-                models[found.origin] = found.model
-            overview = described.overview or overview
-        models[target] = apply_settings(models[target], set or {}, unset)
-        if len({new.name for new in models.values()}) < len(models):
-            raise UsageError(f"two models would be named {models[target].name!r}")
-        return models, overview
+        changes = Changes({}) if loaded is None else _apply_spec(store, loaded, model)
+        outline = changes.outlines.get(target) or store.outline(target)
+        outlines = {**changes.outlines, target: apply_settings(outline, set or {}, unset)}
+        names = Counter(outlines[name].name if name in outlines else name for name in store.names)
+        if len(names) < len(store.names):
+            raise UsageError(f"two models would be named {names.most_common(1)[0][0]!r}")
+        return changes._replace(outlines=outlines)
 
     _revise(file, change)
+
+
+def _apply_spec(store: ContainerStore, spec: Spec, target: str | None) -> Changes:
+    """Merge a spec. Only the models that it may change are decoded, and only as far as needed."""
+    document = spec.document
+    entries = document.get("models") or {}
+    named = {target, (document.get("info") or {}).get("name"), *entries}
+    named.update(document.get("devices") or ())
+    # The first few are always included: one is the default, and an error lists them.
+    names = [name for row, name in enumerate(store.names) if row < _FIRST_MODELS or name in named]
+    has_tensors = any(
+        each.get(key) for each in (document, *entries.values()) for key in _TENSOR_KEYS
+    )
+    known = {name: store.model(name) if has_tensors else store.outline(name) for name in names}
+    from_programs = set(filter(store.is_described_by_program, names))
+    described = spec.describe(list(known.values()), from_programs, target)
+    outlines = {}
+    for found in described.models:
+        assert found.origin is not None  # A spec cannot add a model to those that exist.
+        warn_of_mistakes(found.model, known[found.origin])
+        if found.computation.is_known:
+            _warn_of_new_operators(found.computation, store.computation(found.origin))
+        stored = store.inner_quants(found.origin) if has_tensors else None
+        outlines[found.origin] = outline_of(found.model, stored) if stored else found.model
+    return Changes(outlines, described.overview)
 
 
 def _warn_of_new_operators(stated: Computation, stored: Computation) -> None:
@@ -86,12 +111,15 @@ def _warn_of_new_operators(stated: Computation, stored: Computation) -> None:
 def update_model(
     file: PathLike, change: Callable[[Model], Model], model: str | None = None
 ) -> None:
-    """Replace the default model, or `model`, by what `change` makes of it under the file's lock."""
+    """Replace the default model, or `model`, by what `change` makes of it under the file's lock.
 
-    def change_one(container: Container) -> Revision:
+    `change` is given the model's outline, which may lack the quantization of its inner tensors.
+    """
+
+    def change_one(container: Container) -> Changes:
         store = ContainerStore(container)
         name = store.choose(model)
-        return {name: change(store.model(name))}, store.overview
+        return Changes({name: change(store.outline(name))})
 
     _revise(file, change_one)
 
@@ -116,10 +144,18 @@ def require_editable(file: PathLike) -> None:
         )
 
 
-def _revise(file: PathLike, change: Callable[[Container], Revision]) -> None:
-    require_editable(file)
+def _revise(file: PathLike, change: Callable[[Container], Changes]) -> None:
+    if not _starts_as_container(file):  # Otherwise all its models would be listed twice.
+        require_editable(file)
     with in_file(os.fspath(file)):
         revise(file, change)
+
+
+def _starts_as_container(file: PathLike) -> bool:
+    if is_url(file) or descriptor_of(file) is not None or not os.path.isfile(file):
+        return False
+    with closing(FileSource(file)) as source:
+        return source.head(len(MAGIC)) == MAGIC
 
 
 def apply_settings(model: Model, values: Mapping[str, Any], unset: Iterable[str] = ()) -> Model:

@@ -137,7 +137,7 @@ def test_damage_to_the_layers_is_named_and_spares_the_other_sections(dense, tmp_
     assert "list of layers of 'net'" in modelfmt.verify(path).problems[0]
 
 
-@pytest.mark.parametrize("segment", [0, 99], ids=["the program", "no segment"])
+@pytest.mark.parametrize("segment", [1, 99], ids=["the program", "no segment"])
 def test_layers_that_point_at_something_else_are_damage(dense, tmp_path, segment):
     modelfmt.pack(dense, path := tmp_path / "m")
     data = forge(path.read_bytes(), tmp_path, lambda m: m["models"][0].update(layers=segment))

@@ -204,5 +204,5 @@ def test_a_header_caught_in_mid_write_is_read_again(tmp_path):
     before, after = write_small(tmp_path / "a"), write_small(tmp_path / "b", edited=True)
     torn = after.read_bytes()[:40] + before.read_bytes()[40:512]
     source = FileSource(after)
-    assert Container(source, torn).metadata.model("net").info["stage"] == "edited"
+    assert Container(source, torn).metadata.outline("net").info["stage"] == "edited"
     source.close()

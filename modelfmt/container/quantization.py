@@ -1,0 +1,310 @@
+"""The quantization of a model's inner tensors, if it is too bulky for the metadata.
+
+The FlatBuffer spends eight bytes on each scale and zero point, and every edit copies it. A
+quantized language model has millions of them. They therefore go into the payload, as one zstd
+frame: JSON that describes each tensor, followed by the numbers in the narrowest types that hold
+them exactly. A list that a weight already holds is not stored again, but *borrowed* from it.
+
+The frame lies in raw segments. The segments' own codecs need numpy, which takes longer to import
+than `readmodel --all` takes to run. `docs/format.md` has the layout.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from itertools import chain
+from typing import Any
+
+import zstandard
+
+from modelfmt.container.indexes import WeightIndex
+from modelfmt.container.reader import MISMATCH, Container
+from modelfmt.container.workers import digest, digest_of_blocks
+from modelfmt.errors import DamagedFileError, at_json_path, json_step
+from modelfmt.limits import MAX_QUANT_BYTES, MAX_QUANT_RATIO
+from modelfmt.model.model import Model, changed
+from modelfmt.model.quant import Quant
+from modelfmt.model.values import EMPTY, ceil_div, integer
+from modelfmt.wire.flatbuffer import checked_index
+from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import Extent
+from modelfmt.wire.text import parse_json
+
+InnerQuants = Mapping[str, Quant | None]
+"""A model's whole `quant_info`, in its order, with None for each entry that the metadata holds."""
+
+# The types of each list, narrowest first, with their codes in `struct`. It has none for BFLOAT16,
+# whose bits are handled as an integer. The numbers are stored in this order of types.
+_SCALE_TYPES = {"FLOAT16": "e", "BFLOAT16": "H", "FLOAT32": "f", "FLOAT64": "d"}
+_ZERO_TYPES = {"UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "INT32": "i", "INT64": "q"}
+_TYPES = {"scale": _SCALE_TYPES, "zero_point": _ZERO_TYPES}
+_CODES = _SCALE_TYPES | _ZERO_TYPES
+_WIDTHS = {dtype: struct.calcsize("<" + code) for dtype, code in _CODES.items()}
+_FIELDS = [field.name for field in fields(Quant)]
+_LENGTH = struct.Struct("<I")
+
+_BULKY_FROM_BYTES = 2048  # Less stays in the metadata, where a reader of format 1.0 sees it.
+_BYTES_PER_TABLE = 72  # This is about what a `Quant` table takes, without its name and numbers.
+_BORROW_FROM_VALUES = 16
+_SLOW_LEVEL_UP_TO_BYTES = 256 << 10
+
+
+# Dividing a model between the metadata and the payload.
+
+
+def outline_of(model: Model, stored: InnerQuants | None = None) -> Model:
+    """Return what the metadata is to hold of a model whose inner quantization is in the payload.
+
+    That is the model without it, except for entries which differ from those already `stored`.
+    """
+    outer = _outer_names(model)
+    kept = {
+        name: quant
+        for name, quant in model.quant_info.items()
+        if name in outer or (stored is not None and not _is_same(quant, stored.get(name)))
+    }
+    return changed(model, quant_info=kept)
+
+
+def completed(outline: Model, stored: InnerQuants) -> Model:
+    """Return the whole model. An entry of the metadata overrules a stored one, in its place."""
+    merged = {**stored, **outline.quant_info}
+    return changed(outline, quant_info={name: quant for name, quant in merged.items() if quant})
+
+
+def _outer_names(model: Model) -> set[str]:
+    return {tensor.name for tensor in model.inputs + model.outputs}
+
+
+def _is_same(quant: Quant, other: Quant | None) -> bool:
+    # The parameters are compared as text too, since 1, 1.0 and True are equal as values.
+    return quant == other and repr(quant.parameters) == repr(other and other.parameters)
+
+
+# Writing.
+
+
+def encode(
+    model: Model, weight_sizes: Sequence[int], weight_digest: Callable[[int], bytes | None]
+) -> bytes | None:
+    """Return a model's inner quantization as it is stored, or None to keep it in the metadata.
+
+    `weight_digest` is given a weight's row. It returns None if the weight cannot be read.
+    """
+    outer = _outer_names(model)
+    inner = {name: quant for name, quant in model.quant_info.items() if name not in outer}
+    if sum(map(_size_in_metadata, inner, inner.values())) < _BULKY_FROM_BYTES:
+        return None
+    numbers = _NumberWriter(weight_sizes, weight_digest)
+    entries = dict.fromkeys(model.quant_info)
+    entries |= {name: numbers.describe(quant) for name, quant in inner.items()}
+    document = {"tensors": entries, "borrowed_digest": digest_of_blocks(numbers.borrowed).hex()}
+    text = json.dumps(document, separators=(",", ":")).encode()
+    parts = [_LENGTH.pack(len(text)) + text, *numbers.planes()]
+    size = sum(map(len, parts + numbers.borrowed))
+    if size > MAX_QUANT_BYTES:
+        return None
+    return _compress(parts).ljust(ceil_div(size, MAX_QUANT_RATIO), b"\0")
+
+
+def _size_in_metadata(name: str, quant: Quant) -> int:
+    return _BYTES_PER_TABLE + len(name) + 8 * (len(quant.scale or ()) + len(quant.zero_point or ()))
+
+
+def _compress(parts: Sequence[bytes]) -> bytes:
+    """Return one frame. Each part ends a block, so that it gets an entropy code of its own."""
+    size = sum(map(len, parts))
+    level = 19 if size <= _SLOW_LEVEL_UP_TO_BYTES else 1
+    stream = zstandard.ZstdCompressor(level).compressobj(size)
+    end_block = zstandard.COMPRESSOBJ_FLUSH_BLOCK
+    return b"".join(
+        [*(stream.compress(p) + stream.flush(end_block) for p in parts), stream.flush()]
+    )
+
+
+class _NumberWriter:
+    """Finds a place for each list of scales or zero points: in a weight, or after the JSON."""
+
+    def __init__(
+        self, weight_sizes: Sequence[int], weight_digest: Callable[[int], bytes | None]
+    ) -> None:
+        self.borrowed: list[bytes] = []
+        self._stored = {dtype: bytearray() for dtype in _CODES}
+        self._weight_digest = weight_digest
+        self._unhashed_rows: dict[int, list[int]] = defaultdict(list)  # The keys are sizes.
+        self._row_by_digest: dict[bytes | None, int] = {}
+        for row, size in enumerate(weight_sizes):
+            self._unhashed_rows[size].append(row)
+
+    def describe(self, quant: Quant) -> dict[str, Any]:
+        """Return a tensor's entry in the JSON."""
+        return {
+            name: self._place(value, _TYPES[name]) if name in _TYPES else value
+            for name in _FIELDS
+            if (value := getattr(quant, name)) not in (None, EMPTY)
+        }
+
+    def planes(self) -> Iterator[bytes]:
+        for dtype, data in self._stored.items():
+            width = _WIDTHS[dtype]
+            yield from (bytes(data[byte::width]) for byte in range(width))
+
+    def _place(self, values: Sequence[float], dtypes: Mapping[str, str]) -> dict[str, Any]:
+        forms = _exact_forms(values, dtypes)
+        narrowest = next(forms)
+        if len(values) >= _BORROW_FROM_VALUES:
+            for dtype, data in chain([narrowest], forms):
+                if (row := self._weight_with(data)) is not None:
+                    self.borrowed.append(data)
+                    return {"dtype": dtype, "weight": row}
+        dtype, data = narrowest
+        self._stored[dtype] += data
+        return {"dtype": dtype, "count": len(values)}
+
+    def _weight_with(self, data: bytes) -> int | None:
+        """Return the row of a weight with these bytes. Only weights of that size are hashed."""
+        for row in self._unhashed_rows.pop(len(data), ()):
+            self._row_by_digest.setdefault(self._weight_digest(row), row)
+        return self._row_by_digest.get(digest(data))
+
+
+def _exact_forms(values: Sequence[float], dtypes: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
+    """Yield the values as each type that holds them exactly. The last of the types always does."""
+    import numpy as np
+
+    *_, widest = dtypes.values()
+    exact = np.array(values, widest)
+    for dtype, code in dtypes.items():
+        with np.errstate(all="ignore"):
+            if dtype == "BFLOAT16":
+                narrow = exact.astype("<f").view("<H")[1::2]
+                restored = (narrow.astype(np.uint32) << 16).view(np.float32)
+            else:
+                narrow = restored = exact.astype("<" + code)
+        if (restored == exact).all():
+            yield dtype, narrow.tobytes()
+
+
+# Reading.
+
+
+def decode(container: Container, segments: Sequence[int], weights: WeightIndex) -> InnerQuants:
+    """Read and check the inner quantization that these segments store."""
+    content, allowed_bytes = _decompress(container, segments)
+    end = _LENGTH.size + int.from_bytes(content[: _LENGTH.size], "little")
+    document = parse_json(content[_LENGTH.size : end].decode(errors="replace"))
+    entries = _checked_entries(document)
+    lists = [(entry, key) for entry in entries.values() if entry for key in _TYPES if key in entry]
+    places = [_checked_place(entry[key], key) for entry, key in lists]
+
+    rows = [checked_index(place["weight"], len(weights)) for place in places if "weight" in place]
+    if len(content) + sum(weights.locate(row).size for row in rows) > allowed_bytes:
+        raise DamagedFileError("it refers to more numbers than its size allows")
+    borrowed = _read_weights(container, weights, rows)
+    if digest_of_blocks(borrowed[row] for row in rows).hex() != document.get("borrowed_digest"):
+        raise DamagedFileError(f"of the weights that hold its numbers, one is damaged: {MISMATCH}")
+
+    stored = _join_planes(memoryview(content)[end:], places)
+    for (entry, key), place in zip(lists, places, strict=True):
+        dtype = place["dtype"]
+        if "weight" in place:
+            data = borrowed[place["weight"]]
+        else:
+            size = place["count"] * _WIDTHS[dtype]
+            data, stored[dtype] = stored[dtype][:size], stored[dtype][size:]
+        entry[key] = _unpack(data, dtype)
+    return {name: None if entry is None else _quant(name, entry) for name, entry in entries.items()}
+
+
+def _decompress(container: Container, segments: Sequence[int]) -> tuple[bytes, int]:
+    """Return the frame's content, and the bytes to which it and the borrowed lists may add up."""
+    found = [container.segment(index) for index in segments]
+    size = sum(segment.size for segment in found)
+    if size > min(container.source.size, MAX_QUANT_BYTES * 2):
+        raise DamagedFileError("its segments are larger than they can be")
+    pieces = [b"".join(container.segment_blocks(index)) for index in segments]
+    # Like the metadata, it is checked even if the caller has waived the checks of the payload.
+    if list(map(digest, pieces)) != [segment.digest for segment in found]:
+        raise DamagedFileError(MISMATCH)
+    frame, allowed_bytes = b"".join(pieces), min(size * MAX_QUANT_RATIO, MAX_QUANT_BYTES)
+    try:
+        if not 0 < zstandard.frame_content_size(frame) <= allowed_bytes:
+            raise DamagedFileError("it does not declare a size that is allowed")
+        return zstandard.ZstdDecompressor().decompress(frame), allowed_bytes
+    except zstandard.ZstdError as error:
+        raise DamagedFileError("it is not a zstd frame of its declared size") from error
+
+
+def _checked_entries(document: Any) -> dict[str, dict[str, Any] | None]:
+    """Return each tensor's entry, without the keys that a later version may have added."""
+    entries = document.get("tensors") if isinstance(document, dict) else None
+    if not isinstance(entries, dict) or not all(
+        isinstance(e, dict | None) for e in entries.values()
+    ):
+        raise DamagedFileError("it does not list its tensors")
+    return {
+        name: entry and {key: entry[key] for key in _FIELDS if entry.get(key) is not None}
+        for name, entry in entries.items()
+    }
+
+
+def _checked_place(place: Any, key: str) -> dict[str, Any]:
+    if not isinstance(place, dict) or str(place.get("dtype")) not in _TYPES[key]:
+        raise DamagedFileError(f"a {key} has no type that it may have")
+    where = "weight" if "weight" in place else "count"
+    return {"dtype": place["dtype"], where: integer(f"{key}.{where}", place.get(where))}
+
+
+def _read_weights(
+    container: Container, weights: WeightIndex, rows: Sequence[int]
+) -> dict[int, Buffer]:
+    """Return some weights by row. Of a raw segment, which may be huge, no other byte is read."""
+    data: dict[int, Buffer] = {}
+    extents = {}
+    for row in sorted(set(rows), key=weights.locate):
+        location = weights.locate(row)
+        segment = container.segment(location.segment)
+        if segment.encoding or location.offset_in_segment + location.size > segment.size:
+            data[row] = container.read_weight(location)
+        else:
+            extents[row] = Extent(segment.offset + location.offset_in_segment, location.size)
+    return data | dict(zip(extents, container.source.gather([*extents.values()]), strict=True))
+
+
+def _join_planes(planes: memoryview, places: Sequence[Mapping[str, Any]]) -> dict[str, Buffer]:
+    """Return the stored numbers of each type, from the byte planes that follow the JSON."""
+    counts = dict.fromkeys(_CODES, 0)
+    for place in places:
+        counts[place["dtype"]] += place.get("count", 0)
+    if sum(count * _WIDTHS[dtype] for dtype, count in counts.items()) != len(planes):
+        raise DamagedFileError("its numbers are not as many as its tensors have")
+    joined: dict[str, Buffer] = {}
+    for dtype, count in counts.items():
+        width = _WIDTHS[dtype]
+        data = bytearray(count * width)
+        for byte in range(width):
+            data[byte::width], planes = planes[:count], planes[count:]
+        joined[dtype] = memoryview(data)
+    return joined
+
+
+def _unpack(data: Buffer, dtype: str) -> tuple[Any, ...]:
+    count, rest = divmod(len(data), _WIDTHS[dtype])
+    if rest:
+        raise DamagedFileError(f"a weight of {len(data)} bytes cannot hold numbers of {dtype}")
+    if dtype == "BFLOAT16":  # It is the upper half of a float32.
+        widened = bytearray(4 * count)
+        widened[2::4], widened[3::4] = bytes(data[0::2]), bytes(data[1::2])
+        data, dtype = widened, "FLOAT32"
+    return struct.unpack(f"<{count}{_CODES[dtype]}", data)
+
+
+def _quant(name: str, entry: Mapping[str, Any]) -> Quant:
+    if not isinstance(entry.get("parameters", EMPTY), dict):
+        raise DamagedFileError(f"the parameters of {name!r} are not an object")
+    with at_json_path(json_step(name)):
+        return Quant(**entry)
