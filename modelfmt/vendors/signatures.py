@@ -1,12 +1,24 @@
-"""Tests that confirm a format which we only name, where its magic alone would not be enough."""
+"""Tests that confirm a format without its reader, where its magic alone would not be enough."""
 
 from __future__ import annotations
 
+import re
+from itertools import islice
+
 from modelfmt.errors import ModelError
+from modelfmt.wire import text
 from modelfmt.wire.archive import ZipArchive
 from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.source import Extent
 
 _TENSORRT_MAGICS = (b"ptrt", b"ftrt")
+
+# The keys of a Core ML model's version, description and `isUpdatable`. Its type follows them.
+_COREML_LEADING_KEYS = (0x08, 0x12, 0x50)
+_COREML_TYPES = range(200, 4096)
+# A version, and a description that starts with the name of an input, an output or a function.
+_COREML_START = rb"(?s)\x08.\x12[\x80-\xff]{,4}.(\x0a|\x52|\xa2\x01)[\x80-\xff]{,4}.\x0a"
+_COREML_MANIFEST = r'\s*\{(\s*"\w+"\s*:\s*"[^"]*"\s*,)*\s*"itemInfoEntries"'
 
 
 def is_binary(bundle: Bundle) -> bool:
@@ -31,4 +43,19 @@ def is_dlc(bundle: Bundle) -> bool:
 
 
 def is_coreml(bundle: Bundle) -> bool:
-    return False
+    """Recognize a package's manifest, or a model.
+
+    A model starts as ONNX does, with a version and then field 2. That is a description here, and
+    the producer's name there. The next field tells them apart. If the file ends before it, the
+    description's first bytes do.
+    """
+    if not bundle.head.startswith(b"\x08"):
+        opening = text.peek(bundle.head)
+        return "itemInfoEntries" in opening and re.match(_COREML_MANIFEST, opening) is not None
+    from modelfmt.wire.protobuf import DELIMITED, leading_fields  # a JSON report does not need it
+
+    fields = leading_fields(bundle.data, Extent(0, bundle.entry.size))
+    for index, (key, _) in enumerate(islice(fields, len(_COREML_LEADING_KEYS) + 1)):
+        if key not in _COREML_LEADING_KEYS:
+            return index > 1 and key & 7 == DELIMITED and key >> 3 in _COREML_TYPES
+    return re.match(_COREML_START, bundle.head) is not None

@@ -102,6 +102,15 @@ class Message:
         """Return where each value of a field lies, as in `node.extents(Node.input)`."""
         return [Extent(start, end - start) for start, end in self._spans(field.key)]
 
+    def one_of(self, first: int) -> int | None:
+        """Return the number of the message that is set, of a `oneof` that starts at `first`."""
+        keys = [key for key in self._bounds if key >> 3 >= first and key & 7 == DELIMITED]
+        return max(keys, key=lambda key: self._bounds[key][-1]) >> 3 if keys else None
+
+    def child(self, number: int, type_: type[MessageT]) -> MessageT:
+        """Return a nested message by its number, for numbers that come from a table."""
+        return type_(self._data, self._spans(number << 3 | DELIMITED))
+
     def _spans(self, key: int) -> Iterable[tuple[int, int]]:
         bounds = self._bounds.get(key)
         if bounds is None:

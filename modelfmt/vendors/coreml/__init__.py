@@ -1,0 +1,270 @@
+"""Core ML: a protobuf message in an `.mlmodel`, by itself or inside an `.mlpackage` folder.
+
+The message describes the model's features, and then holds one type of model: an ML Program, an
+older neural network, a pipeline of further models, or one of many classical models, which we only
+name. A program may have several functions, and each is a model for us.
+
+No file says where its operators run, since the device chooses that when it loads the model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, in_file
+from modelfmt.limits import MAX_MODELS, MAX_NESTING, WorkBudget
+from modelfmt.model.contents import ReadResult, Repairs, Submodel, Weight
+from modelfmt.model.graph import Graph, Node, Value
+from modelfmt.model.memory import MemUsage, sum_or_none
+from modelfmt.model.model import Model
+from modelfmt.model.preprocess import Preprocess
+from modelfmt.model.tensor import Tensor
+from modelfmt.vendors import signatures
+from modelfmt.vendors.coreml import schema
+from modelfmt.vendors.coreml.assembly import Assembly, Stage, images_of
+from modelfmt.vendors.coreml.features import Feature, Signature, read_signatures, with_stride
+from modelfmt.vendors.coreml.network import read_network
+from modelfmt.vendors.coreml.package import BlobIndex, Package, open_package
+from modelfmt.vendors.coreml.program import read_function
+from modelfmt.wire import protobuf as pb, text
+from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.source import HEAD_BYTES
+from modelfmt.wording import shorten
+
+_PROGRAM = "mlProgram"
+_NETWORKS = ("neuralNetwork", "neuralNetworkClassifier", "neuralNetworkRegressor")
+_PIPELINES = ("pipeline", "pipelineClassifier", "pipelineRegressor")
+_LABELLED = (
+    "glmClassifier", "kNearestNeighborsClassifier", "neuralNetworkClassifier",
+    "nonMaximumSuppression", "supportVectorClassifier", "treeEnsembleClassifier",
+)  # fmt: skip
+# These have no learned weights, and multiply no matrices.
+_PLAIN = (
+    "arrayFeatureExtractor", "categoricalMapping", "classConfidenceThresholding", "dictVectorizer",
+    "featureVectorizer", "identity", "nonMaximumSuppression", "normalizer", "oneHotEncoder",
+)  # fmt: skip
+_MAX_STAGE_NAME_CHARS = 80
+_PRODUCER_VERSION = "com.github.apple.coremltools.version"
+
+
+def matches_folder(bundle: Bundle) -> bool:
+    """A folder with the usual name counts even if its manifest is damaged, so that we say so."""
+    has_suffix = bundle.name.rstrip("/\\").lower().endswith(".mlpackage")
+    return has_suffix or signatures.is_coreml(bundle)
+
+
+def read(bundle: Bundle) -> ReadResult:
+    package = open_package(bundle)
+    repairs, budget = Repairs(), WorkBudget(package.model.size)
+    with in_file(package.model.name):
+        root = _root(package)
+        info = _info(root)
+        functions = read_signatures(root.stored.description)
+        if len(functions) > (MAX_MODELS if root.model_type == _PROGRAM else 1):
+            raise DamagedFileError(f"it describes {len(functions)} functions")
+        budget.charge(len(functions) * len(str(info)))
+        assemblies = [_assemble(root, each, Assembly(repairs, budget)) for each in functions]
+        blobs = BlobIndex(package, (blob for each in assemblies for blob in each.blobs.values()))
+        submodels = [
+            _submodel(root, info, signature, assembly, blobs, package.model.size)
+            for signature, assembly in zip(functions, assemblies, strict=True)
+        ]
+    data_files = dict.fromkeys(blobs.files, 0)
+    if package.model_name:
+        data_files = {package.model_name: 0, **data_files}
+        submodels = [_with_weights_in(package.model_name, submodel) for submodel in submodels]
+    taken = {bundle.entry.base_name, *data_files}
+    other_files = [name for name in package.file_names if name not in taken]
+    return ReadResult(submodels, data_files, repairs.warnings(), other_files=other_files)
+
+
+class _Typed(NamedTuple):
+    """A model's message, with its type."""
+
+    stored: schema.Model
+    number: int
+    model_type: str
+    functions: Mapping[str, schema.FunctionEntry]
+    """Those of a program, by name."""
+
+    def body(self, type_: type[pb.MessageT]) -> pb.MessageT:
+        return self.stored.child(self.number, type_)
+
+    def pipeline(self) -> schema.Pipeline:
+        if self.model_type == "pipeline":
+            return self.body(schema.Pipeline)
+        return self.body(schema.WrappedPipeline).pipeline
+
+
+def _root(package: Package) -> _Typed:
+    source = package.model
+    text.refuse_failed_download(source.head(HEAD_BYTES))
+    stored = schema.Model(source.data() if package.model_name else package.bundle.data)
+    # Protobuf has no end mark, so truncation between two fields shows only in what is missing.
+    if stored.one_of(schema.FIRST_MODEL_TYPE) is None:
+        raise TruncatedFileError(source.size, source.size + 1, at_least=True)
+    return _typed(stored)
+
+
+def _typed(stored: schema.Model) -> _Typed:
+    number = stored.one_of(schema.FIRST_MODEL_TYPE)
+    if number is None:
+        raise DamagedFileError("a stage of its pipeline has no model")
+    type_ = schema.MODEL_TYPES.get(number, f"model_{number}")
+    entries = stored.child(number, schema.Program).functions if type_ == _PROGRAM else ()
+    return _Typed(stored, number, type_, {entry.key: entry for entry in entries})
+
+
+# Reading the stages
+
+
+def _assemble(root: _Typed, signature: Signature, assembly: Assembly) -> Assembly:
+    assembly.inputs = assembly.values_of(signature.inputs)
+    assembly.inputs += assembly.values_of(signature.state, is_state=True)
+    _read_stage(root, Stage(signature), assembly)
+    return assembly
+
+
+def _read_stage(model: _Typed, stage: Stage, assembly: Assembly) -> None:
+    signature = stage.signature
+    if model.model_type == _PROGRAM:
+        if signature.name not in model.functions:
+            raise DamagedFileError(f"its program has no function {signature.name!r}")
+        read_function(model.functions[signature.name].value, stage, assembly)
+    elif model.model_type in _NETWORKS:
+        read_network(model.body(schema.NeuralNetwork), stage, assembly)
+    elif model.model_type in _PIPELINES:
+        _read_pipeline(model.pipeline(), stage, assembly)
+    else:
+        inputs = assembly.values_of(signature.inputs)
+        node = Node(model.model_type, inputs, [*map(assembly.define, signature.outputs)])
+        node.name, node.is_custom = stage.prefix.rstrip("/"), model.model_type == "customModel"
+        assembly.body.nodes.append(node)
+        if model.model_type not in _PLAIN:
+            node.products, assembly.is_opaque = None, True
+    assembly.labels = _labels(model) or assembly.labels
+
+
+def _read_pipeline(pipeline: schema.Pipeline, outer: Stage, assembly: Assembly) -> None:
+    if outer.depth >= MAX_NESTING:
+        raise UnsupportedFileError(f"its pipelines nest deeper than the limit of {MAX_NESTING}")
+    names = dict(enumerate(pipeline.names))
+    for index, stored in enumerate(pipeline.models):
+        name = shorten(names.get(index) or f"model{index}", _MAX_STAGE_NAME_CHARS)
+        signature = read_signatures(stored.description)[0]
+        stage = Stage(signature, f"{outer.prefix}{name}/", outer.depth + 1)
+        _read_stage(_typed(stored), stage, assembly)
+
+
+def _labels(model: _Typed) -> Sequence[str | int]:
+    if model.model_type == "textClassifier":
+        return model.body(schema.TextClassifier).string_labels.values
+    if model.model_type in _LABELLED:
+        classifier = model.body(schema.Classifier)
+        return classifier.string_labels.values or list(classifier.int64_labels.values)
+    return ()
+
+
+# Describing a model
+
+
+def _info(root: _Typed) -> dict[str, Any]:
+    """Return what holds for all of a file's functions."""
+    stored = root.stored
+    metadata, version = stored.description.metadata, stored.specification_version
+    entries = dict(sorted((entry.key, entry.value) for entry in metadata.user_defined))
+    producer_version = entries.pop(_PRODUCER_VERSION, None)
+    stages = root.pipeline().models if root.model_type in _PIPELINES else ()
+    return {
+        "format": "coreml",
+        "format_version": version,
+        "min_ios_version": schema.IOS_VERSIONS.get(version),
+        "model_type": root.model_type,
+        "stages": [_typed(stage).model_type for stage in stages],
+        "producer": producer_version and "coremltools",
+        "version": producer_version,
+        "description": metadata.short_description,
+        "model_version": metadata.version_string,
+        "author": metadata.author,
+        "license": metadata.license,
+        "updatable": bool(stored.is_updatable),
+        "metadata": entries,
+    }
+
+
+def _submodel(
+    root: _Typed,
+    file_info: Mapping[str, Any],
+    signature: Signature,
+    assembly: Assembly,
+    blobs: BlobIndex,
+    file_size: int,
+) -> Submodel:
+    graph = assembly.body.graph(assembly.inputs, assembly.values_of(signature.outputs))
+    graph.parameters = None if assembly.is_opaque else sum_or_none(assembly.parameters.values())
+    weights = assembly.weights + [blobs.weight(*item) for item in assembly.blobs.items()]
+    features = [*signature.inputs, *signature.outputs, *signature.state]
+    info = {
+        **file_info,
+        "state": [_state(feature.tensor) for feature in signature.state],
+        "features": {each.tensor.name: each.details for each in features if each.details},
+        "labels": assembly.labels,
+    }
+    model = Model(
+        name=signature.name,
+        entry=signature.name if root.model_type == _PROGRAM else None,
+        info={key: value for key, value in info.items() if value},
+        inputs=map(with_stride, signature.inputs),
+        outputs=map(_output, signature.outputs, graph.outputs),
+        quant_info=assembly.quants,
+        preprocess=_preprocess(signature, assembly),
+        mem_usage=_memory(graph, assembly, weights, file_size, features),
+    )
+    return Submodel(model, weights, lambda: graph)
+
+
+def _state(tensor: Tensor) -> dict[str, Any]:
+    return {"name": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape}
+
+
+def _output(feature: Feature, value: Value) -> Tensor:
+    """An output's description has no shape if that is dynamic, but a program still has its rank."""
+    if feature.is_array and feature.tensor.shape is None:
+        feature = feature._replace(tensor=replace(feature.tensor, shape=value.shape))
+    return with_stride(feature)
+
+
+def _preprocess(signature: Signature, assembly: Assembly) -> dict[str, Preprocess]:
+    """Core ML takes an image's pixels as they are, so whatever is done to them is compiled in."""
+    return {
+        name: assembly.preprocess.get(name) or Preprocess(color=image.color, compiled_in=True)
+        for name, image in images_of(signature).items()
+    }
+
+
+def _memory(
+    graph: Graph,
+    assembly: Assembly,
+    weights: Sequence[Weight],
+    file_size: int,
+    features: Sequence[Feature],
+) -> MemUsage:
+    io_basis = "estimated" if any(feature.color for feature in features) else "computed"
+    if assembly.is_opaque:
+        return graph.mem_usage(kernel=None, weights=None, is_opaque=True, io_basis=io_basis)
+    inside = sum(weight.size for weight in assembly.weights)
+    outside = {(weight.file, weight.offset): weight.size for weight in weights if weight.file}
+    memory = graph.mem_usage(
+        kernel=file_size - inside, weights=inside + sum(outside.values()), io_basis=io_basis
+    )
+    if assembly.is_compressed:
+        return replace(memory, basis={**memory.basis, "weights": "estimated"})
+    return memory
+
+
+def _with_weights_in(model_file: str, submodel: Submodel) -> Submodel:
+    """In a package the entry is the manifest, so the model's own file has to be named."""
+    weights = [weight._replace(file=weight.file or model_file) for weight in submodel.weights]
+    return submodel._replace(weights=weights)
