@@ -210,6 +210,7 @@ def _submodel(
         **file_info,
         "state": [_state(feature.tensor) for feature in signature.state],
         "features": {each.tensor.name: each.details for each in features if each.details},
+        "lower_bounds": {f.tensor.name: f.lower_bound for f in signature.inputs if f.lower_bound},
         "labels": assembly.labels,
     }
     model = Model(

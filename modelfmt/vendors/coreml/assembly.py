@@ -70,6 +70,7 @@ class Assembly:
         """Return a new value, after renaming it if its name is empty or taken."""
         while not value.name or value.name in self._names:
             value.name += f"#{len(self._names)}"
+        self.budget.charge(len(value.name))  # One long name may be the prefix of many.
         self._names.add(value.name)
         return value
 

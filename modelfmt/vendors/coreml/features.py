@@ -31,6 +31,8 @@ class Feature(NamedTuple):
     """What a `Tensor` cannot say of it, for `info.features`."""
     color: str | None = None
     """The channels of an image."""
+    lower_bound: Shape | None = None
+    """The smallest shape that a flexible feature may take."""
 
     @property
     def is_array(self) -> bool:
@@ -106,10 +108,7 @@ def _array(name: str, array: schema.ArrayType) -> Feature:
         listed=[read_shape(shape.values) for shape in array.enumerated_shapes.shapes],
         ranges=[*map(_bounds, array.shape_range.size_ranges)],
     )
-    shape, upper_bound = shapes.common()
-    dtype = schema.ARRAY_DTYPES.get(array.data_type)
-    tensor = Tensor(name=name, dtype=dtype, shape=shape, upper_bound=upper_bound)
-    return Feature(tensor, shapes.details())
+    return shapes.feature(name, schema.ARRAY_DTYPES.get(array.data_type))
 
 
 def _image(name: str, image: schema.ImageType) -> Feature:
@@ -125,10 +124,9 @@ def _image(name: str, image: schema.ImageType) -> Feature:
         height, width = _bounds(image.size_range.height), _bounds(image.size_range.width)
         ranges = [(1, 1), (channels, channels), height, width]
     shapes = _Shapes(shape_of(image), [*map(shape_of, image.enumerated_sizes.sizes)], ranges)
-    shape, upper_bound = shapes.common()
     dtype = "FLOAT16" if image.color_space == schema.GRAYSCALE_FLOAT16 else "UINT8"
-    tensor = Tensor(name=name, dtype=dtype, shape=shape, upper_bound=upper_bound, format="FMT_NCHW")
-    return Feature(tensor, {"type": "image", **shapes.details()}, color)
+    array = shapes.feature(name, dtype, "FMT_NCHW")
+    return array._replace(details={"type": "image", **array.details}, color=color)
 
 
 def _bounds(size_range: schema.SizeRange) -> tuple[int, int]:
@@ -143,20 +141,17 @@ class _Shapes(NamedTuple):
     ranges: Sequence[tuple[int, int]]
     """The least and the greatest length of each dimension, with -1 for no limit."""
 
-    def common(self) -> tuple[Shape | None, Shape | None]:
-        """Return the shape with -1 wherever it varies, and its upper bound if it does vary."""
-        ranges = self.ranges
-        if self.listed:
-            if len(set(map(len, self.listed))) > 1:
-                return None, None
-            ranges = [(min(lengths), max(lengths)) for lengths in zip(*self.listed, strict=True)]
-        if not ranges:
-            return self.default or None, None
-        shape = read_shape(low if low == high else -1 for low, high in ranges)
-        return shape, tuple(high for _, high in ranges) if -1 in shape else None
-
-    def details(self) -> dict[str, Any]:
+    def feature(self, name: str, dtype: str | None, layout: str = "FMT_ND") -> Feature:
+        """Return an array whose shape is -1 wherever it varies."""
         if not (self.listed or self.ranges):
-            return {}
-        details = {"default_shape": self.default, "shapes": self.listed, "bounds": self.ranges}
-        return {key: value for key, value in details.items() if value}
+            tensor = Tensor(name=name, dtype=dtype, shape=self.default or None, format=layout)
+            return Feature(tensor, {})
+        stated = {"default_shape": self.default, "shapes": self.listed}
+        details = {key: value for key, value in stated.items() if value}
+        if len(set(map(len, self.listed))) > 1:  # Even the rank varies.
+            return Feature(Tensor(name=name, dtype=dtype), details)
+        ranges = [(min(each), max(each)) for each in zip(*self.listed, strict=True)] or self.ranges
+        shape = read_shape(least if least == most else -1 for least, most in ranges)
+        lower, upper = zip(*ranges, strict=True) if -1 in shape else (None, None)
+        tensor = Tensor(name=name, dtype=dtype, shape=shape, upper_bound=upper, format=layout)
+        return Feature(tensor, details, lower_bound=lower)

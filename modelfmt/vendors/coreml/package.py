@@ -51,7 +51,7 @@ class Package(NamedTuple):
 
 def open_package(bundle: Bundle) -> Package:
     """Find the model from the bundle's entry, which is a manifest or else the model itself."""
-    if not text.peek(bundle.head).lstrip().startswith("{"):
+    if bundle.head.startswith(b"\x08"):  # The key of a model's version.
         return Package(bundle, bundle.entry)
     with in_file(bundle.entry.name):
         model_name, items = _read_manifest(bundle.entry)

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
+from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INLINE_SCALES
@@ -216,6 +217,9 @@ def _numbers(value: Value | None, limit: int = 1) -> list[float]:
 
 def _decode(tensor: schema.TensorValue, dtype: str | None, count: int) -> list[float]:
     if data := tensor.bytes.values:
+        if dtype in ("INT4", "UINT4") and len(data) == dtypes.byte_size(dtype, count):
+            sign = 8 if dtype == "INT4" else 0
+            return [((data[i // 2] >> i % 2 * 4 & 15) ^ sign) - sign for i in range(count)]
         code = _STRUCT_CODES.get(dtype or "")
         if code is None or len(data) != count * struct.calcsize(code):
             return []
@@ -389,49 +393,48 @@ def _read_quant(operation: _Operation, assembly: Assembly) -> None:
 
 def _linear_quant(operation: _Operation, stored: Value, scale: Value, assembly: Assembly) -> Quant:
     """Describe `real = (q - zero_point) * scale`. Scales in a blob are named, and not listed."""
-    zero = operation.argument("zero_point") or operation.argument("offset")
-    grid = _scale_grid(operation, stored, scale)
-    has_float_zero = zero is not None and dtypes.is_float(zero.dtype)
-    if grid is None or has_float_zero:
-        return Quant(
-            dtype=stored.dtype,
-            scheme="blockwise",
-            scale_from=scale.name,
-            zero_point_from=zero.name if zero else None,
-        )
     scales = finite_or_none(_listed(scale, assembly))
-    zeros = _listed(zero, assembly) if zero else [0]
-    if not all(isinstance(each, int) for each in zeros) or len(zeros) > _count(scale):
-        zeros = []
-    return Quant(
-        dtype=stored.dtype,
-        scale=scales,
-        scale_from=None if scales else scale.name,
-        zero_point=[*map(int, zeros)] or None,
-        zero_point_from=zero.name if zero and not zeros else None,
-        axis=grid[0],
-        block_size=grid[1],
-    )
+    quant: dict[str, Any] = {"scale": scales} if scales else {"scale_from": scale.name}
+    parameters: dict[str, Any] = {}
+    if grid := _scale_grid(operation, stored, scale):
+        quant |= grid._asdict()
+    else:
+        quant["scheme"], parameters["scale_shape"] = "blockwise", scale.shape
+    zero = operation.argument("zero_point") or operation.argument("offset")
+    zeros = finite_or_none(_listed(zero, assembly)) if zero else [0]
+    if zero and not zeros:
+        quant["zero_point_from"] = zero.name
+    if zero and dtypes.is_float(zero.dtype):
+        quant.setdefault("scheme", "float_zero_point")
+        parameters["zero_point"] = zeros
+    else:
+        quant["zero_point"] = zeros
+    return Quant(dtype=stored.dtype, parameters=parameters, **quant)
 
 
-def _scale_grid(
-    operation: _Operation, stored: Value, scale: Value
-) -> tuple[int | None, int | None] | None:
-    """Return the `axis` and the `block_size` of a `Quant`, or None if those cannot describe it."""
+class _Grid(NamedTuple):
+    """How scales lie over a tensor, in the terms of `Quant`."""
+
+    axis: int | None = None
+    block_size: int | None = None
+
+
+def _scale_grid(operation: _Operation, stored: Value, scale: Value) -> _Grid | None:
+    """Return how the scales lie, or None if their blocks span several dimensions."""
     shape, grid = tuple(stored.shape or ()), tuple(scale.shape or ())
     if _count(scale) == 1:
-        return None, None
+        return _Grid()
     if axes := _numbers(operation.argument("axis")):
         fits = axes[0] in range(-len(shape), len(shape)) and grid == (shape[int(axes[0])],)
-        return (int(axes[0]) % len(shape), None) if fits else None
-    if len(grid) != len(shape) or min(grid + shape, default=0) < 1 or "sparse" in operation.op:
+        return _Grid(int(axes[0]) % len(shape)) if fits else None
+    if len(grid) != len(shape) or min(grid + shape, default=0) < 1:
         return None
     varying = [axis for axis, length in enumerate(grid) if length > 1]
     blocked = [axis for axis, length in enumerate(grid) if length != shape[axis]]
     if len(varying) == 1 and varying[0] not in blocked:
-        return varying[0], None
+        return _Grid(varying[0])
     if len(blocked) == 1 and shape[blocked[0]] % grid[blocked[0]] == 0:
-        return blocked[0], shape[blocked[0]] // grid[blocked[0]]
+        return _Grid(blocked[0], shape[blocked[0]] // grid[blocked[0]])
     return None
 
 
