@@ -20,7 +20,12 @@ from modelfmt.wire.source import Extent, Source
 if TYPE_CHECKING:
     from zipfile import ZipInfo  # Importing it is slow, and few files need it.
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # A magic, and the lengths of the fields that follow.
+# Its magic, the entry's method and size, and the lengths of the two fields that follow.
+_LOCAL_HEADER = struct.Struct("<4s4xH8xI4xHH")
+_LOCAL_MAGIC = b"PK\x03\x04"
+_STORED, _DEFLATED = 0, 8
+_ENCRYPTED = 1  # A bit of an entry's flags.
+_SIZE_IN_ZIP64 = 0xFFFFFFFF
 
 
 class ZipArchive:
@@ -34,29 +39,50 @@ class ZipArchive:
             self._zip = zipfile.ZipFile(_SourceFile(source))
         self.entries = self._zip.infolist()
 
+    def files(self) -> list[ZipInfo]:
+        """Return the entries that are not folders."""
+        return [entry for entry in self.entries if not entry.filename.endswith("/")]
+
     def names(self) -> list[str]:
-        """Return the names of its files."""
-        return [entry.filename for entry in self.entries if not entry.filename.endswith("/")]
+        return [entry.filename for entry in self.files()]
 
     def read(self, name: str, limit: int = MAX_INFLATED_BYTES) -> bytes:
         """Return a file of at most `limit` bytes, checked against its CRC."""
-        import zipfile
-
         entry = self._zip.getinfo(name)
         # `zipfile` inflates the other methods without a bound, however little is asked for.
-        is_bounded = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        is_bounded = entry.compress_type in (_STORED, _DEFLATED)
         if entry.file_size > limit or not is_bounded:
             raise UnsupportedFileError(f"{name!r} is too large, or compressed unusually")
         with _zip_errors(), self._zip.open(entry) as file:
             return file.read(limit)
 
-    def extent(self, entry: ZipInfo) -> Extent:
-        """Return where an entry's bytes lie, as they are in the archive."""
-        header = self._source.read(entry.header_offset, _LOCAL_HEADER.size)
-        magic, *field_lengths = _LOCAL_HEADER.unpack(header)
-        if magic != b"PK\x03\x04":
-            raise DamagedFileError(f"its member {entry.filename!r} has no header")
-        return Extent(entry.header_offset + len(header) + sum(field_lengths), entry.compress_size)
+    def stored_extent(self, entry: ZipInfo) -> Extent:
+        """Return where the bytes of an entry that `is_stored` lie."""
+        local = stored_extent_at(self._source, entry.header_offset)
+        if local is None or entry.compress_size != entry.file_size:
+            raise DamagedFileError("its header does not agree with the archive's directory")
+        if local.offset + entry.file_size > self._source.size:
+            raise DamagedFileError("it goes on after the end of the archive")
+        return Extent(local.offset, entry.file_size)
+
+
+def is_stored(entry: ZipInfo) -> bool:
+    """Whether an entry is neither compressed nor encrypted."""
+    return entry.compress_type == _STORED and not entry.flag_bits & _ENCRYPTED
+
+
+def stored_extent_at(source: Source, position: int) -> Extent | None:
+    """Return where a stored entry lies by its local header, or None if there is none at `position`.
+
+    The size is 0 if it is stated elsewhere, as in a streamed archive or for an entry of 4 GiB.
+    """
+    if not 0 <= position <= source.size - _LOCAL_HEADER.size:
+        return None
+    magic, method, size, *lengths = _LOCAL_HEADER.unpack(source.read(position, _LOCAL_HEADER.size))
+    if magic != _LOCAL_MAGIC or method != _STORED:
+        return None
+    start = position + _LOCAL_HEADER.size + sum(lengths)
+    return Extent(start, 0 if size == _SIZE_IN_ZIP64 else size)
 
 
 @contextmanager

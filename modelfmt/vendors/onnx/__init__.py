@@ -28,6 +28,7 @@ from modelfmt.vendors.onnx.graph import (
     DEFAULT_DOMAIN,
     Graph,
     Parser,
+    ProtoGraph,
     Value,
     as_dict,
 )
@@ -50,8 +51,22 @@ _LEADING_KEYS = {
 def read(bundle: Bundle) -> ReadResult:
     root, parser = _root(bundle), Parser()
     body, repairs = root.graph, parser.repairs
-    main = Graph(body, parser)
-    functions = [Graph(function, parser) for function in root.functions]
+    main = ProtoGraph(body, parser)
+    functions = [ProtoGraph(function, parser) for function in root.functions]
+    submodel = describe(bundle, main, functions, _info(root, body), repairs)
+    graphs = _with_nested([main, *functions]) + _training_graphs(root, parser)
+    sizes, digests = _data_files(graphs, repairs)
+    return ReadResult([submodel], sizes, repairs.warnings(), digests, data_files_cover_weights=True)
+
+
+def describe(
+    bundle: Bundle,
+    main: Graph,
+    functions: Sequence[Graph],
+    info: Mapping[str, Any],
+    repairs: Repairs,
+) -> Submodel:
+    """Return the model that has these graphs. The reader of `.ort` files uses this too."""
     graphs = _with_nested([main, *functions])
     values = [value for graph in graphs for value in graph.values]
     make_names_unique(values, first=main.io())
@@ -62,8 +77,7 @@ def read(bundle: Bundle) -> ReadResult:
     if _calls_a_function(main, functions):
         memory = take_parts(memory, MemUsage(), ["workspace"])
     model = Model(
-        name=body.name or None,
-        info=_info(root, body),
+        info=info,
         inputs=_io_tensors(main.inputs, search.quants),
         outputs=_io_tensors(main.outputs, search.quants),
         quant_info={value.name: quant for value, quant in search.quants.items()},
@@ -73,7 +87,6 @@ def read(bundle: Bundle) -> ReadResult:
         from modelfmt.vendors.onnx import compiled  # few files need it
 
         model = compiled.with_programs(model, main, programs, repairs)
-    sizes, digests = _data_files(graphs + _training_graphs(root, parser), repairs)
 
     @cache
     def described_graph() -> Graph:
@@ -82,8 +95,7 @@ def read(bundle: Bundle) -> ReadResult:
         opsets = model.info.get("opsets", {})
         return operators.describe(main, functions, opsets, search.scale_of.values())
 
-    submodel = Submodel(model, _Weights(values), described_graph)
-    return ReadResult([submodel], sizes, repairs.warnings(), digests, data_files_cover_weights=True)
+    return Submodel(model, _Weights(values), described_graph)
 
 
 def read_outline(bundle: Bundle) -> ReadResult:
@@ -95,13 +107,12 @@ def read_outline(bundle: Bundle) -> ReadResult:
     root = _root(bundle)
     body = root.graph
     parser = Parser(only={info.name for info in chain(body.input, body.output)})
-    main = Graph(body, parser)
-    graphs = _with_nested([main, *(Graph(function, parser) for function in root.functions)])
+    main = ProtoGraph(body, parser)
+    graphs = _with_nested([main, *(ProtoGraph(function, parser) for function in root.functions)])
     graphs += _training_graphs(root, parser)
     if main.may_have(COMPILED_OPS) or not _is_self_contained(main):
         return read(bundle)
     model = Model(
-        name=body.name or None,
         info=_info(root, body),
         inputs=_io_tensors(main.inputs, {}),
         outputs=_io_tensors(main.outputs, {}),
@@ -110,7 +121,7 @@ def read_outline(bundle: Bundle) -> ReadResult:
     return ReadResult([Submodel(model)], sizes, parser.repairs.warnings(), digests)
 
 
-def _is_self_contained(main: Graph) -> bool:
+def _is_self_contained(main: ProtoGraph) -> bool:
     """Whether the inputs and outputs need no name, dtype or quantization from other tensors."""
     io = main.io()
     has_own_names = len({value.name for value in io if value.name}) == len(io)
@@ -135,7 +146,7 @@ def _training_graphs(root: schema.Model, parser: Parser) -> list[Graph]:
     protos = (
         proto for each in root.training_info for proto in (each.initialization, each.algorithm)
     )
-    return _with_nested(Graph(proto, parser) for proto in protos)
+    return _with_nested(ProtoGraph(proto, parser) for proto in protos)
 
 
 class _Weights(Sequence[Weight]):
@@ -157,6 +168,7 @@ class _Weights(Sequence[Weight]):
 
 def _info(root: schema.Model, body: schema.Graph) -> dict[str, Any]:
     info = {
+        "name": body.name,
         "format": "onnx",
         "format_version": root.ir_version,
         "producer": root.producer_name,

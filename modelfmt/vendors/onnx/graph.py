@@ -3,6 +3,9 @@
 Nodes refer to values by name, and a nested graph also sees the names of the graphs around it.
 A constant's elements are raw bytes, a repeated field of the tensor, or a range of a data file.
 
+`Graph` is what the rest of this package works on. `ProtoGraph` reads one from protobuf, and the
+reader of `.ort` files has a subclass of its own.
+
 A graph may have 100,000 nodes, but it has few kinds of them. So its lists are read through
 `pb.Templates`, which parses one message of each kind, and gives only the names of the others.
 """
@@ -13,7 +16,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, S
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.limits import MAX_INT64, MAX_NESTING, MAX_RANK
@@ -75,6 +78,17 @@ class Value(common.Value):
         self.dtype, self.shape = constant.dtype, constant.shape
 
 
+class Setting(Protocol):
+    """An attribute that holds one integer, one real number or one string."""
+
+    @property
+    def i(self) -> int: ...
+    @property
+    def f(self) -> float: ...
+    @property
+    def s(self) -> str | None: ...
+
+
 class Node(common.Node):
     """An operator with its attributes. Its `domain` is None for the default one."""
 
@@ -82,7 +96,7 @@ class Node(common.Node):
 
     inputs: Sequence[Value | None]
     outputs: Sequence[Value | None]
-    attributes: Mapping[str, Attribute]
+    attributes: Mapping[str, Setting]
 
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -97,7 +111,7 @@ class Node(common.Node):
         return self.attributes[name].f if name in self.attributes else default
 
     def text(self, name: str) -> str:
-        return self.attributes[name].s if name in self.attributes else ""
+        return (self.attributes[name].s or "") if name in self.attributes else ""
 
 
 class NodeKind(NamedTuple):
@@ -144,33 +158,29 @@ class Parser:
 
 
 class Graph(common.Graph):
-    """A graph or the body of a function. Creating one reads it, and all that is nested in it."""
+    """A graph of ONNX's operators, however a file encodes it.
+
+    `ops` is a set that all the graphs of the file share, and that has the type of every node.
+    """
 
     values: list[Value]
     nodes: list[Node]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    nested: list[Graph]
+    nested: list[Self]
     callee: tuple[str | None, str]
     """Only a function has this: the domain and the type of the nodes that call it."""
 
-    def __init__(
-        self, proto: schema.Graph | schema.Function, parser: Parser, outer: Graph | None = None
-    ) -> None:
+    def __init__(self, ops: Set[str], outer: Graph | None) -> None:
         super().__init__(values=[], nodes=[], nested=[])
-        self.proto = proto
         self.annotations: list[tuple[Value, Value, Value | None]] = []
         """Each tensor whose quantization the graph itself states, its scale and its zero point."""
-        self._parser, self._repairs = parser, parser.repairs
+        self._ops = ops
         self._outer_graphs: list[Graph] = [outer, *outer._outer_graphs] if outer else []
         self._by_name: dict[bytes, Value] = {}
         self._captured: list[Value] = []  # this graph's values that the current node's graphs read
         if len(self._outer_graphs) >= MAX_NESTING:
             raise UnsupportedFileError(f"its graphs nest deeper than the limit of {MAX_NESTING}")
-        if isinstance(proto, schema.Graph):
-            self._read_graph(proto)
-        else:
-            self._read_function(proto)
 
     def peak_bytes(self, *, without: Iterable[common.Value] = ()) -> int | None:
         """A compiled program plans its own memory, so no shapes can reveal the peak."""
@@ -178,10 +188,43 @@ class Graph(common.Graph):
 
     def may_have(self, ops: Iterable[str]) -> bool:
         """Whether any graph of the file has a node of one of these types. This takes no time."""
-        return not self._parser.ops.isdisjoint(ops)
+        return not self._ops.isdisjoint(ops)
 
     def nodes_of(self, ops: Collection[str]) -> list[Node]:
         return [node for node in self.nodes if node.op in ops] if self.may_have(ops) else []
+
+    def _local(self, name: bytes) -> Value:
+        """Return this graph's value of that name, which is created if it is new."""
+        value = self._by_name.get(name)
+        if value is None:
+            value = self._by_name[name] = Value(name.decode("utf-8", "backslashreplace"))
+            self.values.append(value)
+        return value
+
+    def _operand(self, name: bytes) -> Value:
+        """Return an input that this graph lacks: an outer graph's value, or else a new one."""
+        for outer in self._outer_graphs:
+            if value := outer._by_name.get(name):
+                outer._captured.append(value)
+                return value
+        return self._local(name)
+
+
+class ProtoGraph(Graph):
+    """A graph or the body of a function. Creating one reads it, and all that is nested in it."""
+
+    nested: list[ProtoGraph]
+
+    def __init__(
+        self, proto: schema.Graph | schema.Function, parser: Parser, outer: Graph | None = None
+    ) -> None:
+        super().__init__(parser.ops, outer)
+        self.proto = proto
+        self._parser, self._repairs = parser, parser.repairs
+        if isinstance(proto, schema.Graph):
+            self._read_graph(proto)
+        else:
+            self._read_function(proto)
 
     def names_of(self, values: Set[common.Value]) -> list[bytes]:
         """Return the names of some of this graph's values, as the file stores them."""
@@ -192,7 +235,7 @@ class Graph(common.Graph):
         return self._parser.nodes.read(self.proto, type(self.proto).node)
 
     def _read_function(self, proto: schema.Function) -> None:
-        self.callee = _domain(proto.domain), proto.name
+        self.callee = domain_or_none(proto.domain), proto.name
         self._read_nodes()
         self.outputs = [value for name in proto.output if (value := self._find(bytes(name)))]
         for default in proto.attribute_proto:
@@ -216,22 +259,6 @@ class Graph(common.Graph):
             self._declare(schema.Graph.value_info)
         for annotation in proto.quantization_annotation:
             self._read_annotation(annotation)
-
-    def _local(self, name: bytes) -> Value:
-        """Return this graph's value of that name, which is created if it is new."""
-        value = self._by_name.get(name)
-        if value is None:
-            value = self._by_name[name] = Value(name.decode("utf-8", "backslashreplace"))
-            self.values.append(value)
-        return value
-
-    def _operand(self, name: bytes) -> Value:
-        """Return an input that this graph lacks: an outer graph's value, or else a new one."""
-        for outer in self._outer_graphs:
-            if value := outer._by_name.get(name):
-                outer._captured.append(value)
-                return value
-        return self._local(name)
 
     def _find(self, name: bytes | None) -> Value | None:
         scopes = (graph._by_name for graph in (self, *self._outer_graphs))
@@ -307,9 +334,9 @@ class Graph(common.Graph):
         if not attribute.has_any(_GRAPH_AND_TENSOR_KEYS):
             return
         if attribute.has(Attribute.g):
-            self.nested.append(Graph(attribute.g, self._parser, self))
+            self.nested.append(ProtoGraph(attribute.g, self._parser, self))
         for proto in attribute.graphs:
-            self.nested.append(Graph(proto, self._parser, self))
+            self.nested.append(ProtoGraph(proto, self._parser, self))
         single = [attribute.t] if attribute.has(Attribute.t) else []
         for tensor in (*single, *attribute.tensors):
             self._keep_if_external(tensor.name, _dense_constant(tensor))
@@ -330,7 +357,7 @@ class Graph(common.Graph):
         for part in parts:
             self._keep_if_external(label, part)
         size = sum(part.stored_size for part in parts if not part.file)
-        return Constant(parts[0].dtype, _constant_shape(sparse.dims), size)
+        return Constant(parts[0].dtype, constant_shape(sparse.dims), size)
 
     def _keep_if_external(self, label: str, constant: Constant) -> None:
         """Keep a tensor that no node can name, if it has a data file that a loader may open."""
@@ -348,7 +375,7 @@ def _parse_node(ops: set[str], proto: schema.Node) -> pb.Parsed[NodeKind]:
     if not (op := proto.op_type):
         raise DamagedFileError("a node has no operator")
     ops.add(op)
-    domain = _domain(proto.domain)
+    domain = domain_or_none(proto.domain)
     inputs, outputs = proto.extents(schema.Node.input), proto.extents(schema.Node.output)
     own_name = [extent for extent in proto.extents(schema.Node.name)[-1:] if extent.size]
     ignored = proto.extents(schema.Node.doc_string) + proto.extents(schema.Node.metadata_props)
@@ -392,7 +419,7 @@ def _parse_declaration(proto: schema.ValueInfo) -> pb.Parsed[_Declaration]:
     return pb.Parsed(declared, proto.extents(schema.ValueInfo.name)[-1:], ignored)
 
 
-def _domain(stated: str) -> str | None:
+def domain_or_none(stated: str) -> str | None:
     return None if stated in ("", DEFAULT_DOMAIN) else stated
 
 
@@ -431,7 +458,7 @@ def _dimensions(shape: schema.TensorShape) -> tuple[Sequence[int], Sequence[str]
 
 
 def _dense_constant(tensor: schema.Tensor) -> Constant:
-    dtype, shape = dtype_name(tensor.data_type), _constant_shape(tensor.dims)
+    dtype, shape = dtype_name(tensor.data_type), constant_shape(tensor.dims)
     expected = dense_bytes(dtype, shape)
     if tensor.data_location == schema.EXTERNAL:
         constant = _external_constant(dtype, shape, as_dict(tensor.external_data))
@@ -466,7 +493,7 @@ def _literal_constant(attribute: schema.ConstantAttribute) -> Constant | None:
     return _repeated_constant(dtype, shape, elements)
 
 
-def _constant_shape(dims: pb.Repeated) -> Sequence[int]:
+def constant_shape(dims: Iterable[int]) -> Sequence[int]:
     shape = tuple(islice(dims, MAX_RANK + 1))
     if len(shape) > MAX_RANK or min(shape, default=0) < 0:
         raise DamagedFileError(f"a constant has the shape {list(shape)}")

@@ -23,7 +23,7 @@ from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.model.tensor import dense_bytes
 from modelfmt.model.values import ceil_div
 from modelfmt.vendors.onnx import schema
-from modelfmt.vendors.onnx.graph import Constant, Graph, Node, Value
+from modelfmt.vendors.onnx.graph import Constant, Graph, Node, ProtoGraph, Value
 from modelfmt.vendors.onnx.schema import dtype_name
 from modelfmt.wire import protobuf as pb
 from modelfmt.wire.bundle import Bundle
@@ -260,7 +260,7 @@ class QuantSearch:
             self.quants[target] = quant
 
 
-def may_be_quantized(main: Graph) -> bool:
+def may_be_quantized(main: ProtoGraph) -> bool:
     """Return False if `QuantSearch` is sure to find nothing for the inputs and outputs.
 
     This looks only at the names in the file, so it works for a graph that was read in part.
