@@ -27,6 +27,7 @@ from modelfmt.runtime.engines.process import EngineError, EngineProcess, start_e
 from modelfmt.runtime.inputs import Shape, input_shapes, sample_inputs
 from modelfmt.runtime.program import Runnable, open_runnable
 from modelfmt.runtime.timing import Timing, check_counts, exceeds_noise, speedup
+from modelfmt.vendors import registry
 from modelfmt.wire.locations import display_name
 from modelfmt.wording import pluralize
 
@@ -95,7 +96,8 @@ class Plan:
     def unsupported_options(self, engine: Engine) -> Iterator[str]:
         """Yield a warning for each option that this engine cannot follow."""
         if self.fusions and not engine.can_disable_fusion:
-            yield f"--fusion does not apply to {engine.title}, which cannot turn its fusion off"
+            title = registry.by_name(engine.format).title
+            yield f"--fusion does not apply to {title} models, whose fusion cannot be turned off"
         if self.layers and not engine.times_layers:
             yield f"--layers does not apply to {engine.title}, which gives Python no layer times"
         if self.threads and engine.threads_need_cpu and set(self.backends) != {DEFAULT_BACKEND}:

@@ -161,7 +161,20 @@ def _open_job(
                 f"{store.name}: --shape cannot be applied to input {input_name!r}, since shapes "
                 f"are inferred only for {_FORMATS} programs that are not compiled for a chip"
             )
+    if not format_.needs_inference and _lacks_shapes(store, name):
+        warn(
+            f"{store.name}: --infer adds nothing to model {name!r}, since shapes are inferred only "
+            f"for {_FORMATS} programs"
+        )
     return None
+
+
+def _lacks_shapes(store: Store, name: str) -> bool:
+    """Whether a model that is not compiled for a chip lacks shapes that its memory depends on."""
+    model, format_ = store.model(name), store.program_format(name)
+    is_for_cpu = format_.lists_all_weights and not format_.chip and "target" not in model.info
+    memory = model.mem_usage
+    return is_for_cpu and len(model.inputs) > 0 and None in (memory.inout, memory.workspace)
 
 
 def _is_complete(model: Model, graph: Graph) -> bool:

@@ -1,30 +1,35 @@
 """Preparing a model to run: this puts its program on disk, and chooses its engine.
 
 An engine opens a program by its path. A vendor's file is used where it lies, if it can be. Any
-other program is copied to a temporary folder, with its data files.
+other program is copied to a temporary folder, with its data files. So is a model that is a member
+of a bundle, without the rest of the bundle.
 """
 
 from __future__ import annotations
 
 import os
+import posixpath
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from modelfmt.errors import ModelError, UnsupportedFileError, in_file
+from modelfmt.errors import ModelError, UnsupportedFileError, in_file, unknown_name
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.revision import entry_for
+from modelfmt.loading.revision import entry_for, open_program
 from modelfmt.loading.store import Store
-from modelfmt.model.contents import StoredFile
+from modelfmt.model.contents import MEMBER, Member, StoredFile
 from modelfmt.model.model import Model
-from modelfmt.model.names import check_file_names
+from modelfmt.model.names import check_file_name, check_file_names
 from modelfmt.model.tensor import Tensors
 from modelfmt.runtime.engines.catalog import ENGINES, Engine, list_formats
 from modelfmt.vendors import registry
+from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.locations import Buffer
+from modelfmt.wire.source import Extent, FileSource
 
 _WHAT_RUNS = f"only {list_formats(ENGINES, 'and')} programs for a CPU run here"
 
@@ -53,37 +58,92 @@ class Runnable(NamedTuple):
 def open_runnable(store: Store, name: str, stated: Model | None = None) -> Iterator[Runnable]:
     """Prepare the model `name` to be run. `stated` is its description, if a spec has changed it."""
     stated = stated or store.model(name)
-    files = [file for file in store.files(name).values() if file.role in ("program", "data")]
     with tempfile.TemporaryDirectory(prefix="modelfmt-") as folder:
         with in_file(store.name):
-            engine = _choose_engine(stated, files)
-            path = path_in_place(store, files)
-            if path is None:
-                write_files(store, files, Path(folder))
-                path = str(Path(folder, files[0].name))
-            program_model = store.program_model(name) or _read_program(path, store.model(name))
+            is_member = store.program_format(name).holds_models
+            place = _place_member if is_member else _place_program
+            engine, path, size = place(store, name, stated, Path(folder))
+            program_model = None if is_member else store.program_model(name)
+            program_model = program_model or _read_program(path, store.model(name))
             # Only the program's own target counts, since a container may set one on any model.
             _refuse_chip(program_model)
             if find_spec(engine.package) is None:
                 raise engine.not_installed()
-        size = sum(file.size or 0 for file in files)
         yield Runnable(store.name, _merge(stated, program_model), program_model, engine, path, size)
+
+
+class _Placed(NamedTuple):
+    """A program on disk, and its engine. The fields are those of `Runnable`."""
+
+    engine: Engine
+    path: str
+    size: int
+
+
+def _place_program(store: Store, name: str, stated: Model, folder: Path) -> _Placed:
+    files = [file for file in store.files(name).values() if file.role in ("program", "data")]
+    if not files or files[0].role != "program" or registry.by_name(files[0].format).weights_only:
+        raise _no_program(name)
+    engine = _choose_engine(stated, files[0].format)
+    path = path_in_place(store, files)
+    if path is None:
+        write_files(store, files, folder)
+        path = str(folder / files[0].name)
+    return _Placed(engine, path, sum(file.size or 0 for file in files))
+
+
+def _place_member(store: Store, name: str, stated: Model, folder: Path) -> _Placed:
+    """Copy a model's own file out of its bundle, with the members that are its data files."""
+    wanted, file = store.model(name).info.get(MEMBER), next(iter(store.files(name)))
+    if wanted is None:
+        raise _no_program(name)
+    with ExitStack() as cleanup:
+        if not store.members(file):  # A container lists none for a program that has a spec.
+            store = cleanup.enter_context(open_program(store, name))
+            file = store.source.base_name
+        members = {member.name: member for member in store.members(file)}
+        program = members.get(str(wanted))
+        if program is None:
+            raise UnsupportedFileError(str(unknown_name("member", wanted, members)))
+        engine = _choose_engine(stated, program.format)
+        store.check_stated_digests([file])
+
+        def copy(member: Member) -> int:
+            extent = Extent(member.offset, member.size)
+            _write_file(folder, member.name, store.range_blocks(file, extent))
+            return member.size
+
+        size, path = copy(program), str(folder / program.name)
+        with closing(Bundle(FileSource(path))) as bundle:
+            data_files = registry.read(registry.by_name(engine.format), bundle).data_files
+        for data_file in data_files:
+            member = members.get(posixpath.join(posixpath.dirname(program.name), data_file))
+            if member is None:
+                raise UnsupportedFileError(f"model {name!r} needs {data_file!r}, which it lacks")
+            size += copy(member)
+    return _Placed(engine, path, size)
+
+
+def _no_program(name: str) -> UnsupportedFileError:
+    return UnsupportedFileError(f"model {name!r} has no program to run; {_WHAT_RUNS}")
 
 
 def write_files(store: Store, files: Sequence[StoredFile], folder: Path) -> None:
     """Copy these files out of a store into a folder, under their stored names."""
     check_file_names([file.name for file in files])
     for file in files:
-        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
-        with open(folder / file.name, "wb") as stream:
-            stream.writelines(store.file_blocks(file.name))
+        _write_file(folder, file.name, store.file_blocks(file.name))
 
 
-def _choose_engine(model: Model, files: Sequence[StoredFile]) -> Engine:
-    """Return the engine for a model's files, or raise the reason why there is none."""
-    if not files or files[0].role != "program" or registry.by_name(files[0].format).weights_only:
-        raise UnsupportedFileError(f"model {model.name!r} has no program to run; {_WHAT_RUNS}")
-    label = files[0].format
+def _write_file(folder: Path, name: str, blocks: Iterable[Buffer]) -> None:
+    check_file_name(name)
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    with open(folder / name, "wb") as stream:
+        stream.writelines(blocks)
+
+
+def _choose_engine(model: Model, label: str | None) -> Engine:
+    """Return the engine for a program of this format, or raise the reason why there is none."""
     for engine in ENGINES:
         if engine.format == label:
             return engine

@@ -169,7 +169,7 @@ def _choose_quantizer(runnable: Runnable) -> Quantizer:
         if engine.quantizer is None:
             raise UnsupportedFileError(
                 f"only {list_formats(QUANTIZING_ENGINES.values(), 'and')} models can be quantized, "
-                f"and this one is for {engine.title}, whose converter does that"
+                f"and {engine.quantized_by}"
             )
         with open_store(runnable.path) as program:
             weights = program.weights(program.names[0])

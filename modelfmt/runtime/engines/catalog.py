@@ -32,6 +32,7 @@ class Engine(NamedTuple):
         extra: The extra that installs it. This is also the name of its module in this package.
         package: The top-level package that the extra installs.
         quantizer: Its quantizer, or None if it has none that we can call.
+        quantized_by: If it has none, a clause that tells the user how its models are quantized.
         shapes_module: The module in this package that infers shapes, or None if it has none.
         can_disable_fusion: Whether it can run a graph without optimizing it.
         times_layers: Whether it can report the time of each layer.
@@ -45,6 +46,7 @@ class Engine(NamedTuple):
     extra: str
     package: str
     quantizer: Quantizer | None = None
+    quantized_by: str = ""
     shapes_module: str | None = None
     can_disable_fusion: bool = False
     times_layers: bool = False
@@ -169,12 +171,23 @@ ENGINES = (
         can_disable_fusion=True,
         times_layers=True,
     ),
+    # An .ort file was optimized when it was written, so its fusion cannot be turned off.
+    Engine(
+        format="ort",
+        name="onnxruntime",
+        title="onnxruntime",
+        extra="onnx",
+        package="onnxruntime",
+        times_layers=True,
+        quantized_by="this one is an ORT file; quantize the ONNX model that it was converted from",
+    ),
     Engine(
         format="tflite",
         name="litert",
         title="LiteRT",
         extra="litert",
         package="ai_edge_litert",
+        quantized_by="this one is for LiteRT, whose converter does that",
     ),
     Engine(
         format="mnn",

@@ -1,4 +1,4 @@
-"""ONNX models on onnxruntime. This module is imported only in the child process."""
+"""ONNX and ORT models on onnxruntime. This module is imported only in the child process."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ onnxruntime.set_default_logger_severity(_LOG_ERRORS)  # These say why a backend 
 class OnnxSession(Session):
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
         super().__init__(path, model, settings)
+        with open(path, "rb") as file:
+            self._format = "ORT" if file.read(8)[4:] == b"ORTM" else "ONNX"
         self._session = self._load(profiling=False)
         self._feeds: dict[str, Any] = {}
         self._results: list[Any] = []
@@ -93,7 +95,7 @@ class OnnxSession(Session):
         if not self.settings.fusion:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # By default, the suffix picks the format, and idle threads spin during other models' turns.
-        options.add_session_config_entry("session.load_model_format", "ONNX")
+        options.add_session_config_entry("session.load_model_format", self._format)
         options.add_session_config_entry("session.force_spinning_stop", "1")
         backend, providers = self.settings.backend, _providers()
         if backend not in providers:
