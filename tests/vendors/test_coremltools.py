@@ -126,7 +126,8 @@ def test_a_quantized_network(ct, tmp_path, bits, mode):
         ours = stored * np.c_[list(quant.scale)] + np.c_[quant.parameters["bias"]]
     else:
         ours = np.take(quant.parameters["table"], stored)
-    theirs = tools._dequantize_nn_spec(spec).neuralNetwork.layers[0].convolution.weights.floatValue
+    tools._dequantize_nn_spec(spec.neuralNetwork)
+    theirs = spec.neuralNetwork.layers[0].convolution.weights.floatValue
     assert quant.dtype == f"UINT{bits}"
     assert ours.ravel() == pytest.approx(np.array(theirs), abs=1e-5)
 
