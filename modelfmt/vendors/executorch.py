@@ -88,11 +88,11 @@ def read(bundle: Bundle) -> ReadResult:
 
 def _weights_in(source: Source | None, name: str) -> dict[str, Weight]:
     """Return a `.ptd` file's weights by key. There are none if it is missing or is not one."""
-    if source is None or not ptd.is_ptd(source):
-        return {}
-    with in_file(source.name):
-        weights = ptd.Contents(source).weights
-    return {key: weight._replace(file=name) for key, weight in weights.items()}
+    if source and ptd.is_ptd(source):
+        # A file of a later version is not damaged, and must not make the program unreadable.
+        with suppress(UnknownFormatError), in_file(source.name):
+            return {key: w._replace(file=name) for key, w in ptd.Contents(source).weights.items()}
+    return {}
 
 
 def _misfit(needed: Mapping[str, Tensor | None], found: Mapping[str, Weight]) -> str | None:

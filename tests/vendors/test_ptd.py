@@ -140,8 +140,9 @@ def test_both_files_may_be_given_to_pack(tmp_path):
         (ptd.holding("other"), "'m.ptd' is not it, since it has none of their keys"),
         (ptd.holding("w", shape=[3, 2]), "'m.ptd' is not it, since its 'w' has another type"),
         (b"some notes of the same name", "that file is neither checked nor packed"),
+        (ptd.file([], [], version=1), "that file is neither checked nor packed"),
     ],
-    ids=["keys", "shape", "text"],
+    ids=["keys", "shape", "text", "version"],
 )
 def test_a_ptd_that_does_not_fit_is_packed_only_if_it_is_attached(tmp_path, data, finding):
     path, data = write_pair(tmp_path, needing("w"), data)
