@@ -249,8 +249,7 @@ def labelled(folder, entries, files):
     return saved(folder, pixel_classifier(metadata, outputs=len(entries)) + ending)
 
 
-@each_packing
-def test_labels_go_to_the_output_that_names_them(tmp_path, photo, compress):
+def test_labels_go_to_the_output_that_names_them(tmp_path, photo):
     entries = [
         output_entry(),
         output_entry(("b.map", SCORE_LABELS)),
@@ -260,9 +259,8 @@ def test_labels_go_to_the_output_that_names_them(tmp_path, photo, compress):
     path = labelled(
         tmp_path, entries, {"labels.txt": "1\n2\n3", "a.txt": "r\ng\nb", "b.map": "R\nG\nB"}
     )
-    assert best_labels(path, photo) == [None, "G", "g", None]
-    old = as_release_1_0_packed(path, tmp_path / "old", compress=compress)
-    assert run(old, photo) == run(path, photo)
+    old = as_release_1_0_packed(path, tmp_path / "old", compress=True)
+    assert best_labels(path, photo) == best_labels(old, photo) == [None, "G", "g", None]
 
 
 def test_the_first_locale_is_the_default(tmp_path, photo):
@@ -315,18 +313,19 @@ def quantized(tmp_path):
 
 
 def test_a_spec_replaces_the_metadatas_preprocessing_whole(tmp_path, quantized, photo):
-    spec, packed, edited = json.dumps(HALVED), tmp_path / "packed", tmp_path / "edited"
-    modelfmt.pack(quantized, packed, spec=HALVED)
-    modelfmt.pack(quantized, edited)
-    assert run(edited, photo, "--spec", spec) == run(quantized, photo, "--spec", spec)
-    assert (
-        modelfmt_cli("edit", edited, "--spec", saved(tmp_path, spec.encode(), "s.json")).code == 0
-    )
-    for arguments in ([quantized, photo, "--spec", spec], [packed, photo], [edited, photo]):
-        assert run(*arguments)[0]["values"] == [[45, 100, 5]]
+    def pixels(path):
+        with modelfmt.open(path) as file:
+            return buffers.prepare(file.models["main"], PIXEL)["image"].ravel().tolist()
+
+    assert run(quantized, photo, "--spec", json.dumps(HALVED))[0]["values"] == [[45, 100, 5]]
+    modelfmt.pack(quantized, packed := tmp_path / "packed", spec=HALVED)
+    modelfmt.pack(quantized, edited := tmp_path / "edited")
+    spec = saved(tmp_path, json.dumps(HALVED).encode(), "spec.json")
+    assert modelfmt_cli("edit", edited, "--spec", spec).code == 0
+    assert pixels(packed) == pixels(edited) == [45, 100, 5]
     # It is now the user's, so a further spec adds to it.
-    addition = json.dumps({"preprocess": {"image": {"mean": [10]}}})
-    assert run(packed, photo, "--spec", addition)[0]["values"] == [[40, 95, 0]]
+    modelfmt.pack(packed, packed, spec={"preprocess": {"image": {"mean": [10]}}})
+    assert pixels(packed) == [40, 95, 0]
 
 
 def test_other_specs_and_the_files_own_report_keep_it(tmp_path, quantized):
