@@ -1,10 +1,13 @@
 """Put models, their descriptions and other files into one container.
 
-A model file brings its data files or shards with it. A file in a format that
-modelfmt does not read is stored as it is, and needs a spec to describe it. A
-spec is a JSON report, whole or in part, as `readmodel` or `readhmm` prints it.
-It is given as a path, as -, or inline. Without any FILE, each spec is packed
-by itself. The container appears whole or not at all.
+A model file brings its data files or shards with it. A Hugging Face folder
+brings its weights, config and tokenizer, but no caches or checkpoints. The
+container appears whole or not at all.
+
+A file in a format that modelfmt does not read is stored as it is, and needs a
+spec to describe it. A spec is a JSON report, whole or in part, as `readmodel`
+or `readhmm` prints it. It is given as a path, as -, or inline. Without any
+FILE, each spec is packed by itself.
 
 With --share or --compress, the files still extract byte for byte, but a runtime
 can no longer map them in place. --compress implies --share.

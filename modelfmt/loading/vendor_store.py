@@ -38,7 +38,7 @@ from modelfmt.model.contents import (
     role_of,
 )
 from modelfmt.model.model import Model
-from modelfmt.vendors import registry
+from modelfmt.vendors import file_names, registry
 from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.locations import Buffer
@@ -70,6 +70,7 @@ class VendorStore(Store):
             self._digests[digest.file or self.source.base_name].append(digest)
         self._members, self._data_format = found.members, found.data_format
         self._other_files = frozenset(found.other_files)
+        self._left_out = found.left_out
         self._files = _Files(bundle.name)
         if format_ != REPORT:
             self._files[self.source.base_name] = self.source
@@ -142,7 +143,8 @@ class VendorStore(Store):
             _require_matches(self._check_digests(files, None))
 
     def verify(self, progress: Progress | None = None) -> Verification:
-        result = Verification(file=self.name, format=self.format, warnings=self._warnings)
+        warnings = (*self._warnings, *self._unchecked_models())
+        result = Verification(file=self.name, format=self.format, warnings=warnings)
         sizes = {name: source.size for name, source in self._files.items() if source}
         problems = [f"its data file {name!r} is missing" for name in self._files.missing()]
         is_complete = not problems
@@ -158,6 +160,9 @@ class VendorStore(Store):
 
     def warnings(self) -> Iterable[str]:
         return self._warnings
+
+    def left_out(self) -> Sequence[str]:
+        return self._left_out
 
     def regions(self) -> list[Region]:
         program = self.source.base_name
@@ -175,6 +180,12 @@ class VendorStore(Store):
 
     def close(self) -> None:
         self._bundle.close()
+
+    def _unchecked_models(self) -> Iterator[str]:
+        """Yield a warning if a model's folder also holds what may be other models."""
+        names = [name for name in self._left_out if name.endswith("/") or file_names.is_model(name)]
+        if names:
+            yield f"not part of this model, and so not checked: {join_names(names)}"
 
     def _open_data_files(self, found: ReadResult) -> None:
         """Open them all, and raise if one is too short. One that is missing gets a warning."""

@@ -22,6 +22,7 @@ from modelfmt.packing.safeguards import require_replaceable
 from modelfmt.report.spec import SpecLike
 from modelfmt.wire.atomic import atomic_write, locked
 from modelfmt.wire.locations import Location, PathLike, first_same_file
+from modelfmt.wording import join_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +125,7 @@ def pack_parts(
             _protect_inputs(parts, opened, attachments.values(), output)
             require_replaceable(output)
             opened = _without_data_files(parts, opened)
+            _warn_of_files_left_out(opened, attachments.values(), output)
             name_models(opened)
             _apply_settings(opened, settings or {}, model)
             separate_clashing_files(opened, attachments)
@@ -172,6 +174,19 @@ def _without_data_files(parts: Sequence[Part], opened: Sequence[OpenPart]) -> li
         return bool(is_bare and first_same_file(data, [part.file]))
 
     return [each for part, each in zip(parts, opened, strict=True) if not is_data(part, each.store)]
+
+
+def _warn_of_files_left_out(
+    parts: Sequence[OpenPart], attached: Iterable[Path], output: PathLike
+) -> None:
+    """Name what a model's folder holds beside the model, but not the output or an attachment."""
+    paths = [Path(os.path.abspath(path)) for path in attached]
+    expected = {Path(os.path.abspath(output)), *paths, *(path.parent for path in paths)}
+    for part in parts:
+        folder = part.store.name if part.store else ""
+        names = [n for n in part.left_out if Path(os.path.abspath(folder), n) not in expected]
+        if names:
+            warn(f"{folder}: left out {join_names(names)}; --attach adds a file or a folder")
 
 
 def _apply_settings(parts: Sequence[OpenPart], values: Mapping[str, Any], name: str | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -22,7 +23,7 @@ from modelfmt.model.names import folders_of, name_on_disk
 from modelfmt.packing.precedence import let_spec_win
 from modelfmt.packing.safeguards import warn_of_mistakes
 from modelfmt.report.spec import DescribedModel, Spec, SpecLike
-from modelfmt.vendors import registry
+from modelfmt.vendors import file_names, registry
 from modelfmt.wire.locations import Location, display_name
 
 _MAX_FOLDER_CHARS = 60  # at four bytes each, a name that every file system takes
@@ -59,6 +60,8 @@ class OpenPart:
     name: str | None
     stem: str | None
     """The file's name without its extension, or the spec's if there is no file."""
+    left_out: Sequence[str] = ()
+    """If its file is a folder: what lies there, but is no part of the model."""
     spec_wins: bool = False
     """Whether its spec was allowed to contradict what a reader found."""
     folder: str | None = None
@@ -129,10 +132,10 @@ def open_part(part: Part, cleanup: ExitStack, revise: Reviser | None = None) -> 
     else:
         store = cleanup.enter_context(open_store(part.file, may_wrap=spec is not None))
         store.check_structure(to_rewrite=True)
+        left_out = store.left_out()
         store = RevisedStore(store, revisions_from_programs(store))
         models = [DescribedModel(name, store.model(name)) for name in store.names]
-        stem = PurePath(store.base_name).stem
-        opened = OpenPart(store, models, store.overview, part.name, stem)
+        opened = OpenPart(store, models, store.overview, part.name, _stem(store), left_out)
     if spec is not None:
         _apply_spec(opened, spec)
     if revise and opened.store:
@@ -144,6 +147,12 @@ def open_part(part: Part, cleanup: ExitStack, revise: Reviser | None = None) -> 
             for found in opened.models
         ]
     return opened
+
+
+def _stem(store: Store) -> str:
+    """Return a name without its extension. The dot in a folder such as `Qwen2.5` starts none."""
+    is_plain_folder = os.path.isdir(store.name) and not file_names.is_package(store.base_name)
+    return store.base_name if is_plain_folder else PurePath(store.base_name).stem
 
 
 def _apply_spec(part: OpenPart, spec: Spec) -> None:

@@ -61,6 +61,21 @@ def read(bundle: Bundle) -> ReadResult:
     return ReadResult([_submodel(header.weights, header.metadata)], warnings=header.warnings)
 
 
+def read_neighbour(bundle: Bundle, name: str) -> ReadResult:
+    """Read the safetensors, or the index of shards, that lies beside a bundle's entry."""
+    source = bundle.open(name)
+    if name.lower().endswith(SUFFIX):
+        header = _read_shard(source)
+        submodel = _submodel([weight._replace(file=name) for weight in header.weights], None)
+        warnings = [f"{name}: {warning}" for warning in header.warnings]
+        return ReadResult([submodel], {name: 0}, warnings, data_format="safetensors")
+    with errors.in_file(source.name):
+        index = read_json(source)
+        if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
+            raise errors.DamagedFileError("the index of its shards has no weight_map")
+        return _read_sharded(bundle, index)._replace(other_files=[name])
+
+
 def _read_sharded(bundle: Bundle, index: Any) -> ReadResult:
     locations = index["weight_map"]
     if not all(isinstance(location, str) for location in locations.values()):
@@ -100,6 +115,17 @@ def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
     return _LENGTH.pack(len(header)) + header
 
 
+def read_json(source: Source) -> Any:
+    """Parse an index or a config as Python does. NaN and Infinity are allowed, and become text."""
+    text.refuse_failed_download(source.head(HEAD_BYTES))
+    text.check_text_size(source.size)
+    document = text.decode(source.read(0, source.size))
+    try:
+        return json.loads(document, parse_constant=str)
+    except (ValueError, RecursionError):
+        return text.parse_json(document)  # It is stricter, so it raises too, and explains why.
+
+
 def _submodel(weights: Sequence[Weight], metadata: Any) -> Submodel:
     memory = memory_with_basis(weights=(sum(weight.size for weight in weights), "computed"))
     info = {"format": "safetensors", "metadata": metadata or None}
@@ -123,10 +149,8 @@ def _parse_index(bundle: Bundle) -> Any:
     if not opening.lstrip().startswith("{") or '"weight_map"' not in opening:
         return None
     try:
-        text.check_text_size(source.size)
-        # Python writes these files, and allows NaN and Infinity. They are kept as text.
-        index = json.loads(text.decode(source.read(0, source.size)), parse_constant=str)
-    except (errors.ModelError, ValueError, RecursionError):
+        index = read_json(source)
+    except errors.ModelError:
         return None  # it will be reported as the broken JSON that it is
     return index if isinstance(index.get("weight_map"), dict) else None
 

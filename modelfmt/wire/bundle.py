@@ -9,14 +9,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
+from modelfmt.errors import ModelError
 from modelfmt.wire.locations import Location, descriptor_of, is_url
 from modelfmt.wire.source import HEAD_BYTES, Bytes, FileSource, MemorySource, Source, StreamSource
 
 Result = TypeVar("Result")
 
 _PARALLEL_REQUESTS = 16
+_COLLECTION_ADVICE = (
+    "this is a folder, but not that of one model; give the path of a model in it. "
+    "'readmodel FOLDER --pretty' lists them, and 'modelfmt check FOLDER' checks them all"
+)
 
 
 def open_source(location: Location) -> Source:
@@ -29,7 +34,16 @@ def open_source(location: Location) -> Source:
         return open_url(os.fspath(location))
     if (descriptor := descriptor_of(location)) is not None:
         return StreamSource(descriptor, os.fspath(location))
+    if os.path.isdir(location):
+        raise ModelError(_COLLECTION_ADVICE, file=os.fspath(location))
     return FileSource(location)
+
+
+class Listing(NamedTuple):
+    """The names in one folder, sorted. A link counts as what it leads to, or else as a file."""
+
+    files: Sequence[str]
+    folders: Sequence[str]
 
 
 class Bundle:
@@ -65,6 +79,15 @@ class Bundle:
         top = os.path.dirname(self.entry.path) or os.curdir
         paths = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
         return sorted(os.path.relpath(path, top).replace(os.sep, "/") for path in paths)
+
+    def listing(self, folder: str = "") -> Listing:
+        """List what lies directly in the entry's folder on this machine, or in a subfolder."""
+        assert self.entry.path is not None
+        top = os.path.dirname(self.entry.path) or os.curdir
+        with os.scandir(os.path.join(top, folder)) as entries:
+            is_folder = {entry.name: os.path.isdir(entry) for entry in entries}
+        names = sorted(is_folder)
+        return Listing([n for n in names if not is_folder[n]], [n for n in names if is_folder[n]])
 
     def open(self, name: str) -> Source:
         """Return the file of this relative name, or raise `OSError`. Do not close it."""

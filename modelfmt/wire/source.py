@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 import stat
 import sys
 import threading
@@ -32,6 +33,7 @@ PAGE_BYTES = 16 << 10
 _KEPT_PAGES = 4096
 _READ_WHOLE_BELOW = 2 << 20  # Reading such a file whole is quicker than reading it in pages.
 _MAX_READ_BYTES = 1 << 30  # Some systems refuse 2 GiB in one call.
+_HUB_BLOB = r"/(models--[^/]+/blobs|blobs/[0-9a-f]{2})/[0-9a-f]{40,64}$"
 
 _Read: TypeAlias = Callable[[int, int], bytes]
 
@@ -234,10 +236,12 @@ class FileSource(LocalSource):
     def sibling(self, name: str) -> Source:
         folder = os.path.dirname(self.path)
         path = os.path.join(folder, name)
-        # A model hub's cache links each of a model's files into one folder of blobs, so the folder
-        # of the link's target is allowed too.
+        target = os.path.realpath(path)
+        # A cache links each of a model's files into a folder of blobs. So a link may lead to where
+        # this file's own link does, or to any blob of Hugging Face's cache, which has many folders.
         allowed = (os.path.realpath(folder), os.path.dirname(os.path.realpath(self.path)))
-        if not any(is_inside(root, os.path.realpath(path)) for root in allowed):
+        is_blob = os.path.islink(path) and re.search(_HUB_BLOB, target.replace(os.sep, "/"))
+        if not (is_blob or any(is_inside(root, target) for root in allowed)):
             raise UnsupportedFileError(f"it refers to {name!r}, which leaves the model's folder")
         sibling = FileSource(path)
         sibling.may_map = self.may_map
