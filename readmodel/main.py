@@ -7,15 +7,16 @@
 3. `build_report` collects the sections from the store, as a dict.
 4. `print_json` prints that.
 
-The rest of the module handles several MODELs at once, and `--save_json` and `--html`, which must
-never overwrite a model. The views are imported on demand, so that printing JSON starts quickly.
+The rest of the module handles several MODELs or a folder of them, and `--save_json` and `--html`,
+which must never overwrite a model. The views and the search of a folder are imported on demand, so
+that printing JSON starts quickly.
 """
 
 import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,6 +36,7 @@ from modelfmt.wire.source import FileSource
 
 if TYPE_CHECKING:
     from modelfmt.loading.revision import Reviser
+    from readmodel.rows import ModelTable
 
 COMMAND_NAME = "readmodel"
 DEFAULT_PATH = "model.bin"
@@ -51,6 +53,7 @@ _SECTION_FLAGS = {
 }
 _OUTLINE_FLAGS = {"info", "input", "output", "models"}
 _SAVE_FLAGS = ("--save_json", "--save-json")
+_OVERWRITE_ADVICE = "and is not overwritten; choose another path"
 _SAMPLE_BYTES = 4096  # read from an existing output file, to tell whether it is text
 
 
@@ -58,7 +61,9 @@ class Options(NamedTuple):
     """What the command line asks for.
 
     Attributes:
-        paths: The MODEL arguments, of which there is at least one.
+        paths: The MODEL arguments, with a collection's models in its place. There is at least one.
+        errors: For some of those paths, what the search of a collection found to be wrong.
+        has_collection: Whether any path comes from a collection.
         asked: The flags that choose what is shown, such as `input`, `files` or `all`.
         model: The name of the model to describe, or None for each file's default model.
         pretty: Whether to print tables instead of JSON.
@@ -68,6 +73,8 @@ class Options(NamedTuple):
     """
 
     paths: Sequence[str]
+    errors: Mapping[str, Exception]
+    has_collection: bool
     asked: Sequence[str]
     model: str | None
     pretty: bool
@@ -88,11 +95,11 @@ def _run(options: Options) -> int:
     should_print = STDOUT not in map(_destination, outputs)
     if options.pretty and not should_print:
         raise UsageError("--pretty needs standard output; save to a file instead")
-    if len(options.paths) > 1:
-        return _inspect_several(options, should_print)
+    if options.has_collection or len(options.paths) > 1:
+        return _inspect_several(options, outputs, should_print)
 
     [path] = options.paths
-    with _open(path, options) as store:
+    with _open(path, options, outputs) as store:
         if options.save_json is not None:
             _save_report(store, path, options)
         if options.html is not None:
@@ -104,15 +111,20 @@ def _run(options: Options) -> int:
     return terminal.OK
 
 
-def _open(path: str, options: Options) -> Store:
+def _open(path: str, options: Options, outputs: Sequence[str]) -> Store:
     """Open a MODEL. Its graph may be skipped if no more than its outline will be shown."""
-    if options.revise:
-        with ExitStack() as on_error:
-            store = options.revise(on_error.enter_context(open_store(path)))
-            on_error.pop_all()
-        return store
-    shows_more = options.pretty or options.html is not None or options.save_json is not None
-    return open_store(path, outline=not shows_more and set(options.asked) <= _OUTLINE_FLAGS)
+    if path in options.errors:
+        raise options.errors[path]
+    shows_more = options.pretty or outputs or options.revise
+    is_outline = not shows_more and set(options.asked) <= _OUTLINE_FLAGS
+    with ExitStack() as on_error:
+        store = on_error.enter_context(open_store(path, outline=is_outline))
+        if outputs and (own := locations.first_same_file(outputs, store.local_paths())):
+            raise UsageError(f"{own} is being read, {_OVERWRITE_ADVICE}")
+        if options.revise:
+            store = options.revise(store)
+        on_error.pop_all()
+    return store
 
 
 def _print_report(store: Store, options: Options, file_name: str | None = None) -> None:
@@ -129,18 +141,20 @@ def _print_report(store: Store, options: Options, file_name: str | None = None) 
         terminal.print_json({"file": file_name} | report, one_line=True)
 
 
-def _inspect_several(options: Options, should_print: bool) -> int:
-    """Report on each MODEL as a line of JSON. A file that fails does not stop the others."""
-    exit_code, records = terminal.OK, []
+def _inspect_several(options: Options, outputs: Sequence[str], should_print: bool) -> int:
+    """Report on each MODEL as a line of JSON or a row. One that fails does not stop the others."""
+    exit_code, records, table = terminal.OK, [], _table(options)
     for path in options.paths:
         label = display_name(path)
         try:
-            with _open(path, options) as store:
+            with _open(path, options, outputs) as store:
                 if options.save_json:  # one PATH for all the reports, which is written below
                     records.append({"file": label} | build_report(store, [ALL], options.model))
                 elif options.save_json == "":
                     _save_report(store, path, options)
-                if should_print:
+                if table:
+                    table.add(store, options.model)
+                elif should_print:
                     _print_report(store, options, label)
         except BrokenPipeError:  # this is about our output, not about the file
             raise
@@ -148,11 +162,24 @@ def _inspect_several(options: Options, should_print: bool) -> int:
             exit_code, failure = terminal.BAD_FILE, {"file": label, "error": describe_error(error)}
             records.append(failure)
             terminal.complain(COMMAND_NAME, failure["error"])
-            if should_print and not options.pretty:
+            if table:
+                table.add_failure(label)
+            elif should_print and not options.pretty:
                 terminal.print_json(failure, one_line=True)
+    if table:
+        table.print()
     if options.save_json:
         _save(options.save_json, "".join(json.dumps(record) + "\n" for record in records))
     return exit_code
+
+
+def _table(options: Options) -> "ModelTable | None":
+    """Return a table for the rows of a collection, unless JSON or a section was asked for."""
+    if not (options.has_collection and options.pretty) or options.asked:
+        return None
+    from readmodel.rows import ModelTable
+
+    return ModelTable()
 
 
 def build_parser() -> terminal.Parser:
@@ -167,8 +194,8 @@ def build_parser() -> terminal.Parser:
         "paths",
         nargs="*",
         metavar="MODEL",
-        help="a container, a vendor's file, a JSON report, a URL, or - for standard input "
-        f"(default: ./{DEFAULT_PATH})",
+        help="a container, a vendor's file, a JSON report, a folder, a URL, or - for standard "
+        f"input (default: ./{DEFAULT_PATH})",
     )
     parser.add_argument("-v", "--version", action="version", version=f"{COMMAND_NAME} {VERSION}")
     for key, help_ in _SECTION_FLAGS.items():
@@ -202,11 +229,26 @@ def _parse_options(words: Sequence[str]) -> Options:
                 f"no MODEL is given, and there is no ./{DEFAULT_PATH}; see '{COMMAND_NAME} --help'"
             )
         paths = [DEFAULT_PATH]
-    if args.html is not None and len(paths) > 1:
+    errors, has_collection = {}, False
+    if any(map(os.path.isdir, paths)):
+        from modelfmt.loading.collection import expand
+
+        entries = expand(paths)
+        paths = [entry.location for entry in entries]
+        errors = {str(entry.location): entry.error for entry in entries if entry.error}
+        has_collection = any(entry.in_collection for entry in entries)
+    if args.html is not None and (has_collection or len(paths) > 1):
         raise UsageError("--html describes one MODEL at a time")
-    revise = _reviser(args, len(paths))
     return Options(
-        paths, args.sections or [], args.model, args.pretty, save_json, args.html, revise
+        paths=paths,
+        errors=errors,
+        has_collection=has_collection,
+        asked=args.sections or [],
+        model=args.model,
+        pretty=args.pretty,
+        save_json=save_json,
+        html=args.html,
+        revise=_reviser(args, len(paths)),
     )
 
 
@@ -243,20 +285,23 @@ def _checked_outputs(options: Options) -> list[str]:
             raise UsageError(f"--html and --save_json would both write {options.html}")
         outputs.append(options.html)
 
-    advice = "and is not overwritten; choose another path"
     if path := locations.first_same_file(outputs, options.paths):
-        raise UsageError(f"{path} is being read, {advice}")
+        raise UsageError(f"{path} is being read, {_OVERWRITE_ADVICE}")
     for path in outputs:
         stream = descriptor_at(path)
         if stream == STDIN:
-            raise UsageError(f"{path} is standard input, {advice}")
+            raise UsageError(f"{path} is standard input, {_OVERWRITE_ADVICE}")
         if stream is None and os.path.isfile(path) and _may_be_a_model(path):
-            raise UsageError(f"{path} looks like a model, {advice}")
+            raise UsageError(f"{path} looks like a model, {_OVERWRITE_ADVICE}")
     return outputs
 
 
 def _default_report_path(model_path: str) -> str:
-    return ("stdin" if model_path == "-" else os.path.basename(display_name(model_path))) + ".json"
+    if model_path == "-":
+        return "stdin.json"
+    is_folder = os.path.isdir(model_path)  # it may be given as `.`, or with a slash at its end
+    name = os.path.abspath(model_path) if is_folder else display_name(model_path)
+    return os.path.basename(name) + ".json"
 
 
 def _destination(path: str) -> int | str:

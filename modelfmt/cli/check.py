@@ -2,11 +2,12 @@
 
 A rule on something that a file does not state fails. --target and --max-memory
 must hold as well as the policy. The exit code is 1 if a rule fails, and 3 if a
-file is damaged or cannot be read, or if the policy is not valid.
+file is damaged or cannot be read, or if the policy is not valid. A folder
+that is not one model stands for all the models in and below it.
 
 examples:
   modelfmt check model.rknn --target rk3588 --max-memory 64MiB
-  modelfmt check *.bin --policy release.json
+  modelfmt check models/ --policy release.json
 
 A policy is a JSON object such as {"targets": ["xh2"], "quantized": true}.
 """
@@ -19,6 +20,7 @@ from modelfmt.cli import options
 from modelfmt.cli.verify import warn_once
 from modelfmt.gates.check import FileCheck, check_files
 from modelfmt.gates.policy import RULES, Policy
+from modelfmt.loading.collection import expand
 from modelfmt.wording import pluralize
 
 
@@ -36,7 +38,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     with warnings.catch_warnings(record=True) as raised, terminal.progress_bar("check") as progress:
         policy = Policy(args.policy, args.target or None, args.max_memory)
-        result = check_files(args.files, policy, progress, options.reviser(args, len(args.files)))
+        entries = expand(args.files)
+        result = check_files(entries, policy, progress, options.reviser(args, len(entries)))
     warn_once(raised, [f"{file.file}: {text}" for file in result.files for text in file.warnings])
     for file in result.files:
         for problem in file.problems:

@@ -2,10 +2,11 @@
 
 Every byte of a container is checked. A vendor's file is checked for its
 structure, the sizes of its data files, and any digests that it states. The
-exit code is 3 if any file is damaged or cannot be read.
+exit code is 3 if any file is damaged or cannot be read. A folder that is not
+one model stands for all the models in and below it.
 
 example:
-  modelfmt verify llm.bin model.onnx
+  modelfmt verify llm.bin model.onnx models/
 """
 
 import warnings
@@ -16,6 +17,7 @@ from modelfmt import terminal
 from modelfmt.cli import options
 from modelfmt.errors import describe_error, warn
 from modelfmt.gates.verify import verify
+from modelfmt.loading.collection import Entry, expand
 from modelfmt.loading.store import Verification
 from modelfmt.wire.locations import display_name
 
@@ -27,14 +29,15 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     code = terminal.OK
-    for file in args.files:
+    for entry in expand(args.files):
         with warnings.catch_warnings(record=True) as raised:
-            result = _verify(file)
+            result = _verify(entry)
         warn_once(raised, [f"{result.file}: {warning}" for warning in result.warnings])
         for problem in result.problems:
             terminal.complain("modelfmt", f"{result.file}: {problem}")
         if args.json:
-            terminal.print_json(result.to_json(), one_line=len(args.files) > 1)
+            is_one_of_several = entry.in_collection or len(args.files) > 1
+            terminal.print_json(result.to_json(), one_line=is_one_of_several)
         elif result.ok:
             terminal.print_line(f"{result.file}: ok; {result.summary}")
         if not result.ok:
@@ -48,12 +51,12 @@ def warn_once(raised: Iterable[warnings.WarningMessage], listed: Iterable[str]) 
         warn(message)
 
 
-def _verify(file: str) -> Verification:
+def _verify(entry: Entry) -> Verification:
     """Verify a file. An error becomes its result, so that the other files are still checked."""
-    name = display_name(file)
+    name = display_name(entry.location)
     try:
         with terminal.progress_bar(f"verify {name}") as progress:
-            return verify(file, progress=progress)
+            return verify(entry.require(), progress=progress)
     except terminal.FILE_ERRORS as error:
         problem = describe_error(error, known_file=name)
         return Verification(file=name, format=None, checked="nothing", problems=(problem,))

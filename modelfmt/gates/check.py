@@ -10,6 +10,7 @@ from typing import Any
 from modelfmt.errors import ModelError, describe_error, in_file
 from modelfmt.gates.policy import Failure, Policy, PolicyLike
 from modelfmt.gates.verify import locations
+from modelfmt.loading.collection import Entry, expand
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.revision import Reviser
 from modelfmt.loading.store import CheckedDigest, Progress, Verification
@@ -31,7 +32,8 @@ def check(
     well as the policy.
 
     Args:
-        files: A path, a URL or a file's bytes, or several of those. Each is judged by itself.
+        files: A path, a URL or a file's bytes, or several of those. Each is judged by itself. A
+            folder that is not one model stands for all the models in and below it.
         policy: The path of a JSON file, or a mapping, with the keys of `policy.schema.json`.
         target: The chip that the models must be built for, or several of which any will do.
         max_memory: The most that one file's models may need on a device, as `fit` counts it. It is
@@ -47,17 +49,17 @@ def check(
         OSError: The policy's file cannot be read.
         ValueError: `files` or `target` is empty, or `max_memory` is not a size.
     """
-    return check_files(files, Policy(policy, target, max_memory), progress)
+    return check_files(expand(locations(files)), Policy(policy, target, max_memory), progress)
 
 
 def check_files(
-    files: Location | Iterable[Location],
+    entries: Iterable[Entry],
     policy: Policy,
     progress: Progress | None,
     revise: Reviser | None = None,
 ) -> Check:
     """Do the work of `check`, and judge each file's models as `revise` describes them."""
-    checks = (_check_file(file, policy, progress, revise) for file in locations(files))
+    checks = (_check_file(entry, policy, progress, revise) for entry in entries)
     return Check(files=tuple(checks))
 
 
@@ -120,15 +122,15 @@ class FileCheck:
 
 
 def _check_file(
-    location: Location, policy: Policy, progress: Progress | None, revise: Reviser | None
+    entry: Entry, policy: Policy, progress: Progress | None, revise: Reviser | None
 ) -> FileCheck:
-    name = display_name(location)
+    name = display_name(entry.location)
     verification = Verification(file=name, format=None, checked="nothing")
     findings: list[Failure | str] = []
     errors = []
     try:
         with ExitStack() as cleanup, in_file(name):
-            store = cleanup.enter_context(open_store(location))
+            store = cleanup.enter_context(open_store(entry.require()))
             verification = store.verify(progress)
             if revise and not verification.problems:
                 store = cleanup.enter_context(revise(store))

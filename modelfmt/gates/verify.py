@@ -27,7 +27,7 @@ def verify(file: Location, *, progress: Progress | None = None) -> Verification:
     its data files, and any digests that it states.
 
     Args:
-        file: A path, a URL or the file's bytes.
+        file: A path, a URL or the file's bytes. For a folder of several models, use `check`.
         progress: Called with the bytes checked so far, and the bytes in all.
 
     Returns:

@@ -1,0 +1,187 @@
+"""A folder that is not one model, as the list of all the models in and below it.
+
+`expand` walks the folder, keeps each file that is a model by its content or by its name, and then
+drops those that another model reads, such as its shards. The gates rely on the list, so whatever
+might be a model stays on it: opening that entry then fails, and says why.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from modelfmt.container.header import looks_like_container
+from modelfmt.errors import DamagedFileError, ModelError, UnsupportedFileError
+from modelfmt.limits import MAX_FILES
+from modelfmt.loading.detection import is_model_folder, open_store
+from modelfmt.vendors import file_names, registry
+from modelfmt.wire import text
+from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.locations import Location, is_inside
+from modelfmt.wire.source import FileSource
+
+
+class Entry(NamedTuple):
+    """One model for a command to open, or a place where models could not be looked for."""
+
+    location: Location
+    error: ModelError | OSError | None = None
+    in_collection: bool = False
+
+    def require(self) -> Location:
+        """Return the location to open, or raise the error that was found there."""
+        if self.error:
+            raise self.error
+        return self.location
+
+
+def expand(locations: Iterable[Location]) -> list[Entry]:
+    """Return an entry for each location, with a collection's models in place of the collection.
+
+    Every location gives at least one entry, since a folder without a model is an error.
+    """
+    entries = []
+    for location in locations:
+        if isinstance(location, str | os.PathLike) and _is_collection(os.fspath(location)):
+            entries += _models_in(os.fspath(location))
+        else:
+            entries.append(Entry(location))
+    return entries
+
+
+def _is_collection(path: str) -> bool:
+    try:
+        return path != "-" and os.path.isdir(path) and not is_model_folder(path)
+    except (ModelError, OSError):  # Opening it as a model reports the same error.
+        return False
+
+
+def _models_in(folder: str) -> list[Entry]:
+    try:
+        found = list(_walk(folder))
+    except UnsupportedFileError as error:
+        return [Entry(folder, error)]
+    if not found:
+        reason = "this is a folder with no model in or below it"
+        return [Entry(folder, ModelError(reason, file=folder))]
+    found.sort(key=lambda candidate: candidate.path.split(os.sep))
+    return [Entry(each.path, each.error, in_collection=True) for each in _without_companions(found)]
+
+
+class _Candidate(NamedTuple):
+    path: str
+    error: ModelError | OSError | None = None
+    is_recognized: bool = False
+    """Whether its content is that of a model, rather than only its name."""
+
+
+def _walk(root: str) -> Iterator[_Candidate]:
+    """Yield what may be a model. Each folder is entered once, however many links lead to it."""
+    real_root = os.path.realpath(root)
+    waiting, entered, name_count = deque([root]), set(), 0
+    while waiting:
+        folder = waiting.popleft()
+        real = os.path.realpath(folder)
+        leads_back_up = real != real_root and is_inside(real, real_root)
+        if real in entered or leads_back_up:
+            continue
+        entered.add(real)
+        if folder != root and not _is_collection(folder):
+            yield _Candidate(folder, is_recognized=True)
+            continue
+        if file_names.is_package(os.path.abspath(folder)):
+            reason = "its manifest is missing or damaged; download or copy it again"
+            yield _Candidate(folder, DamagedFileError(reason, file=folder))
+            continue
+        try:
+            with os.scandir(folder) as scan:
+                children = sorted(scan, key=lambda child: child.name)
+        except OSError as error:
+            yield _Candidate(folder, error)
+            continue
+        if (name_count := name_count + len(children)) > MAX_FILES:
+            reason = f"it holds more than the limit of {MAX_FILES:,} files; name its subfolders"
+            raise UnsupportedFileError(reason, file=root)
+        for child in children:
+            if not os.path.isdir(child):
+                yield from filter(None, [_examine(child.path)])
+            elif file_names.is_cache(child.name) or file_names.is_blob_store(child.path):
+                continue
+            elif (
+                child.is_symlink()
+            ):  # Links wait until last, so a folder is listed by its own name.
+                waiting.append(child.path)
+            else:
+                waiting.appendleft(child.path)
+
+
+def _examine(path: str) -> _Candidate | None:
+    """Return a file as a candidate, or None if it is no model."""
+    name = os.path.basename(path)
+    if file_names.is_plain(name):
+        return None
+    by_name = _Candidate(path) if file_names.is_model(name) else None
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe, a socket or a device
+        return by_name
+    try:
+        with closing(FileSource(path)) as source, closing(Bundle(source)) as bundle:
+            if _is_failed_download(bundle.head):
+                return _Candidate(path) if file_names.may_be_model(name) else None
+            if _is_model(bundle):
+                return _Candidate(path, is_recognized=True)
+    except (ModelError, OSError):  # Nothing shows that it is not a model.
+        return _Candidate(path)
+    if file_names.is_pickle(name):
+        return _Candidate(path, UnsupportedFileError(file_names.PICKLE_REFUSAL, file=path))
+    return by_name
+
+
+def _is_failed_download(head: bytes) -> bool:
+    try:
+        text.refuse_failed_download(head)
+    except ModelError:
+        return True
+    return not head
+
+
+def _is_model(bundle: Bundle) -> bool:
+    """Return whether a file holds a model, even one that we only name. A report holds none."""
+    if looks_like_container(bundle.head):
+        return True
+    format_ = registry.detect(bundle)
+    return format_ is not None and format_.name not in file_names.GENERIC_FORMATS
+
+
+def _without_companions(candidates: Sequence[_Candidate]) -> list[_Candidate]:
+    """Return the candidates that are not among the files of another.
+
+    A model that cannot be opened does not say which files are its own. It fails a gate by itself,
+    so the unrecognized files that share its name are dropped too.
+    """
+    companions: set[str] = set()
+    failed_stems = set()
+    for path, _, is_recognized in candidates if len(candidates) > 1 else ():
+        if not is_recognized or os.path.normpath(path) in companions:
+            continue
+        try:
+            with warnings.catch_warnings(action="ignore"), open_store(path) as store:
+                companions |= {*map(os.path.normpath, store.local_paths())} - {
+                    os.path.normpath(path)
+                }
+        except (ModelError, OSError, MemoryError):
+            failed_stems.update([path, os.path.splitext(path)[0]])
+    return [
+        candidate
+        for candidate in candidates
+        if os.path.normpath(candidate.path) not in companions
+        if candidate.is_recognized or not _is_data_of(candidate.path, failed_stems)
+    ]
+
+
+def _is_data_of(path: str, stems: set[str]) -> bool:
+    stem, suffix = os.path.splitext(path)
+    return suffix in (".bin", ".data") and stem in stems

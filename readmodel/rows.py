@@ -1,0 +1,73 @@
+"""`--pretty` for a collection: a table with one row for each file."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from modelfmt.errors import in_file
+from modelfmt.loading.store import Store
+from modelfmt.model.model import Model
+from modelfmt.terminal import print_line, print_table
+from modelfmt.wording import format_size, pluralize, shorten
+from readmodel import viewmodel
+
+_MAX_REMARK_LENGTH = 40
+
+
+class _Row(NamedTuple):
+    """The cells of a row. The fields' names are the table's headers."""
+
+    file: str
+    format: str = ""
+    size: str = ""
+    parameters: str = ""
+    memory: str = ""
+    about: str = ""
+
+
+class ModelTable:
+    """Collects a row from each file while it is open, and then prints them all."""
+
+    def __init__(self) -> None:
+        self._rows: list[_Row] = []
+        self._failures = 0
+
+    def add(self, store: Store, model_name: str | None) -> None:
+        """Add a file, with the figures of the model of this name, or else of its default."""
+        with in_file(store.name):
+            model = store.model(store.choose(model_name))
+            size = sum(map(os.path.getsize, set(store.local_paths()))) or store.source.size
+            row = _Row(
+                file=store.name,
+                format=store.format,
+                size=format_size(size),
+                parameters=viewmodel.format_count(store.computation(model.name).compute.parameters),
+                memory=viewmodel.model_memory(model).total.figure,
+                about="; ".join(_remarks(store, model)),
+            )
+        self._rows.append(row)
+
+    def add_failure(self, file: str) -> None:
+        self._rows.append(_Row(file, about="cannot be read"))
+        self._failures += 1
+
+    def print(self) -> None:
+        """Print the rows under the folder that they all are in. Each stays whole, on one line."""
+        common = os.path.commonprefix([row.file for row in self._rows])  # noqa: RUF071
+        folder = common[: common.rfind(os.sep) + 1]
+        counts = pluralize(len(self._rows) - self._failures, "model")
+        if self._failures:
+            counts += f", and {self._failures:,} that cannot be read"
+        print_line(f"{folder}: {counts}" if folder else counts)
+        rows = (row._replace(file=row.file.removeprefix(folder)) for row in self._rows)
+        print_table(_Row._fields, rows, right=(2, 3, 4))
+
+
+def _remarks(store: Store, model: Model) -> Iterator[str]:
+    for key in ("architecture", "target"):
+        if value := model.info.get(key):
+            yield shorten(str(value), _MAX_REMARK_LENGTH)
+    if len(store.names) > 1:
+        yield f"{shorten(model.name, _MAX_REMARK_LENGTH)}, one of {len(store.names):,}"
+    if missing := sum(file.size is None for file in store.files().values()):
+        yield f"{pluralize(missing, 'file')} missing"
