@@ -25,10 +25,10 @@ from modelfmt.container.indexes import WeightIndex
 from modelfmt.container.reader import MISMATCH, Container
 from modelfmt.container.workers import digest, digest_of_blocks
 from modelfmt.errors import DamagedFileError, at_json_path, json_step
-from modelfmt.limits import MAX_QUANT_BYTES, MAX_QUANT_RATIO
+from modelfmt.limits import MAX_QUANT_BYTES, MAX_QUANT_RATIO, WorkBudget
 from modelfmt.model.model import Model, changed
 from modelfmt.model.quant import Quant
-from modelfmt.model.values import EMPTY, ceil_div, integer
+from modelfmt.model.values import EMPTY, ceil_div, integer, text
 from modelfmt.wire.flatbuffer import checked_index
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import Extent
@@ -72,7 +72,9 @@ def outline_of(model: Model, stored: InnerQuants | None = None) -> Model:
 
 def completed(outline: Model, stored: InnerQuants) -> Model:
     """Return the whole model. An entry of the metadata overrules a stored one, in its place."""
-    merged = {**stored, **outline.quant_info}
+    outer = _outer_names(outline)  # The metadata alone describes these.
+    merged = {name: None if name in outer else quant for name, quant in stored.items()}
+    merged |= outline.quant_info
     return changed(outline, quant_info={name: quant for name, quant in merged.items() if quant})
 
 
@@ -103,11 +105,12 @@ def encode(
     entries = dict.fromkeys(model.quant_info)
     entries |= {name: numbers.describe(quant) for name, quant in inner.items()}
     document = {"tensors": entries, "borrowed_digest": digest_of_blocks(numbers.borrowed).hex()}
-    text = json.dumps(document, separators=(",", ":")).encode()
-    parts = [_LENGTH.pack(len(text)) + text, *numbers.planes()]
+    described = json.dumps(document, separators=(",", ":")).encode()
+    parts = [_LENGTH.pack(len(described)) + described, *numbers.planes()]
     size = sum(map(len, parts + numbers.borrowed))
     if size > MAX_QUANT_BYTES:
         return None
+    # A reader bounds its work by the stored size, so a frame that is very small is padded.
     return _compress(parts).ljust(ceil_div(size, MAX_QUANT_RATIO), b"\0")
 
 
@@ -192,8 +195,28 @@ def _exact_forms(values: Sequence[float], dtypes: Mapping[str, str]) -> Iterator
 # Reading.
 
 
-def decode(container: Container, segments: Sequence[int], weights: WeightIndex) -> InnerQuants:
-    """Read and check the inner quantization that these segments store."""
+class QuantReader:
+    """Reads the inner quantization of a container's models. What they share is decoded once."""
+
+    def __init__(self, container: Container) -> None:
+        self._container = container
+        self._decoded: dict[Sequence[int], InnerQuants] = {}
+        # Lists of segments that overlap could have the same bytes decoded without end.
+        self._budget = WorkBudget(container.source.size, per_byte=2)
+        self._charged: set[Sequence[int]] = set()
+
+    def read(self, model: str) -> InnerQuants:
+        container, metadata = self._container, self._container.metadata
+        segments = metadata.inner_quant(model)
+        if segments not in self._charged:
+            self._budget.charge(sum(metadata.segments.sizes[index] for index in segments))
+            self._charged.add(segments)
+        if segments not in self._decoded:
+            self._decoded[segments] = _decode(container, segments, metadata.weights[model])
+        return self._decoded[segments]
+
+
+def _decode(container: Container, segments: Sequence[int], weights: WeightIndex) -> InnerQuants:
     content, allowed_bytes = _decompress(container, segments)
     end = _LENGTH.size + int.from_bytes(content[: _LENGTH.size], "little")
     document = parse_json(content[_LENGTH.size : end].decode(errors="replace"))
@@ -206,7 +229,7 @@ def decode(container: Container, segments: Sequence[int], weights: WeightIndex) 
         raise DamagedFileError("it refers to more numbers than its size allows")
     borrowed = _read_weights(container, weights, rows)
     if digest_of_blocks(borrowed[row] for row in rows).hex() != document.get("borrowed_digest"):
-        raise DamagedFileError(f"of the weights that hold its numbers, one is damaged: {MISMATCH}")
+        raise DamagedFileError("the weights that hold its numbers do not match their digest")
 
     stored = _join_planes(memoryview(content)[end:], places)
     for (entry, key), place in zip(lists, places, strict=True):
@@ -222,15 +245,12 @@ def decode(container: Container, segments: Sequence[int], weights: WeightIndex) 
 
 def _decompress(container: Container, segments: Sequence[int]) -> tuple[bytes, int]:
     """Return the frame's content, and the bytes to which it and the borrowed lists may add up."""
-    found = [container.segment(index) for index in segments]
-    size = sum(segment.size for segment in found)
-    if size > min(container.source.size, MAX_QUANT_BYTES * 2):
-        raise DamagedFileError("its segments are larger than they can be")
     pieces = [b"".join(container.segment_blocks(index)) for index in segments]
     # Like the metadata, it is checked even if the caller has waived the checks of the payload.
-    if list(map(digest, pieces)) != [segment.digest for segment in found]:
+    if list(map(digest, pieces)) != [container.segment(index).digest for index in segments]:
         raise DamagedFileError(MISMATCH)
-    frame, allowed_bytes = b"".join(pieces), min(size * MAX_QUANT_RATIO, MAX_QUANT_BYTES)
+    frame = b"".join(pieces)
+    allowed_bytes = min(len(frame) * MAX_QUANT_RATIO, MAX_QUANT_BYTES)
     try:
         if not 0 < zstandard.frame_content_size(frame) <= allowed_bytes:
             raise DamagedFileError("it does not declare a size that is allowed")
@@ -247,7 +267,8 @@ def _checked_entries(document: Any) -> dict[str, dict[str, Any] | None]:
     ):
         raise DamagedFileError("it does not list its tensors")
     return {
-        name: entry and {key: entry[key] for key in _FIELDS if entry.get(key) is not None}
+        text("tensors", name): entry
+        and {key: entry[key] for key in _FIELDS if entry.get(key) is not None}
         for name, entry in entries.items()
     }
 

@@ -34,7 +34,7 @@ from modelfmt.wire.source import Extent
 from modelfmt.wording import join_names
 
 if TYPE_CHECKING:
-    from modelfmt.container.quantization import InnerQuants
+    from modelfmt.container.quantization import InnerQuants, QuantReader
 
 
 class ContainerStore(Store):
@@ -47,7 +47,6 @@ class ContainerStore(Store):
         self.name = container.source.name
         self.names = container.metadata.names
         self._whole_models: dict[str, Model] = {}
-        self._inner_quants: dict[Sequence[int], InnerQuants] = {}  # Models may share the segments.
 
     @cached_property
     def overview(self) -> Overview | None:  # type: ignore[override]
@@ -60,8 +59,7 @@ class ContainerStore(Store):
             if stored := self.inner_quants(name):
                 from modelfmt.container.quantization import completed
 
-                with in_file(self.name), in_part(quantization_of(name)):
-                    model = completed(model, stored)
+                model = completed(model, stored)
             self._whole_models[name] = model
         return self._whole_models[name]
 
@@ -72,13 +70,7 @@ class ContainerStore(Store):
     def inner_quants(self, model: str) -> InnerQuants:
         """Return the quantization that a model has in the payload, which may be none."""
         with in_file(self.name), in_part(quantization_of(model)):
-            segments = self._metadata.inner_quant(model)
-            if segments and segments not in self._inner_quants:
-                from modelfmt.container.quantization import decode  # An outline does without zstd.
-
-                weights = self._metadata.weights[model]
-                self._inner_quants[segments] = decode(self._container, segments, weights)
-        return self._inner_quants.get(segments, {})
+            return self._quant_reader.read(model) if self._metadata.inner_quant(model) else {}
 
     def weights(self, model: str) -> WeightTable:
         return ContainerWeights(self._container, self._metadata.weights[model])
@@ -131,7 +123,7 @@ class ContainerStore(Store):
             meter = Meter(integrity.bytes_to_check(self._metadata), progress)
             problems = tuple(integrity.find_damage(self._container, meter.advance))
             for name in () if problems else self.names:
-                self.model(name)  # Quantization in the payload is checked as it is decoded.
+                self.inner_quants(name)  # It is checked as it is decoded.
         except DamagedFileError as error:
             return replace(result, problems=(error.cause,))
         summary = "every byte was checked"
@@ -196,6 +188,12 @@ class ContainerStore(Store):
                     f"an input of {name!r} has the stride that release 1.0 gave it, without the "
                     f"padding of its rows; {remedy}"
                 )
+
+    @cached_property
+    def _quant_reader(self) -> QuantReader:
+        from modelfmt.container.quantization import QuantReader  # An outline does without zstd.
+
+        return QuantReader(self._container)
 
     @cached_property
     def _records(self) -> dict[str, FileRecord]:

@@ -32,7 +32,7 @@ from modelfmt.report.spec import Spec, SpecLike
 from modelfmt.wire.locations import PathLike, descriptor_of, display_name, is_url
 from modelfmt.wire.source import FileSource
 
-_FIRST_MODELS = 8
+_LISTED_MODELS = 8  # If a spec names an unknown model, the error lists so many of the file's.
 _TENSOR_KEYS = ("input", "output", "quant_info")  # These sections depend on inner quantization.
 
 
@@ -82,15 +82,16 @@ def _apply_spec(store: ContainerStore, spec: Spec, target: str | None) -> Change
     """Merge a spec. Only the models that it may change are decoded, and only as far as needed."""
     document = spec.document
     entries = document.get("models") or {}
-    named = {target, (document.get("info") or {}).get("name"), *entries}
+    named = {store.choose(target), (document.get("info") or {}).get("name"), *entries}
     named.update(document.get("devices") or ())
-    # The first few are always included: one is the default, and an error lists them.
-    names = [name for row, name in enumerate(store.names) if row < _FIRST_MODELS or name in named]
-    has_tensors = any(
-        each.get(key) for each in (document, *entries.values()) for key in _TENSOR_KEYS
-    )
-    known = {name: store.model(name) if has_tensors else store.outline(name) for name in names}
-    from_programs = set(filter(store.is_described_by_program, names))
+    sections = (part.get(key) for part in (document, *entries.values()) for key in _TENSOR_KEYS)
+    needed_whole = named if any(section is not None for section in sections) else ()
+    known = {
+        name: store.model(name) if name in needed_whole else store.outline(name)
+        for row, name in enumerate(store.names)
+        if name in named or row < _LISTED_MODELS
+    }
+    from_programs = list(filter(store.is_described_by_program, known))
     described = spec.describe(list(known.values()), from_programs, target)
     outlines = {}
     for found in described.models:
@@ -98,7 +99,7 @@ def _apply_spec(store: ContainerStore, spec: Spec, target: str | None) -> Change
         warn_of_mistakes(found.model, known[found.origin])
         if found.computation.is_known:
             _warn_of_new_operators(found.computation, store.computation(found.origin))
-        stored = store.inner_quants(found.origin) if has_tensors else None
+        stored = store.inner_quants(found.origin) if found.origin in needed_whole else None
         outlines[found.origin] = outline_of(found.model, stored) if stored else found.model
     return Changes(outlines, described.overview)
 

@@ -36,6 +36,43 @@ def write_small(path, *, compress=False, edited=False):
     return Path(path)
 
 
+def write_quantized(path, *, compress=False, edited=False):
+    """A small container with inner quantization. The scales of `w` are borrowed from a weight."""
+    scales = (np.arange(1, 17) / 64).astype(np.float32)
+    per_row = modelfmt.Quant(dtype="INT8", scale=scales, zero_point=[0], axis=0)
+    quants = {
+        "w": per_row,
+        "x": modelfmt.Quant(dtype="INT8", scale=[0.25], zero_point=[-3]),
+        "bias": modelfmt.Quant(dtype="INT32", scale=np.arange(256) % 5 + 0.1, axis=0),
+    }
+    inputs = [modelfmt.Tensor(name="x", dtype="INT8", shape=[1])]
+    with modelfmt.Writer(path, compress=compress, sync=False) as writer:
+        model = modelfmt.Model(name="net", inputs=inputs, quant_info=quants)
+        writer.add(model, weights={"w": np.ones((16, 2), np.int8), "w.scale": scales})
+    if edited:
+        modelfmt.edit(path, spec={"quant_info": {"w": {"zero_point": [1]}}})
+    return Path(path)
+
+
+def int4_onnx(scale_type=np.float32, *, matrices=4):
+    """The bytes of a model of MatMulNBits nodes, with a scale for each block of 32 weights."""
+    from tests.vendors.builders import onnx
+
+    rng, constants, nodes = np.random.default_rng(0), {}, []
+    sizes = {"K": 576, "N": 576, "bits": 4, "block_size": 32}
+    for number in range(matrices):
+        operands = {
+            f"w{number}": rng.integers(0, 256, (576, 18, 16), np.uint8),
+            f"s{number}": rng.normal(0, 0.03, 576 * 18).astype(scale_type),
+            f"z{number}": rng.integers(0, 256, 576 * 9, np.uint8),
+        }
+        ends = [f"x{number}", *operands], [f"x{number + 1}"]
+        nodes.append(onnx.node("MatMulNBits", *ends, domain="com.microsoft", **sizes))
+        constants |= operands
+    first, last = (onnx.info(f"x{n}", onnx.FLOAT, [1, 576]) for n in (0, matrices))
+    return onnx.model(nodes, [first], [last], constants).SerializeToString()
+
+
 def read_everything(location):
     def content(weights, name):
         try:

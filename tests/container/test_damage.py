@@ -17,16 +17,20 @@ from tests.container.samples import (
     small_weights,
     with_header,
     with_metadata,
+    write_quantized,
     write_small,
 )
 from tests.support import FIXTURES, assert_refused, in_capped_process, modelfmt_cli, readmodel
 
 
-@pytest.fixture(params=["plain", "compressed", "edited", "cut"])
+@pytest.fixture(params=["plain", "compressed", "edited", "cut", "quantized"])
 def container(request, tmp_path):
     path = tmp_path / "m.bin"
     if request.param == "cut":
         modelfmt.pack(FIXTURES / "colors.onnx", path, compress=True)
+    elif request.param == "quantized":
+        write_quantized(path, edited=True)
+        modelfmt.edit(path, set={"stage": "edited"})  # This merges what the two edits replaced.
     else:
         write_small(path, compress=request.param == "compressed", edited=request.param == "edited")
     return path.read_bytes()

@@ -1,13 +1,23 @@
 """`modelfmt edit`."""
 
 import json
+import random
 import shutil
 import struct
 
+import numpy as np
 import pytest
 
 import modelfmt
-from tests.container.samples import read_everything, write_small
+from modelfmt.container import metadata
+from tests.container.samples import (
+    decode_with_flatc,
+    metadata_of,
+    read_everything,
+    with_metadata,
+    write_quantized,
+    write_small,
+)
 from tests.support import FIXTURES, assert_refused, modelfmt_cli, report
 
 
@@ -112,3 +122,103 @@ def test_usage_errors_change_nothing(llm, arguments, words):
 def test_a_vendors_file_is_refused_with_the_command_to_use(tmp_path, name, flag):
     path = shutil.copy(FIXTURES / name, tmp_path)
     assert_refused(modelfmt_cli("edit", path, "--set", "a=b"), f"modelfmt pack {path}{flag} -o")
+
+
+def write_many(path, count):
+    with modelfmt.Writer(path, sync=False) as writer:
+        for number in range(count):
+            model = modelfmt.Model(name=f"m{number}", info={"list": [number, {"real": 0.5}]})
+            writer.add(model, weights={"w": np.int32([number])})
+    return path
+
+
+def test_each_edit_adds_as_much_as_the_first_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    path, rng, sizes = write_many(tmp_path / "m", 5), random.Random(0), []
+    serials = {}
+    for serial in range(300):
+        name = f"m{rng.randrange(5)}"
+        modelfmt.edit(path, set={"serial": serial}, model=name)
+        serials[name] = serial
+        sizes.append(path.stat().st_size)
+    assert sizes[-1] - sizes[-101] < 1.05 * (sizes[150] - sizes[50])
+    assert len(decode_with_flatc(metadata_of(path.read_bytes()), tmp_path)["superseded"]) <= 3
+    assert {n: m.info["serial"] for n, m in modelfmt.open(path).models.items()} == serials
+    assert modelfmt.verify(path).ok
+
+
+def test_an_edit_does_not_give_damaged_old_metadata_a_new_digest(tmp_path):
+    path = write_small(tmp_path / "m", edited=True)
+    data = bytearray(path.read_bytes())
+    data[data.index(b"conv.weight")] ^= 1
+    path.write_bytes(data)
+    assert_refused(modelfmt_cli("edit", path, "--set", "a=b"), "from before an edit is damaged")
+    assert path.read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    "change", [{"set": {"a": 1}, "model": "m40"}, {"spec": {"models": {"m40": {"info": {"a": 1}}}}}]
+)
+def test_the_models_that_an_edit_leaves_alone_are_not_decoded(tmp_path, monkeypatch, change):
+    path, decoded, read = write_many(tmp_path / "m", 50), [], metadata.read_dataclass
+    monkeypatch.setattr(metadata, "read_dataclass", lambda *a: decoded.append(a) or read(*a))
+    modelfmt.edit(path, **change)
+    assert 0 < len(decoded) < 10
+    assert [n for n, model in modelfmt.open(path).models.items() if "a" in model.info] == ["m40"]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("v1/*.bin")), ids=lambda path: path.stem)
+def test_an_edit_of_a_file_from_release_1_0_keeps_all_else_and_its_version(tmp_path, path):
+    def decoded(data):
+        document = decode_with_flatc(metadata_of(data), tmp_path)
+        return data[10], {key: value for key, value in document.items() if key != "superseded"}
+
+    copy = tmp_path / "m"
+    copy.write_bytes(path.read_bytes())
+    for name in modelfmt.open(path).models:
+        modelfmt.edit(copy, set={"passing": [1, 2.5]}, model=name)
+        modelfmt.edit(copy, unset="passing", model=name)
+    assert modelfmt.verify(copy).ok
+    assert decoded(copy.read_bytes()) == decoded(path.read_bytes())
+
+
+def test_an_edit_of_mutated_metadata_succeeds_or_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    path, rng, refused = write_many(tmp_path / "m", 2), random.Random(0), 0
+    original = path.read_bytes()
+    for _ in range(400):
+        mutated = bytearray(metadata_of(original))
+        mutated[rng.randrange(len(mutated))] = rng.choice([0, 1, 4, 127, 128, 255])
+        path.write_bytes(data := with_metadata(original, bytes(mutated)))
+        try:
+            modelfmt.edit(path, set={"a": 1})
+        except modelfmt.ModelError:
+            refused += 1
+            assert path.read_bytes() == data
+    assert 50 < refused < 350
+
+
+def test_a_spec_changes_an_inner_scale_and_later_edits_keep_it(tmp_path):
+    path = write_quantized(tmp_path / "m")
+    expected = report("--quant_info", path)["quant_info"]
+    before = path.read_bytes()
+    edit(path, "--spec", spec_file(tmp_path, report("--all", path)))
+    assert path.read_bytes() == before
+
+    changes = {"w": {"scale": [2.0] * 16}, "new": {"scale": [3.0]}}
+    edit(path, "--spec", spec_file(tmp_path, {"quant_info": changes}))
+    expected["w"] |= changes["w"]
+    expected["new"] = {"dtype": None, "scale": [3.0], "zero_point": None, "axis": None}
+    assert list(edit(path, "--set", "a=b")["quant_info"].items()) == list(expected.items())
+    (table,) = decode_with_flatc(metadata_of(path.read_bytes()), tmp_path)["models"]
+    assert [quant["tensor"] for quant in table["quant_info"]] == ["w", "x", "new"]
+    repacked = modelfmt.pack(path, tmp_path / "again").file
+    assert report("--quant_info", repacked)["quant_info"] == expected
+
+
+def test_an_inner_tensor_that_a_spec_makes_an_output_has_its_scales_in_the_metadata(tmp_path):
+    path = write_quantized(tmp_path / "m")
+    modelfmt.edit(path, spec={"output": [{"name": "w", "dtype": "INT8", "shape": [16, 2]}]})
+    (table,) = decode_with_flatc(metadata_of(path.read_bytes()), tmp_path)["models"]
+    assert [quant["tensor"] for quant in table["quant_info"]] == ["w", "x"]
+    assert modelfmt.open(path).model.outputs[0].quant.scale[0] == 1 / 64
