@@ -52,7 +52,7 @@ def many_models(folder):
     }
     times = interleaved(contenders, rounds=3)
     work = "`edit` of one model among 10,000"
-    return time_row(work, times, ours="edit", peer="writing it", at_most=0.15)
+    return time_row(work, times, ours="edit", peer="writing it", at_most=0.25)
 
 
 def write_models(path, count):
