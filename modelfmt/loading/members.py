@@ -6,13 +6,14 @@ whose bytes they are.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
 from modelfmt.errors import SpecError
 from modelfmt.loading.store import Store
 from modelfmt.model.contents import MEMBER, Member, StoredFile
-from modelfmt.model.names import check_file_names
+from modelfmt.model.names import check_file_names, folders_of, name_on_disk
 from modelfmt.wire.source import Extent
 
 _FOLDER_SUFFIX = ".members"
@@ -57,8 +58,18 @@ def _by_listed_name(store: Store) -> dict[str, tuple[str, Member]]:
         if found:
             check_file_names([*files, *(member.name for _, member in found)])
     except SpecError:
-        return {f"{file}{_FOLDER_SUFFIX}/{member.name}": (file, member) for file, member in found}
+        suffix = _free_suffix(files)
+        return {f"{file}{suffix}/{member.name}": (file, member) for file, member in found}
     return {member.name: (file, member) for file, member in found}
+
+
+def _free_suffix(files: Collection[str]) -> str:
+    """Return a suffix that turns the name of any of these files into that of a new folder."""
+    taken = {name_on_disk(name) for file in files for name in (file, *folders_of(file))}
+    suffix = _FOLDER_SUFFIX
+    while any(name_on_disk(file + suffix) in taken for file in files):
+        suffix += "_"
+    return suffix
 
 
 def _location(file: str, member: Member) -> MemberLocation:

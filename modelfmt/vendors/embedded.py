@@ -42,10 +42,10 @@ def check_member_count(count: int) -> None:
         raise UnsupportedFileError(f"it holds more than the limit of {MAX_MEMBERS} members")
 
 
-def read_member(source: Source, extent: Extent, name: str) -> ReadResult:
-    """Describe the TFLite file in a range of `source`, as if it were a file of its own."""
-    bundle = Bundle(RangeSource(source, extent, name))
-    with in_member(name):
+def read_member(source: Source, member: Member) -> ReadResult:
+    """Describe a member of `source` that is a TFLite file, as if it were a file of its own."""
+    bundle = Bundle(RangeSource(source, Extent(member.offset, member.size), member.name))
+    with in_member(member.name):
         if not TFLITE.has_magic_of(bundle.head):
             raise DamagedFileError("it is not a TFLite model")
         found = registry.read(TFLITE, bundle)
@@ -115,7 +115,8 @@ def _moved(weight: Weight, program: Member, data_files: Mapping[str, Member]) ->
 
 
 def _info(model: EmbeddedModel, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the bundle's facts, and then the member's own, of which its format is now hidden."""
+    """Return the bundle's facts, and then the member's. The format is now the bundle's."""
     info = {"name": own["name"], **model.info, MEMBER: model.member.name}
-    hidden = {*info, "format_version"}
-    return info | {key: value for key, value in own.items() if key not in hidden}
+    info |= {key: value for key, value in own.items() if key not in (*info, "format_version")}
+    metadata = {**(model.info.get("metadata") or {}), **own.get("metadata", {})}
+    return info | {"metadata": metadata or None}

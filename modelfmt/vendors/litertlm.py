@@ -52,7 +52,7 @@ def read(bundle: Bundle) -> ReadResult:
     for index, section in enumerate(sections):
         if section.type != _MODEL:
             continue
-        found = embedded.read_member(source, section.extent, section.member.name)
+        found = embedded.read_member(source, section.member)
         if section.model_type in weights and len(found.data_files) == 1:
             # The two get a folder, in which the weights have the name that the model looks for.
             data = weights.pop(section.model_type)

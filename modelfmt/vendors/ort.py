@@ -4,11 +4,12 @@ Only the encoding is its own. This module reads it into the graphs of the ONNX r
 the operators, and finds the quantization, the memory and the MACs.
 
 The tables follow `onnxruntime/core/flatbuffers/schema/ort.fbs` of github.com/microsoft/onnxruntime,
-as release 1.32.0 ships it. Their slots are the same in every version of the format.
+as release 1.32.0 ships it. Their slots are the same in versions 4 to 6 of the format.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,29 +31,29 @@ from modelfmt.vendors.onnx.schema import dtype_name
 from modelfmt.wire import flatbuffer as fb
 from modelfmt.wire.bundle import Bundle
 
-_KNOWN_VERSIONS = ("1", "2", "3", "4", "5", "6")
+_NEWEST_VERSION = 6
 _DIMENSION_IS_NUMBER, _DIMENSION_IS_SYMBOL = 1, 2
 
 
 def read(bundle: Bundle) -> ReadResult:
     session, repairs = fb.FlatBuffer(bundle.data).root(_Session), Repairs()
-    version, model = session.ort_version, session.model
-    if version is None or model is None or model.graph is None:
+    stated, model = session.ort_version or "", session.model
+    if not re.fullmatch("[0-9]{1,9}", stated) or model is None or model.graph is None:
         raise DamagedFileError("it has no version, or no graph")
-    if version not in _KNOWN_VERSIONS:
-        repairs.add(f"this version is read as if it were version {_KNOWN_VERSIONS[-1]}", version)
+    if int(stated) > _NEWEST_VERSION:
+        repairs.add(f"this version is read as if it were version {_NEWEST_VERSION}", stated)
     main = _OrtGraph(model.graph, set(), repairs)
-    submodel = onnx.describe(bundle, main, (), _info(version, model, main), repairs)
+    submodel = onnx.describe(bundle, main, (), _info(int(stated), model, main), repairs)
     return ReadResult([submodel], warnings=repairs.warnings())
 
 
-def _info(version: str, model: _Model, main: Graph) -> dict[str, Any]:
+def _info(version: int, model: _Model, main: Graph) -> dict[str, Any]:
     # The file lists an opset for every domain that its converter knew, in no fixed order.
     used = {node.domain or DEFAULT_DOMAIN for graph in main.all_graphs() for node in graph.nodes}
     opsets = {opset.domain or DEFAULT_DOMAIN: opset.version for opset in model.opset_import}
     info = {
         "format": "ort",
-        "format_version": int(version) if version in _KNOWN_VERSIONS else version,
+        "format_version": version,
         "producer": model.producer_name,
         "version": model.producer_version,
         "description": model.doc_string or model.graph_doc_string,

@@ -41,7 +41,7 @@ def read(bundle: Bundle) -> ReadResult:
     models = []
     for member in contents.members:
         if member.format == TFLITE.name:
-            found = embedded.read_member(source, Extent(member.offset, member.size), member.name)
+            found = embedded.read_member(source, member)
             models.append(EmbeddedModel(member.name, member, found, {"format": _TASK.name}))
     described = embedded.describe(source, models, contents.members)
     warnings = [*contents.warnings, *described.warnings]

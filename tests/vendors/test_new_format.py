@@ -16,12 +16,11 @@ from fixtures.make_golden import expectation
 from fixtures.make_golden_wrapped import spec_of
 from modelfmt import Model, ModelWarning, Tensor
 from modelfmt.errors import DamagedFileError
-from modelfmt.model.contents import Digest, ReadResult, Submodel, Weight
-from modelfmt.vendors import registry
+from modelfmt.model.contents import Digest, Member, ReadResult, Submodel, Weight
+from modelfmt.vendors import embedded, registry
 from modelfmt.vendors.registry import Format
 from modelfmt.wire.archive import ZipArchive
-from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.source import Extent, MemorySource, RangeSource
+from modelfmt.wire.source import MemorySource
 from tests.format.test_version_1 import assert_includes
 from tests.format.test_wrapped import CORRECTION, WRAPPED
 from tests.support import FIXTURES, assert_refused, modelfmt_cli, readmodel, report
@@ -96,14 +95,19 @@ def test_a_folder(add_format, tmp_path):
     assert_refused(readmodel(tmp_path / "m/deep"), "this is a folder")
 
 
-def test_a_model_in_a_range_of_a_file(add_format):
+def test_a_model_in_a_range_of_a_file(add_format, tmp_path):
     def read(bundle):
-        inner = RangeSource(bundle.entry, Extent(7, len(COLORS)), "inner")
-        return registry.read_embedded(Bundle(inner))
+        member = Member("inner.tflite", 7, len(COLORS), "tflite")
+        found = embedded.read_member(bundle.entry, member)
+        model = embedded.EmbeddedModel("inner", member, found, {"format": "toy"})
+        return embedded.describe(bundle.entry, [model], [member])
 
-    add_format(Format("toy", "Toy", b"TOY1"), read=read)
-    with modelfmt.open(b"TOY1..." + COLORS + b"...") as file, modelfmt.open(COLORS) as plain:
-        assert file.model == plain.model
+    add_format(Format("toy", "Toy", b"TOY1", holds_models=True), read=read)
+    (path := tmp_path / "m").write_bytes(b"TOY1..." + COLORS + b"...")
+    assert_every_command_works(path, "toy", tmp_path)
+    assert (tmp_path / "back/inner.tflite").read_bytes() == COLORS
+    with modelfmt.open(path) as file, modelfmt.open(COLORS) as plain:
+        assert file.model.inputs == plain.model.inputs
         assert all(
             file.weights().raw(name) == plain.weights().raw(name) for name in plain.weights()
         )
