@@ -222,12 +222,6 @@ class WeightIndex:
         if any(before >= after for before, after in pairwise(map(self._name, self._sorted_rows))):
             raise DamagedFileError("its weights are out of order", part=METADATA)
 
-    def to_columns(self) -> dict[str, Any] | None:
-        """Return the columns as they are, to be written again, or None if there are no weights."""
-        with in_part(METADATA):
-            tensors = [read_dataclass(Tensor, table) for table in self._columns.get("kinds", ())]
-        return {**self._columns, "kinds": _without_names(tensors)} if len(self) else None
-
     def _tensor_type(self, index: int) -> Tensor:
         if index not in self._tensor_types:
             tables = self._columns.get("kinds", ())
