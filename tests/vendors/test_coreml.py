@@ -304,6 +304,23 @@ def test_a_networks_weights_and_their_quantization():
             file.weights()["conv.weights"]
 
 
+def test_an_old_network_has_five_dimensions_inside_and_no_shapes_after_an_unknown_rule():
+    convolution = {1: 2, 2: 3, 90: build.floats(range(54))}
+    layers = [
+        build.layer("conv", 100, convolution, "x", "a"),
+        build.layer("concat", 320, {}, "aa", "b"),
+        build.layer("flatten", 301, {}, "b", "y"),
+        build.layer("crop", 190, {}, "b", "c"),
+        build.layer("relu", 130, {}, "c", "z"),
+    ]
+    data = encode(
+        build.model(500, {1: layers}, {"x": array(3, 5, 6)}, {"y": array(), "z": array()})
+    )
+    shapes = [layer.shapes[0] for layer in reading.graph(data).layers()]
+    assert shapes == [(1, 1, 2, 3, 4), (1, 1, 4, 3, 4), (1, 1, 48, 1, 1), None, None]
+    assert reading.model(data).outputs["y"].shape is None
+
+
 def test_floats_that_are_written_one_by_one_are_only_listed():
     data = encode(build.dense(weights={1: [Float(n) for n in range(6)]}))
     assert reading.weights(data) == {"fc.weights": None, "fc.bias": build.floats([7, 8])[1]}

@@ -191,3 +191,47 @@ def test_functions_with_state_and_a_pipeline(ct, tmp_path):
     with opened(pipeline, tmp_path / "pipeline.mlpackage") as file:
         assert compute(file) == {"parameters": PARAMETERS + MATRIX.size, "macs": MACS + MATRIX.size}
         assert list(file.weights().values())[-1] == pytest.approx(MATRIX, abs=0.01)
+
+
+def test_a_networks_shapes_are_those_that_the_converter_knew(ct):
+    mb = ct.converters.mil.Builder
+
+    def ones(*shape):
+        return np.ones(shape, "f")
+
+    def custom(*amounts):
+        return {"pad_type": "custom", "pad": list(amounts)}
+
+    @mb.program([mb.TensorSpec((2, 3, 41, 52))])
+    def program(x):
+        x = mb.conv(x=x, weight=ones(4, 3, 3, 2), strides=[2, 1], **custom(1, 0, 2, 1))
+        x = mb.conv(x=x, weight=ones(6, 2, 3, 3), dilations=[2, 1], groups=2)
+        x = mb.conv(x=x, weight=ones(4, 6, 3, 3), strides=[2, 3], pad_type="same")
+        x = mb.conv_transpose(x=x, weight=ones(4, 5, 3, 3), strides=[2, 2], **custom(1, 1, 0, 0))
+        x = mb.max_pool(
+            x=x, kernel_sizes=[3, 3], strides=[2, 2], ceil_mode=True, **custom(1, 1, 1, 1)
+        )
+        x = mb.upsample_nearest_neighbor(x=x, scale_factor_height=2, scale_factor_width=3)
+        x = mb.max_pool(x=x, kernel_sizes=[3, 3], strides=[2, 2], pad_type="same")
+        x = mb.pad(x=mb.relu(x=x), pad=[1, 2, 3, 4], mode="reflect")
+        x = mb.pad(x=mb.tanh(x=x), pad=[0, 0, 1, 0, 0, 0, 0, 2])
+        x = mb.max_pool(x=x, kernel_sizes=[2, 3], strides=[2, 2], pad_type="valid")
+        x = mb.concat(
+            values=[x, mb.sub(x=x, y=mb.reduce_max(x=x, axes=[1], keep_dims=True))], axis=1
+        )
+        x = mb.reduce_sum(x=mb.transpose(x=x, perm=[0, 2, 3, 1]), axes=[-2])
+        x = mb.matmul(x=x, y=mb.relu(x=x), transpose_x=True)
+        x = mb.reshape(x=mb.matmul(x=x, y=ones(12, 6)), shape=[-1, 4, 3])
+        x = mb.squeeze(x=mb.expand_dims(x=x, axes=[1, -1]), axes=[-1])
+        return mb.linear(x=mb.flatten2d(x=x), weight=ones(7, 12))
+
+    shapes = {var.name: var.shape for op in program["main"].operations for var in op.outputs}
+    options = {"pass_pipeline": ct.PassPipeline.EMPTY, "skip_model_load": True}
+    network = ct.convert(program, convert_to="neuralnetwork", **options)
+    with modelfmt.open(network.get_spec().SerializeToString()) as file:
+        ours = {layer.outputs[0]: layer.shapes[0] for layer in file.layers()}
+        assert [layer.op for layer in file.layers() if None in layer.shapes] == []
+        assert file.models["main"].outputs[0].shape == (12, 7)
+    common = ours.keys() & shapes.keys()
+    assert len(common) > 20
+    assert {name: ours[name] for name in common} == {name: shapes[name] for name in common}

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, in_file
 from modelfmt.limits import MAX_MODELS, MAX_NESTING, WorkBudget
 from modelfmt.model.contents import ReadResult, Repairs, Submodel, Weight
-from modelfmt.model.graph import Graph, Node, Value
+from modelfmt.model.graph import Graph, Node
 from modelfmt.model.memory import MemUsage, sum_or_none
 from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
@@ -218,7 +218,7 @@ def _submodel(
         entry=signature.name if root.model_type == _PROGRAM else None,
         info={key: value for key, value in info.items() if value},
         inputs=map(with_stride, signature.inputs),
-        outputs=map(_output, signature.outputs, graph.outputs),
+        outputs=[_output(feature, assembly) for feature in signature.outputs],
         quant_info=assembly.quants,
         preprocess=_preprocess(signature, assembly),
         mem_usage=_memory(graph, assembly, weights, file_size, features),
@@ -230,10 +230,12 @@ def _state(tensor: Tensor) -> dict[str, Any]:
     return {"name": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape}
 
 
-def _output(feature: Feature, value: Value) -> Tensor:
-    """An output's description has no shape if that is dynamic, but a program still has its rank."""
-    if feature.is_array and feature.tensor.shape is None:
-        feature = feature._replace(tensor=replace(feature.tensor, shape=value.shape))
+def _output(feature: Feature, assembly: Assembly) -> Tensor:
+    """An output's description often has no shape, but the graph may still know it, or its rank."""
+    tensor = feature.tensor
+    if feature.is_array and tensor.shape is None and assembly.has_exact_ranks:
+        shape = assembly.features[tensor.name].shape
+        feature = feature._replace(tensor=replace(tensor, shape=shape))
     return with_stride(feature)
 
 

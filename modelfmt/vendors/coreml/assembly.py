@@ -64,6 +64,8 @@ class Assembly:
         """Whether Core ML may expand some weights when it loads them."""
         self.is_opaque = False
         """Whether a stage keeps its weights in a form that we do not read."""
+        self.has_exact_ranks = True
+        """False if a network gives its tensors five dimensions, which its outputs may not keep."""
         self._names: set[str] = set()
 
     def named(self, value: ValueT) -> ValueT:

@@ -1,7 +1,4 @@
-"""Core ML's older kind of neural network: a list of layers, each with its weights inside it.
-
-Few files state the shapes of the tensors between the layers, so most MACs are unknown.
-"""
+"""Core ML's older kind of neural network: a list of layers, each with its weights inside it."""
 
 from __future__ import annotations
 
@@ -26,10 +23,10 @@ from modelfmt.vendors.coreml.assembly import (
     matrix_product,
 )
 from modelfmt.vendors.coreml.features import Shape, read_shape
+from modelfmt.vendors.coreml.layers import DEFAULT_KERNEL, Layer, derive_shapes, read_layers
 from modelfmt.wire import protobuf as pb
 from modelfmt.wire.source import Extent
 
-_DEFAULT_KERNEL = (3, 3)
 _CONVOLUTIONS: Mapping[str, type[schema.Convolution | schema.Convolution3D]] = {
     "convolution": schema.Convolution,
     "convolution3d": schema.Convolution3D,
@@ -46,7 +43,9 @@ _CONSTANTS = ("loadConstant", "loadConstantND")
 
 def read_network(network: schema.NeuralNetwork, stage: Stage, assembly: Assembly) -> None:
     """Add a network's layers, weights and preprocessing to the assembly."""
-    _Reader(stage, assembly).read_layers(network, assembly.body)
+    shapes = derive_shapes(network, stage.signature.inputs)
+    _Reader(stage, assembly, shapes).read(network, assembly.body)
+    assembly.has_exact_ranks &= bool(network.has_exact_arrays)
     images = images_of(stage.signature)
     for step in network.preprocessing:
         # A network with one image need not name it.
@@ -56,17 +55,6 @@ def read_network(network: schema.NeuralNetwork, stage: Stage, assembly: Assembly
             rgb = [scaler.red_bias, scaler.green_bias, scaler.blue_bias]
             biases = {"RGB": rgb, "BGR": rgb[::-1]}.get(image.color or "", [scaler.gray_bias])
             assembly.add_scaling(image, scaler.channel_scale, biases)
-
-
-class _Layer(NamedTuple):
-    """A layer with its type."""
-
-    stored: schema.Layer
-    number: int
-    op: str
-
-    def parameters(self, type_: type[pb.MessageT]) -> pb.MessageT:
-        return self.stored.child(self.number, type_)
 
 
 class _Slot(NamedTuple):
@@ -81,36 +69,32 @@ class _Slot(NamedTuple):
 class _Reader:
     """Reads one network. Its branches and loops share its names, and may write to one again."""
 
-    def __init__(self, stage: Stage, assembly: Assembly) -> None:
-        self._assembly, self._prefix = assembly, stage.prefix
+    def __init__(self, stage: Stage, assembly: Assembly, shapes: Mapping[str, Shape]) -> None:
+        self._assembly, self._prefix, self._shapes = assembly, stage.prefix, shapes
         inputs = stage.signature.inputs
         names = (feature.tensor.name for feature in inputs)
         self._values = dict(zip(names, assembly.values_of(inputs), strict=True))
         self._outputs = {feature.tensor.name: feature for feature in stage.signature.outputs}
 
-    def read_layers(self, network: schema.NeuralNetwork, body: Body) -> Body:
-        for stored in network.layers:
-            number = stored.one_of(schema.FIRST_LAYER_TYPE)
-            if number is None:
-                raise DamagedFileError(f"its layer {stored.name!r} has no type")
-            layer = _Layer(stored, number, schema.LAYER_TYPES.get(number, f"layer_{number}"))
+    def read(self, network: schema.NeuralNetwork, body: Body) -> Body:
+        for layer in read_layers(network):
             node = self._node(layer)
             body.nodes.append(node)
             if fields := schema.NESTED_NETWORKS.get(layer.op):
                 outer = layer.parameters(pb.Message)
                 networks = (outer.child(field, schema.NeuralNetwork) for field in fields)
-                body.nest(node, [self.read_layers(each, body.inner()).graph() for each in networks])
+                body.nest(node, [self.read(each, body.inner()).graph() for each in networks])
         return body
 
-    def _node(self, layer: _Layer) -> Node:
+    def _node(self, layer: Layer) -> Node:
         stored, assembly = layer.stored, self._assembly
         inputs, outputs = [*map(self._value, stored.input)], [*map(self._value, stored.output)]
-        for output, tensor in zip(outputs, stored.output_tensor, strict=False):
-            output.shape = output.shape or read_shape(tensor.dim_value) or None
+        for output, output_name in zip(outputs, stored.output, strict=True):
+            output.shape = output.shape or self._shapes.get(output_name)
         name = self._prefix + (stored.name or next(iter(stored.output), ""))
         weights = [*filter(None, (self._weight(name, slot) for slot in _slots(layer)))]
-        if layer.op in _CONSTANTS and outputs and weights:
-            outputs[0].shape, outputs[0].is_constant = weights[0].shape, True
+        if layer.op in _CONSTANTS and outputs:
+            outputs[0].is_constant = True
         for weight in weights:
             count = element_count(weight.shape)
             if layer.op == "custom" and weight.dtype == "UINT8":
@@ -205,7 +189,7 @@ def _quant(slot: _Slot, tensor: Tensor) -> Quant | None:
     return Quant(dtype=dtype, scale=scale, zero_point=[0], axis=axis)
 
 
-def _products(layer: _Layer, node: Node) -> Sequence[Product] | None:
+def _products(layer: Layer, node: Node) -> Sequence[Product] | None:
     if layer.op in (*_RECURRENT, "custom"):
         return None
     if layer.op not in (*_CONVOLUTIONS, "innerProduct", "batchedMatmul"):
@@ -226,7 +210,7 @@ def _products(layer: _Layer, node: Node) -> Sequence[Product] | None:
 # The weights of each type of layer.
 
 
-def _slots(layer: _Layer) -> Iterator[_Slot]:
+def _slots(layer: Layer) -> Iterator[_Slot]:
     op = layer.op
     if op in _CONVOLUTIONS:
         yield from _convolution_slots(layer.parameters(_CONVOLUTIONS[op]))
@@ -255,7 +239,7 @@ def _slots(layer: _Layer) -> Iterator[_Slot]:
 def _convolution_slots(layer: schema.Convolution | schema.Convolution3D) -> Iterator[_Slot]:
     groups, outputs = layer.groups or 1, layer.output_channels
     if isinstance(layer, schema.Convolution):
-        kernel = read_shape(layer.kernel_size) or _DEFAULT_KERNEL
+        kernel = read_shape(layer.kernel_size) or DEFAULT_KERNEL
         inputs = layer.kernel_channels
     else:
         kernel = (layer.kernel_depth, layer.kernel_height, layer.kernel_width)

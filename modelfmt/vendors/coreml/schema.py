@@ -344,6 +344,8 @@ LAYER_TYPES = {
 class NeuralNetwork(pb.Message):
     layers = pb.messages(1, lambda: Layer)
     preprocessing = pb.messages(2, lambda: Preprocessing)
+    has_exact_arrays = pb.integer(5)
+    has_images_of_rank_4 = pb.integer(6)
 
 
 class Preprocessing(pb.Message):
@@ -396,9 +398,77 @@ class Convolution(pb.Message):
     kernel_channels = pb.integer(2)
     groups = pb.integer(10)
     kernel_size = pb.repeated(20, pb.VARINT)
+    stride = pb.repeated(30, pb.VARINT)
+    dilation = pb.repeated(40, pb.VARINT)
+    valid = pb.message(50, lambda: ValidPadding)
+    same = pb.message(51, lambda: pb.Message)
     is_deconvolution = pb.integer(60)
     weights = pb.message(90, lambda: WeightParams)
     bias = pb.message(91, lambda: WeightParams)
+    output_shape = pb.repeated(100, pb.VARINT)
+
+
+class Pooling(pb.Message):
+    kernel_size = pb.repeated(10, pb.VARINT)
+    stride = pb.repeated(20, pb.VARINT)
+    valid = pb.message(30, lambda: ValidPadding)
+    same = pb.message(31, lambda: pb.Message)
+    complete = pb.message(32, lambda: ValidCompletePadding)
+    is_global = pb.integer(60)
+
+
+class ValidPadding(pb.Message):
+    padding = pb.message(1, lambda: BorderAmounts)
+
+
+class ValidCompletePadding(pb.Message):
+    padding = pb.repeated(10, pb.VARINT)
+
+
+class BorderAmounts(pb.Message):
+    amounts = pb.messages(10, lambda: EdgeSizes)
+
+
+class EdgeSizes(pb.Message):
+    start = pb.integer(1)
+    end = pb.integer(2)
+
+
+class Padding(pb.Message):
+    padding = pb.message(10, lambda: BorderAmounts)
+
+
+class ConstantPad(pb.Message):
+    amounts = pb.repeated(2, pb.VARINT)
+    pads_to_size = pb.integer(3)
+
+
+class Upsample(pb.Message):
+    factors = pb.repeated(1, pb.VARINT)
+
+
+class Concat(pb.Message):
+    """`concatND` has the first field, and `concat` the second."""
+
+    axis = pb.integer(1)
+    joins_sequences = pb.integer(100)
+
+
+class FlattenTo2D(pb.Message):
+    axis = pb.integer(1)
+
+
+class Squeeze(pb.Message):
+    axes = pb.repeated(1, pb.VARINT)
+    squeezes_all = pb.integer(2)
+
+
+class Axes(pb.Message):
+    """A reduction. `transpose` and `expandDims` have only the first field."""
+
+    axes = pb.repeated(1, pb.VARINT)
+    keeps_dimensions = pb.integer(2)
+    reduces_all = pb.integer(3)
 
 
 class Convolution3D(pb.Message):
@@ -424,6 +494,7 @@ class InnerProduct(pb.Message):
 
 class BatchedMatMul(pb.Message):
     transpose_a = pb.integer(1)
+    transpose_b = pb.integer(2)
     input_channels = pb.integer(5)
     output_channels = pb.integer(6)
     weights = pb.message(8, lambda: WeightParams)
@@ -436,7 +507,7 @@ class Scale(pb.Message):
 
 
 class Shaped(pb.Message):
-    """The layers whose weights all have the shape in field 1, which may be a single number."""
+    """A layer whose first field is the shape of its weights or its result, or only a length."""
 
     shape = pb.repeated(1, pb.VARINT)
 

@@ -78,6 +78,23 @@ def classifier():
     return model(403, network, {"photo": image(6, 4, color=30)}, outputs)
 
 
+def vision_network():
+    """A chain of the layers whose shapes follow from their parameters."""
+    padding = {10: [{1: 1, 2: 1}] * 2}
+    steps = [
+        (100, {1: 1, 2: 3, 20: [1, 1], 30: [2, 2], 50: {1: padding}, 90: floats([1, 2, 3])}),
+        (120, {10: [2, 2], 20: [1, 1], 32: {10: [1, 1]}}),
+        (200, {10: padding}),
+        (210, {1: [2, 2]}),
+        (985, {1: [0, 2, 3, 1]}),
+        (1280, {1: -1}),
+        (1140, {1: [-1, 2]}),
+        (1045, {5: 2, 6: 1, 8: floats([1, 2])}),
+    ]
+    layers = [layer("", *step, [f"t{n}"], [f"t{n + 1}"]) for n, step in enumerate(steps)]
+    return model(500, {1: layers, 5: 1, 6: 1}, {"t0": image(6, 4)}, {"t8": array()})
+
+
 # ML Programs
 
 
@@ -205,6 +222,7 @@ def samples():
     nested = pipeline([inner, last], {"x": array(3)}, {"class": {1: {}}}, ["first", "last"])
     return {
         "classifier.mlmodel": encode(classifier()),
+        "network.mlmodel": encode(vision_network()),
         "pipeline.mlmodel": encode(nested),
         "program.mlmodel": encode(image_program()),
     }
