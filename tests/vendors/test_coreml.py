@@ -13,6 +13,7 @@ from modelfmt.limits import MAX_NESTING
 from modelfmt.vendors import registry
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import MemorySource
+from tests.http_server import Server
 from tests.support import assert_refused, modelfmt_cli, readmodel, report, shared
 from tests.vendors import reading
 from tests.vendors.builders import coreml as build, onnx
@@ -424,6 +425,23 @@ def test_a_networks_weights_are_found_inside_a_package(tmp_path):
         assert file.weights()["fc.weights"].tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_a_package_on_a_server_is_outlined_in_a_few_requests(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    blobs = build.Blobs()
+    constants = [
+        const(name, blobs.add(bytes(1 << 18), "f32", 1 << 16)) for name in "abcdefghijklmnoy"
+    ]
+    files = build.package(build.program(constants, (1,), (1 << 16,)), blobs)
+    with Server() as server:
+        url, *_ = (server.add(f"x.mlpackage/{name}", data) for name, data in files.items())
+        outline = report("--input", "--output", url)
+        assert len(server.requests) < 8
+        modelfmt.pack(url, tmp_path / "m", sync=False)
+    assert outline == report("--input", "--output", tmp_path / "m")
+    modelfmt.extract(tmp_path / "m", tmp_path / "back")
+    assert contents(tmp_path / "back") == files
+
+
 def test_missing_files_are_named(package, tmp_path):
     whole = report("--weights", package)["weights"]
     (package / WEIGHTS).unlink()
@@ -440,20 +458,22 @@ def test_missing_files_are_named(package, tmp_path):
 @pytest.mark.parametrize(
     ("weights", "words"),
     [
-        (bytes(400), "no weight starts at 64"),
+        (bytes(400), "no weight starts at"),
         (b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
         (b"", "truncated"),
     ],
 )
 def test_a_wrong_file_of_weights_is_named(package, weights, words):
     (package / WEIGHTS).write_bytes(weights)
-    assert_refused(readmodel(package), package / WEIGHTS, words)
+    for flag in ("--input", "--all"):
+        assert_refused(readmodel(flag, package), package / WEIGHTS, words)
 
 
 def test_a_blob_of_another_size_is_refused(tmp_path):
     blobs = build.Blobs()
     stored = build.program([const("y", blobs.add(bytes(8), "f32", 3))], (1,), (3,))
-    assert_refused(readmodel(saved(build.package(stored, blobs), tmp_path)), "'y' needs 12 bytes")
+    path = saved(build.package(stored, blobs), tmp_path)
+    assert_refused(readmodel("--all", path), "'y' needs 12 bytes")
 
 
 @pytest.mark.parametrize("path", ["../../../outside", "/outside", "C:\\outside", "..\\..\\..\\out"])

@@ -9,21 +9,21 @@ No file says where its operators run, since the device chooses that when it load
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError, in_file
-from modelfmt.limits import MAX_MODELS, MAX_NESTING, WorkBudget
+from modelfmt.limits import MAX_NESTING, WorkBudget
 from modelfmt.model.contents import ReadResult, Repairs, Submodel, Weight
 from modelfmt.model.graph import Graph, Node
 from modelfmt.model.memory import MemUsage, sum_or_none
-from modelfmt.model.model import Model
+from modelfmt.model.model import Model, changed
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.tensor import Tensor
 from modelfmt.vendors import signatures
 from modelfmt.vendors.coreml import schema
-from modelfmt.vendors.coreml.assembly import Assembly, Stage, images_of
+from modelfmt.vendors.coreml.assembly import Assembly, Blob, Stage
 from modelfmt.vendors.coreml.features import Feature, Signature, read_signatures, with_stride
 from modelfmt.vendors.coreml.network import read_network
 from modelfmt.vendors.coreml.package import BlobIndex, Package, open_package
@@ -56,28 +56,37 @@ def matches_folder(bundle: Bundle) -> bool:
 
 
 def read(bundle: Bundle) -> ReadResult:
-    package = open_package(bundle)
-    repairs, budget = Repairs(), WorkBudget(package.model.size)
+    package, repairs = open_package(bundle), Repairs()
     with in_file(package.model.name):
-        root = _root(package)
-        info = _info(root)
-        functions = read_signatures(root.stored.description)
-        if len(functions) > (MAX_MODELS if root.model_type == _PROGRAM else 1):
-            raise DamagedFileError(f"it describes {len(functions)} functions")
-        budget.charge(len(functions) * len(str(info)))
-        assemblies = [_assemble(root, each, Assembly(repairs, budget)) for each in functions]
-        blobs = BlobIndex(package, (blob for each in assemblies for blob in each.blobs.values()))
-        submodels = [
-            _submodel(root, info, signature, assembly, blobs, package.model.size)
-            for signature, assembly in zip(functions, assemblies, strict=True)
-        ]
-    data_files = dict.fromkeys(blobs.files, 0)
-    if package.model_name:
-        data_files = {package.model_name: 0, **data_files}
-        submodels = [_with_weights_in(package.model_name, submodel) for submodel in submodels]
-    taken = {bundle.entry.base_name, *data_files}
-    other_files = [name for name in package.file_names if name not in taken]
-    return ReadResult(submodels, data_files, repairs.warnings(), other_files=other_files)
+        functions = _read_functions(package, repairs)
+        index = BlobIndex(package, _blobs(functions))
+        submodels = [_submodel(function, package, index) for function in functions]
+    return package.result(submodels, index, repairs)
+
+
+def read_outline(bundle: Bundle) -> ReadResult:
+    """Skip the records of the weights, each of which would cost a request on a server.
+
+    The last one in each file is still read, since it shows whether that file is whole.
+    """
+    package, repairs = open_package(bundle), Repairs()
+    with in_file(package.model.name):
+        functions = _read_functions(package, repairs)
+        last = {blob.path: blob for blob in sorted(_blobs(functions))}
+        index = BlobIndex(package, last.values())
+    return package.result([Submodel(function.outline) for function in functions], index, repairs)
+
+
+class _Function(NamedTuple):
+    outline: Model
+    """Its info, inputs and outputs."""
+    signature: Signature
+    assembly: Assembly
+    graph: Graph
+
+
+def _blobs(functions: Iterable[_Function]) -> list[Blob]:
+    return [blob for function in functions for blob in function.assembly.blobs.values()]
 
 
 class _Typed(NamedTuple):
@@ -120,11 +129,24 @@ def _typed(stored: schema.Model) -> _Typed:
 # Reading the stages
 
 
-def _assemble(root: _Typed, signature: Signature, assembly: Assembly) -> Assembly:
-    assembly.inputs = assembly.values_of(signature.inputs)
-    assembly.inputs += assembly.values_of(signature.state, is_state=True)
-    _read_stage(root, Stage(signature), assembly)
-    return assembly
+def _read_functions(package: Package, repairs: Repairs) -> list[_Function]:
+    root, budget = _root(package), WorkBudget(package.model.size)
+    described, info = read_signatures(root.stored.description), _info(root)
+    if len(described) > 1 and root.model_type != _PROGRAM:
+        raise DamagedFileError("it describes several functions, but is no program")
+    budget.charge(len(described) * len(str(info)))
+    functions = []
+    for signature in described:
+        assembly = Assembly(repairs, budget)
+        # The application provides the buffers of the state, as it does those of the inputs.
+        inputs = assembly.values_of(signature.inputs)
+        inputs += assembly.values_of(signature.state, is_state=True)
+        _read_stage(root, Stage(signature), assembly)
+        graph = assembly.body.graph(inputs, assembly.values_of(signature.outputs))
+        if not assembly.is_opaque:
+            graph.parameters = sum_or_none(assembly.parameters.values())
+        functions.append(_Function(_outline(info, signature, assembly), signature, assembly, graph))
+    return functions
 
 
 def _read_stage(model: _Typed, stage: Stage, assembly: Assembly) -> None:
@@ -140,7 +162,8 @@ def _read_stage(model: _Typed, stage: Stage, assembly: Assembly) -> None:
     else:
         inputs = assembly.values_of(signature.inputs)
         node = Node(model.model_type, inputs, [*map(assembly.define, signature.outputs)])
-        node.name, node.is_custom = stage.prefix.rstrip("/"), model.model_type == "customModel"
+        node.name = stage.prefix.removesuffix("/")
+        node.is_custom = model.model_type == "customModel"
         assembly.body.nodes.append(node)
         if model.model_type not in _PLAIN:
             node.products, assembly.is_opaque = None, True
@@ -194,36 +217,21 @@ def _info(root: _Typed) -> dict[str, Any]:
     }
 
 
-def _submodel(
-    root: _Typed,
-    file_info: Mapping[str, Any],
-    signature: Signature,
-    assembly: Assembly,
-    blobs: BlobIndex,
-    file_size: int,
-) -> Submodel:
-    graph = assembly.body.graph(assembly.inputs, assembly.values_of(signature.outputs))
-    graph.parameters = None if assembly.is_opaque else sum_or_none(assembly.parameters.values())
-    weights = assembly.weights + [blobs.weight(*item) for item in assembly.blobs.items()]
-    features = [*signature.inputs, *signature.outputs, *signature.state]
+def _outline(file_info: Mapping[str, Any], signature: Signature, assembly: Assembly) -> Model:
     info = {
         **file_info,
         "state": [_state(feature.tensor) for feature in signature.state],
-        "features": {each.tensor.name: each.details for each in features if each.details},
+        "features": {f.tensor.name: f.details for f in signature.features() if f.details},
         "lower_bounds": {f.tensor.name: f.lower_bound for f in signature.inputs if f.lower_bound},
         "labels": assembly.labels,
     }
-    model = Model(
+    return Model(
         name=signature.name,
-        entry=signature.name if root.model_type == _PROGRAM else None,
+        entry=signature.name if info["model_type"] == _PROGRAM else None,
         info={key: value for key, value in info.items() if value},
         inputs=map(with_stride, signature.inputs),
         outputs=[_output(feature, assembly) for feature in signature.outputs],
-        quant_info=assembly.quants,
-        preprocess=_preprocess(signature, assembly),
-        mem_usage=_memory(graph, assembly, weights, file_size, features),
     )
-    return Submodel(model, weights, lambda: graph)
 
 
 def _state(tensor: Tensor) -> dict[str, Any]:
@@ -239,35 +247,31 @@ def _output(feature: Feature, assembly: Assembly) -> Tensor:
     return with_stride(feature)
 
 
-def _preprocess(signature: Signature, assembly: Assembly) -> dict[str, Preprocess]:
-    """Core ML takes an image's pixels as they are, so whatever is done to them is compiled in."""
-    return {
+def _submodel(function: _Function, package: Package, index: BlobIndex) -> Submodel:
+    outline, signature, assembly, graph = function
+    # In a package the entry is the manifest, so the model's own file has to be named too.
+    inside = [weight._replace(file=package.model_name) for weight in assembly.weights]
+    outside = [index.weight(value, blob) for value, blob in assembly.blobs.items()]
+    # Core ML takes an image's pixels as they are, so whatever is done to them is compiled in.
+    preprocess = {
         name: assembly.preprocess.get(name) or Preprocess(color=image.color, compiled_in=True)
-        for name, image in images_of(signature).items()
+        for name, image in signature.images().items()
     }
+    memory = _memory(function, package.model.size, outside)
+    model = changed(outline, quant_info=assembly.quants, preprocess=preprocess, mem_usage=memory)
+    return Submodel(model, inside + outside, lambda: graph)
 
 
-def _memory(
-    graph: Graph,
-    assembly: Assembly,
-    weights: Sequence[Weight],
-    file_size: int,
-    features: Sequence[Feature],
-) -> MemUsage:
-    io_basis = "estimated" if any(feature.color for feature in features) else "computed"
+def _memory(function: _Function, file_size: int, outside: Iterable[Weight]) -> MemUsage:
+    _, signature, assembly, graph = function
+    io_basis = "estimated" if any(each.color for each in signature.features()) else "computed"
     if assembly.is_opaque:
         return graph.mem_usage(kernel=None, weights=None, is_opaque=True, io_basis=io_basis)
     inside = sum(weight.size for weight in assembly.weights)
-    outside = {(weight.file, weight.offset): weight.size for weight in weights if weight.file}
+    distinct = {(weight.file, weight.offset): weight.size for weight in outside}
     memory = graph.mem_usage(
-        kernel=file_size - inside, weights=inside + sum(outside.values()), io_basis=io_basis
+        kernel=file_size - inside, weights=inside + sum(distinct.values()), io_basis=io_basis
     )
     if assembly.is_compressed:
         return replace(memory, basis={**memory.basis, "weights": "estimated"})
     return memory
-
-
-def _with_weights_in(model_file: str, submodel: Submodel) -> Submodel:
-    """In a package the entry is the manifest, so the model's own file has to be named."""
-    weights = [weight._replace(file=weight.file or model_file) for weight in submodel.weights]
-    return submodel._replace(weights=weights)

@@ -7,7 +7,7 @@ to the same `Assembly`, and any other model is read as a pipeline of one stage.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from modelfmt.errors import UnsupportedFileError
@@ -47,8 +47,6 @@ class Assembly:
     def __init__(self, repairs: Repairs, budget: WorkBudget) -> None:
         self.repairs, self.budget = repairs, budget
         self.body = Body()
-        self.inputs: list[Value] = []
-        """The model's inputs and its state, whose buffers the application provides too."""
         self.features: dict[str, Value] = {}
         """The latest value of each feature."""
         self.weights: list[Weight] = []
@@ -126,10 +124,6 @@ class Body:
             for inner in graph.nodes:
                 used |= dict.fromkeys((*inner.inputs, *inner.outputs, *inner.captures))
         node.captures = [*filter(None, used)]
-
-
-def images_of(signature: Signature) -> Mapping[str, Feature]:
-    return {feature.tensor.name: feature for feature in signature.inputs if feature.color}
 
 
 def matrix_product(output: Value | None, left: Value | None, *, is_transposed: bool) -> Product:

@@ -47,6 +47,13 @@ class Signature(NamedTuple):
     outputs: Sequence[Feature]
     state: Sequence[Feature]
 
+    def features(self) -> list[Feature]:
+        return [*self.inputs, *self.outputs, *self.state]
+
+    def images(self) -> dict[str, Feature]:
+        """Return the inputs that are images, by name."""
+        return {feature.tensor.name: feature for feature in self.inputs if feature.color}
+
 
 def read_signatures(description: schema.Description) -> list[Signature]:
     """Return each function's features, the default's first. Most models have only `main`."""

@@ -14,14 +14,7 @@ from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.model.tensor import Tensor, element_count
 from modelfmt.model.values import ceil_div
 from modelfmt.vendors.coreml import schema
-from modelfmt.vendors.coreml.assembly import (
-    LOOKUP_TABLE,
-    Assembly,
-    Body,
-    Stage,
-    images_of,
-    matrix_product,
-)
+from modelfmt.vendors.coreml.assembly import LOOKUP_TABLE, Assembly, Body, Stage, matrix_product
 from modelfmt.vendors.coreml.features import Shape, read_shape
 from modelfmt.vendors.coreml.layers import DEFAULT_KERNEL, Layer, derive_shapes, read_layers
 from modelfmt.wire import protobuf as pb
@@ -46,7 +39,7 @@ def read_network(network: schema.NeuralNetwork, stage: Stage, assembly: Assembly
     shapes = derive_shapes(network, stage.signature.inputs)
     _Reader(stage, assembly, shapes).read(network, assembly.body)
     assembly.has_exact_ranks &= bool(network.has_exact_arrays)
-    images = images_of(stage.signature)
+    images = stage.signature.images()
     for step in network.preprocessing:
         # A network with one image need not name it.
         image = images.get(step.feature_name or next(iter(images), ""))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from modelfmt.errors import DamagedFileError, TruncatedFileError, in_file
 from modelfmt.model import dtypes
-from modelfmt.model.contents import Weight
+from modelfmt.model.contents import ReadResult, Repairs, Submodel, Weight
 from modelfmt.model.graph import Value
 from modelfmt.model.names import data_file_name
 from modelfmt.model.tensor import Tensor, element_count
@@ -47,6 +47,14 @@ class Package(NamedTuple):
         """Return the name in the bundle of a file that the program refers to."""
         folder = posixpath.dirname(self.model_name or "")
         return _name_in(folder, path.removeprefix(_MODEL_FOLDER))
+
+    def result(self, submodels: list[Submodel], index: BlobIndex, repairs: Repairs) -> ReadResult:
+        """Return some models with all their files."""
+        data_files = {self.model_name: 0} if self.model_name else {}
+        data_files |= index.least_sizes
+        taken = {self.bundle.entry.base_name, *data_files}
+        other_files = [name for name in self.file_names if name not in taken]
+        return ReadResult(submodels, data_files, repairs.warnings(), other_files=other_files)
 
 
 def open_package(bundle: Bundle) -> Package:
@@ -93,7 +101,8 @@ class BlobIndex:
             if blob.offset < 0:
                 raise DamagedFileError(f"it refers to a weight at offset {blob.offset}")
             offsets[self._file_name(blob.path)].add(blob.offset)
-        self.files = list(offsets)
+        self.least_sizes = dict.fromkeys(offsets, 0)
+        """The files of weights by name, each with the end of its last blob."""
         self._extents: dict[tuple[str, int], Extent] = {}
         for name, wanted in offsets.items():
             if source := package.bundle.find(name):
@@ -128,3 +137,4 @@ class BlobIndex:
             if mark != _RECORD_MARK:
                 raise DamagedFileError(f"no weight starts at {offset}; is it another model's file?")
             self._extents[name, offset] = Extent(start, size)
+            self.least_sizes[name] = max(self.least_sizes[name], start + size)

@@ -31,7 +31,6 @@ from modelfmt.vendors.coreml.assembly import (
     Blob,
     Body,
     Stage,
-    images_of,
     matrix_product,
 )
 from modelfmt.vendors.coreml.features import Feature, Shape, read_shape
@@ -51,7 +50,7 @@ def read_function(function: schema.Function, stage: Stage, assembly: Assembly) -
     reader.read_main_block(function, entry.value)
     operations = reader.operations
     _follow_batch(assembly.values_of(stage.signature.inputs), operations)
-    scaling = _read_scaling(images_of(stage.signature), operations, assembly)
+    scaling = _read_scaling(stage.signature.images(), operations, assembly)
     for operation in operations:
         if operation.op == "const":
             continue
