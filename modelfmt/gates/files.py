@@ -27,12 +27,13 @@ from modelfmt.loading.labels import (
 )
 from modelfmt.loading.revision import RevisedStore, StoredSource
 from modelfmt.loading.store import REPORT, Store
-from modelfmt.model.contents import StoredFile
+from modelfmt.model.contents import MEMBER, Member, StoredFile
 from modelfmt.model.model import PREPROCESS_FROM, Model, changed
 from modelfmt.report.spec import listed_files
 from modelfmt.vendors import registry
 from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.source import Extent, RangeSource, Source
 
 _ENCODINGS, _LINE_ENDS = ("utf-8", "utf-8-sig", "utf-16", "gb18030"), ("\n", "\r\n")
 
@@ -55,7 +56,8 @@ class _ListingStore(RevisedStore):
 
     def __init__(self, report: Store, lists: Mapping[str | None, Sequence[StoredFile]]) -> None:
         super().__init__(report, {})
-        self._lists = lists
+        # As in any store, the members of a program are compared only as a part of it.
+        self._lists = {key: [f for f in files if f.role != MEMBER] for key, files in lists.items()}
 
     def files(self, model: str | None = None) -> Mapping[str, StoredFile]:
         if model is None:
@@ -172,11 +174,18 @@ class LabelFinder:
         program, is_report = self.store.program(model), self.store.format == REPORT
         if program is None:
             return None if is_report else {}
-        if not registry.by_name(program.format).may_append_labels:
+        format_ = registry.by_name(program.format)
+        if not (format_.may_append_labels or format_.holds_models):
             return {}
         if is_report or (program.offset is None and is_remote(self.store)):
             return None
-        sources = self._read_appended(program)
+        member = None
+        if format_.holds_models:
+            own = self.store.model(model).info.get(MEMBER)
+            member = next((m for m in self.store.members(program.name) if m.name == own), None)
+            if member is None or not registry.by_name(member.format).may_append_labels:
+                return None
+        sources = self._read_appended(program, member)
         return {name: _LabelFile(name, source, None) for name, source in sources.items()}
 
 
@@ -212,19 +221,24 @@ def _same_program(old: Store, new: Store, old_model: str, new_model: str) -> boo
     return _programs_differ(old, new, old_model, new_model) is False
 
 
-def _read_appended(store: Store, program: StoredFile) -> dict[str, str]:
+def _read_appended(store: Store, program: StoredFile, member: Member | None) -> dict[str, str]:
+    """Return the labels that follow a program, or else this member of it."""
     try:
-        with closing(Bundle(StoredSource(store, {}, program))) as bundle:
-            return appended_labels(bundle.entry, _associated_files(bundle, program))
+        with closing(StoredSource(store, {}, program)) as whole:
+            source: Source = whole
+            if member:
+                source = RangeSource(whole, Extent(member.offset, member.size), member.name)
+            associated = _associated_files(Bundle(source), (member or program).format)
+            return appended_labels(source, associated)
     except ModelError as error:  # No caller can read them either, so they count as absent.
         warn(f"{store.name}: the labels in its program cannot be read: {error.cause}")
         return {}
 
 
-def _associated_files(bundle: Bundle, program: StoredFile) -> list[AssociatedFile]:
+def _associated_files(bundle: Bundle, format_name: str | None) -> list[AssociatedFile]:
     """Return the files that a program names. A container may not have stored their list."""
     try:
-        found = registry.read(registry.by_name(program.format), bundle)
+        found = registry.read(registry.by_name(format_name), bundle)
     except ModelError:  # Only a spec describes it, but a ZIP may still follow it.
         return []
     return [file for submodel in found.submodels for file in associated_files(submodel.model)]

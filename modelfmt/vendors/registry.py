@@ -23,10 +23,9 @@ from typing import NamedTuple
 from modelfmt.collector import collector_paused
 from modelfmt.errors import DamagedFileError, UnsupportedFileError, in_part
 from modelfmt.limits import MAX_MODELS
-from modelfmt.model.contents import ReadResult, Submodel, Weight, check_members
+from modelfmt.model.contents import ReadResult, Submodel, check_members
 from modelfmt.model.model import PARTIAL_OPTIONS, changed
 from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.source import RangeSource
 
 
 class Format(NamedTuple):
@@ -182,27 +181,6 @@ def _with_options_marked(submodel: Submodel) -> Submodel:
     if "build_option" not in model.info:
         return submodel
     return submodel._replace(model=changed(model, info={**model.info, PARTIAL_OPTIONS: True}))
-
-
-def read_embedded(bundle: Bundle) -> ReadResult:
-    """Describe a model that lies inside another file, for the reader of that outer file.
-
-    The entry is a `RangeSource`, or a member of a ZIP. The weights' offsets come back counted from
-    the start of the outer file. Those of a compressed member, or in another member, become None.
-    """
-    format_ = detect(bundle)
-    if format_ is None or not format_.has_reader:
-        raise UnsupportedFileError(f"{bundle.entry.name!r} in it is not a model that we read")
-    found = read(format_, bundle)
-    start = bundle.entry.start if isinstance(bundle.entry, RangeSource) else None
-
-    def moved(weight: Weight) -> Weight:
-        if start is None or weight.offset is None or weight.file is not None:
-            return weight._replace(offset=None, file=None)
-        return weight._replace(offset=start + weight.offset)
-
-    submodels = [sub._replace(weights=[*map(moved, sub.weights)]) for sub in found.submodels]
-    return ReadResult(submodels, warnings=found.warnings)
 
 
 def _matches(format_: Format, bundle: Bundle) -> bool:

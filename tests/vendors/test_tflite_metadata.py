@@ -11,9 +11,6 @@ from PIL import Image
 
 import modelfmt
 from modelfmt import Preprocess, buffers
-from modelfmt.vendors import registry
-from modelfmt.wire.bundle import Bundle
-from modelfmt.wire.source import Extent, MemorySource, RangeSource
 from tests.support import assert_refused, modelfmt_cli, report, shared
 from tests.vendors.builders import tflite
 from tests.vendors.builders.flat import build, scalar, vector
@@ -148,12 +145,6 @@ def test_each_signature_gets_its_own_subgraphs_entry():
         for found, *_ in program(data).submodels
     }
     assert means == {"b": [(2,)], "a": [(1,)], "c": []}
-
-
-def test_a_model_inside_another_file():
-    data = tflite.with_authors_metadata()
-    inner = RangeSource(MemorySource(bytes(7) + data + bytes(9)), Extent(7, len(data)), "m")
-    assert registry.read_embedded(Bundle(inner)).submodels[0].model == model(data)
 
 
 @pytest.mark.parametrize(
