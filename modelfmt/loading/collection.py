@@ -130,7 +130,8 @@ def _examine(path: str) -> _Candidate | None:
     try:
         with closing(FileSource(path)) as source, closing(Bundle(source)) as bundle:
             if _is_failed_download(bundle.head):
-                return _Candidate(path) if file_names.may_be_model(name) else None
+                is_pointer = b"git-lfs" in bundle.head  # It stands for a large file of any kind.
+                return _Candidate(path) if is_pointer or file_names.may_be_model(name) else None
             if _is_model(bundle):
                 return _Candidate(path, is_recognized=True)
     except (ModelError, OSError):  # Nothing shows that it is not a model.
@@ -141,6 +142,7 @@ def _examine(path: str) -> _Candidate | None:
 
 
 def _is_failed_download(head: bytes) -> bool:
+    """Return whether a file is empty, a Git LFS pointer or a web page."""
     try:
         text.refuse_failed_download(head)
     except ModelError:
@@ -183,5 +185,6 @@ def _without_companions(candidates: Sequence[_Candidate]) -> list[_Candidate]:
 
 
 def _is_data_of(path: str, stems: set[str]) -> bool:
+    """Return whether a file is named as the weights of a model of one of these names."""
     stem, suffix = os.path.splitext(path)
     return suffix in (".bin", ".data") and stem in stems

@@ -47,8 +47,9 @@ def is_model(name: str) -> bool:
 
 
 def may_be_model(name: str) -> bool:
-    """Return whether a file that has lost its content has a suffix that any model's file has."""
-    return is_model(name) or name.lower().endswith((*_SHARED_SUFFIXES, ".data", ".xml"))
+    """Return whether a name leaves doubt, which is enough for a file that has lost its content."""
+    has_doubtful_suffix = name.lower().endswith((*_SHARED_SUFFIXES, ".data", ".xml"))
+    return is_model(name) or has_doubtful_suffix or "model" in name.lower()
 
 
 def is_package(name: str) -> bool:
@@ -68,7 +69,7 @@ def is_plain(name: str) -> bool:
 
 def is_cache(name: str) -> bool:
     """Return whether a file or a folder is hidden, or is one that a tool can make again."""
-    return name.startswith(".") or name == "__pycache__"
+    return name.startswith(".") or name in ("__pycache__", "node_modules", "site-packages")
 
 
 def is_blob_store(path: str) -> bool:

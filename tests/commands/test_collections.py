@@ -119,6 +119,7 @@ def test_pretty_gives_a_row_for_each_model(tmp_path):
         ("empty.gguf", b"", "empty"),
         ("empty.xml", b"", "empty"),
         ("pointer.onnx", LFS_POINTER, "git lfs pull"),
+        ("pointer.cc", LFS_POINTER, "git lfs pull"),
         ("page.rknn", b"<!DOCTYPE html>", "HTML page"),
         ("lost.onnx.data", b"\1\2\3", "unknown format"),
         ("model.safetensors.index.json", b'{"meta', "truncated"),

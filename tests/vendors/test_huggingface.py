@@ -220,6 +220,19 @@ def test_a_cache_that_is_not_understood_has_no_figure(tmp_path, changes):
     assert cache_of(tmp_path, LLAMA | changes) is None
 
 
+def test_a_size_that_cannot_be_used_is_named(tmp_path):
+    outcome = readmodel(write(tmp_path, single(LLAMA | {"hidden_size": "8"})))
+    assert "KV cache is unknown; hidden_size: expected a whole number" in outcome.stderr
+    assert (outcome.code, "kv_cache" in outcome.json["info"]) == (0, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
+def test_a_config_reads_however_it_was_saved(tmp_path, encoding):
+    config = json.dumps(LLAMA | {"note": "模型的说明", "limit": float("inf")}, ensure_ascii=False)
+    write(tmp_path, single() | {"config.json": config.encode(encoding)})
+    assert report(tmp_path)["info"]["kv_cache"]["bytes"] == 64 * 32
+
+
 def test_a_config_that_contradicts_the_weights_gives_no_figure(tmp_path):
     name = "model.layers.0.self_attn.k_proj.weight"
     assert cache_of(tmp_path, LLAMA, {name: np.ones((4, 8))})["bytes"] == 64 * 32
@@ -297,6 +310,7 @@ def test_transformers_agrees_and_loads_what_was_extracted(tmp_path, architecture
     assert found["mem_usage"]["inout"] == held_bytes(cache)
 
 
+@pytest.mark.filterwarnings("ignore::modelfmt.ModelWarning")
 def test_any_value_of_any_key_gives_a_report(tmp_path):
     rng, outcomes = random.Random(0), set()
     values = [

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from modelfmt.errors import DamagedFileError, in_file
+from modelfmt.errors import DamagedFileError, SpecError, in_file
 from modelfmt.limits import MAX_INT64
 from modelfmt.model.computation import Computation, Compute
 from modelfmt.model.contents import ReadResult, Submodel, Weight
@@ -74,7 +74,10 @@ def read(bundle: Bundle) -> ReadResult:
     }
     size = None if files.has_unread_weights else sum(weight.size for weight in weights)
     model = Model(info=info, mem_usage=memory_with_basis(weights=(size, "computed")))
-    model = with_cache_of_config(model, config, weights)
+    try:
+        model = with_cache_of_config(model, config, weights)
+    except SpecError as error:
+        warnings.append(f"the size of its KV cache is unknown; {error.cause}")
     computation = Computation(compute=Compute(parameters=parameters))
     return ReadResult(
         [Submodel(model, weights, computation=computation)],

@@ -10,6 +10,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from modelfmt.errors import DamagedFileError, ModelError, UnsupportedFileError, in_file
 from modelfmt.limits import MAX_TEXT_BYTES
@@ -17,7 +18,7 @@ from modelfmt.model.names import check_file_name
 from modelfmt.vendors import file_names
 from modelfmt.vendors.safetensors import SUFFIX
 from modelfmt.wire import text
-from modelfmt.wire.bundle import Bundle
+from modelfmt.wire.bundle import Bundle, Listing
 from modelfmt.wire.source import HEAD_BYTES, Source
 
 _INDEX_SUFFIX = f"{SUFFIX}.index.json"
@@ -36,6 +37,7 @@ _COMPANION = re.compile(
 )
 _TRAINING_OR_INDEX = re.compile(r"^trainer_state\.json$|\.index(\.\w+)?\.json$")
 _LOADED = re.compile(r"config|token|vocab|merges|piece|modules|template")
+_MAX_FILES = 10_000
 _MAX_FILES_IN_SUBFOLDER = 100  # More than that is a data set.
 
 
@@ -60,29 +62,38 @@ class Files:
 
 def is_one_model(bundle: Bundle) -> bool:
     """Return whether the folder of a config is one model, even one that `sort_files` refuses."""
-    files, folders = bundle.listing()
+    files, folders = _visible(bundle)
     if _weights_among(files) or any(map(_SHARD.fullmatch, files)):
         return True
+    if not any(map(file_names.is_pickle, files)):
+        return False
     # Beside an exported model, a pickle is only one file of a collection.
-    inner = (name for folder in folders for name in _visible_files(bundle, folder))
-    models = list(filter(file_names.is_model, [*files, *inner]))
-    return any(map(file_names.is_pickle, files)) and all(map(file_names.is_pickle, models))
+    inner = (name for folder in folders for name in _visible(bundle, folder).files)
+    return all(map(file_names.is_pickle, filter(file_names.is_model, [*files, *inner])))
 
 
 def sort_files(bundle: Bundle) -> Files:
     """Return what the folder holds. Raise if it has no weights that can be read."""
-    names, folders = bundle.listing()
-    files = Files(_weights_among(names) or _refuse_weights(names))
+    names, folders = _visible(bundle)
+    if (weights := _weights_among(names)) is None:
+        raise _why_unread(names)
+    if len(names) > _MAX_FILES:
+        raise UnsupportedFileError(f"its folder has more than the limit of {_MAX_FILES:,} files")
+    files = Files(weights)
     for name in names:
-        if name in (bundle.entry.base_name, files.weights) or file_names.is_cache(name):
+        if name in (bundle.entry.base_name, files.weights):
             continue
         if name == _ADAPTER:
             files.added_weights.append(name)
         else:
             _add_if_companion(files, bundle, name)
     for folder in folders:
-        if not file_names.is_cache(folder):
+        try:
             _add_subfolder(files, bundle, folder)
+        except PermissionError:  # as with the lost+found of a disk that holds one model
+            if _MODULE.fullmatch(folder):
+                raise
+            files.left_out.append(f"{folder}/")
     return files
 
 
@@ -90,28 +101,27 @@ def _weights_among(names: Sequence[str]) -> str | None:
     """Return the file that the weights are read through: one of a usual name, or the only one."""
     if usual := next((name for name in _USUAL_WEIGHTS if name in names), None):
         return usual
-    names = [name for name in names if not file_names.is_cache(name)]
     found = [name for name in names if name.lower().endswith(_INDEX_SUFFIX)]
     found = found or [name for name in names if name.lower().endswith(SUFFIX)]
     return found[0] if len(found) == 1 and not _SHARD.fullmatch(found[0]) else None
 
 
-def _refuse_weights(names: Sequence[str]) -> str:
+def _why_unread(names: Sequence[str]) -> ModelError:
     if shard := next(filter(None, map(_SHARD.fullmatch, names)), None):
-        raise DamagedFileError(f"the index of its shards, {shard[1]}{_INDEX_SUFFIX}, is missing")
+        return DamagedFileError(f"the index of its shards, {shard[1]}{_INDEX_SUFFIX}, is missing")
     pickle = next(filter(file_names.is_pickle, names), None)
-    raise UnsupportedFileError(f"its weights are in {pickle}; {file_names.PICKLE_REFUSAL}")
+    return UnsupportedFileError(f"its weights are in {pickle}; {file_names.PICKLE_REFUSAL}")
 
 
-def _visible_files(bundle: Bundle, folder: str) -> list[str]:
-    if file_names.is_cache(folder):
-        return []
-    return [name for name in bundle.listing(folder).files if not file_names.is_cache(name)]
+def _visible(bundle: Bundle, folder: str = "") -> Listing:
+    """List a folder without its caches."""
+    files, folders = bundle.listing(folder)
+    return Listing(*(list(filterfalse(file_names.is_cache, names)) for names in (files, folders)))
 
 
 def _add_subfolder(files: Files, bundle: Bundle, folder: str) -> None:
     """Add a module, or the small files of a subfolder that is neither a model nor a data set."""
-    names = _visible_files(bundle, folder)
+    names, deeper = _visible(bundle, folder)
     is_module = _MODULE.fullmatch(folder)
     is_other_model = not is_module and any(map(file_names.is_model, [folder, *names]))
     if is_other_model or len(names) > _MAX_FILES_IN_SUBFOLDER:
@@ -120,14 +130,13 @@ def _add_subfolder(files: Files, bundle: Bundle, folder: str) -> None:
     weights = _weights_among(names)
     for name in names:
         path = f"{folder}/{name}"
-        if name == weights:
+        if name == weights and name.endswith(SUFFIX):
             files.added_weights.append(path)
         elif weights is None and file_names.is_pickle(name):
             files.others.append(path)
             files.has_unread_weights = True
         else:
             _add_if_companion(files, bundle, path)
-    deeper = (name for name in bundle.listing(folder).folders if not file_names.is_cache(name))
     files.left_out += (f"{folder}/{name}/" for name in deeper)
 
 

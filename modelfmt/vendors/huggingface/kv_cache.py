@@ -21,6 +21,7 @@ from modelfmt.model.contents import Weight
 from modelfmt.model.kv_cache import KVCache, LayerGroup, with_kv_cache
 from modelfmt.model.model import Model, changed
 from modelfmt.model.values import integer
+from modelfmt.wording import shorten
 
 FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 LINEAR, CONVOLUTION = "linear_attention", "conv"
@@ -90,23 +91,24 @@ _STATE_ELEMENT_BYTES = 4  # A recurrent state is float32, whatever the model's t
 def with_cache_of_config(
     model: Model, config: Mapping[str, Any], weights: Sequence[Weight]
 ) -> Model:
-    """Return the model with the cache of its full context, or unchanged if none is known."""
+    """Return the model with the cache of its full context, if it has one of a kind that we know.
+
+    Raises:
+        SpecError: It should have such a cache, but the config does not give its size.
+    """
     nested = next((config[key] for key in _TEXT_CONFIG if isinstance(config.get(key), dict)), None)
     decoder = _Config(nested or config)
     dtype = _cache_dtype([config, decoder.values], weights)
     if dtype is None or not _has_cache(model.info.get("architecture"), decoder, bool(nested)):
         return model
-    try:
-        if decoder.model_type in _ENCODER_DECODER:
-            cache = _encoder_decoder_cache(decoder, dtype)
-        else:
-            cache = _decoder_cache(decoder, dtype, weights)
-        origin = decoder.stated(*_CONTEXT)
-        context = decoder.size(origin) if origin else None
-    except SpecError:
-        return model
+    if decoder.model_type in _ENCODER_DECODER:
+        cache = _encoder_decoder_cache(decoder, dtype)
+    else:
+        cache = _decoder_cache(decoder, dtype, weights)
+    origin = decoder.stated(*_CONTEXT)
+    context = decoder.size(origin) if origin else None
     if cache.size(context or 1) + cache.state_bytes > MAX_INT64:
-        return model
+        raise SpecError("", "its sizes are impossibly large")
     sized = with_kv_cache(model, cache, context, origin or "")
     if cache.groups:
         return sized
@@ -127,8 +129,11 @@ class _Config:
         return next((key for key in keys if self.values.get(key) is not None), None)
 
     def size(self, *keys: str, default: int | None = None) -> int:
-        key = self.stated(*keys)
-        return integer(key or keys[0], self.values[key] if key else default, 1)
+        if key := self.stated(*keys):
+            return integer(key, self.values[key], 1)
+        if default is None:
+            raise SpecError(keys[0], "the config does not state it")
+        return default
 
     def layer_count(self, *keys: str) -> int:
         if (count := self.size(*keys)) > _MAX_LAYERS:
@@ -243,7 +248,7 @@ def _with_full_layers(other_type: str, period: int, count: int) -> list[str]:
 
 def _window(layer: _Config, layer_type: object) -> int | None:
     if layer_type not in (FULL, SLIDING, CHUNKED):
-        raise SpecError("layer_types", f"{layer_type!r} is unknown")
+        raise SpecError("layer_types", f"{shorten(repr(layer_type), 40)} is unknown")
     if layer_type == FULL or layer.model_type not in _KNOWN:
         return None
     return layer.size("sliding_window" if layer_type == SLIDING else "attention_chunk_size")
@@ -299,4 +304,4 @@ def _require_agreement(key_widths: set[int], weights: Sequence[Weight]) -> None:
     is_packed = not all(dtypes.is_wide_float(tensor.dtype) for tensor in tensors)
     stored = {tensor.shape[0] for tensor in tensors if tensor.shape}
     if stored and not is_packed and not key_widths <= stored:
-        raise SpecError("head_dim", "it contradicts the weights")
+        raise SpecError("", "the sizes in the config contradict the weights")
