@@ -111,9 +111,7 @@ def _walk(root: str) -> Iterator[_Candidate]:
                 yield from filter(None, [_examine(child.path)])
             elif file_names.is_cache(child.name) or file_names.is_blob_store(child.path):
                 continue
-            elif (
-                child.is_symlink()
-            ):  # Links wait until last, so a folder is listed by its own name.
+            elif child.is_symlink():  # It waits, so that a folder is listed by its own name.
                 waiting.append(child.path)
             else:
                 waiting.appendleft(child.path)
@@ -164,16 +162,17 @@ def _without_companions(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     A model that cannot be opened does not say which files are its own. It fails a gate by itself,
     so the unrecognized files that share its name are dropped too.
     """
+    if len(candidates) == 1:
+        return list(candidates)
     companions: set[str] = set()
     failed_stems = set()
-    for path, _, is_recognized in candidates if len(candidates) > 1 else ():
-        if not is_recognized or os.path.normpath(path) in companions:
+    for path, _, is_recognized in candidates:
+        own_path = os.path.normpath(path)
+        if not is_recognized or own_path in companions:
             continue
         try:
             with warnings.catch_warnings(action="ignore"), open_store(path) as store:
-                companions |= {*map(os.path.normpath, store.local_paths())} - {
-                    os.path.normpath(path)
-                }
+                companions |= set(map(os.path.normpath, store.local_paths())) - {own_path}
         except (ModelError, OSError, MemoryError):
             failed_stems.update([path, os.path.splitext(path)[0]])
     return [
