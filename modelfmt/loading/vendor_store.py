@@ -38,7 +38,7 @@ from modelfmt.model.contents import (
     role_of,
 )
 from modelfmt.model.model import Model
-from modelfmt.vendors import file_names, registry
+from modelfmt.vendors import registry
 from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.locations import Buffer
@@ -183,6 +183,8 @@ class VendorStore(Store):
 
     def _unchecked_models(self) -> Iterator[str]:
         """Yield a warning if a model's folder also holds what may be other models."""
+        from modelfmt.vendors import file_names  # Inspection should not pay for it.
+
         names = [name for name in self._left_out if name.endswith("/") or file_names.is_model(name)]
         if names:
             yield f"not part of this model, and so not checked: {join_names(names)}"
