@@ -242,6 +242,7 @@ def _parameters(group: ModelGroup) -> Html | None:
     if not group.is_only_weights:
         return None
     total = breakdown.count_parameters(group.weights)
+    lead = "By" if group.elements_noun == "parameters" else "Stored elements, by"
 
     def column(noun: str, rows: Sequence[breakdown.ParameterRow], hidden: int) -> Html:
         bars = []
@@ -249,7 +250,9 @@ def _parameters(group: ModelGroup) -> Html | None:
             detail = f"{row.remark or pluralize(row.weights, 'weight')}, {format_size(row.size)}"
             figures = format_count(row.parameters), row.percent_of(total), row.share_of(total)
             bars.append(_labelled_bar(row.name, detail, *figures))
-        return tag("div", tag("h4", f"By {noun}"), bars, _note_if_cut(hidden, noun, "--weights"))
+        return tag(
+            "div", tag("h4", f"{lead} {noun}"), bars, _note_if_cut(hidden, noun, "--weights")
+        )
 
     dtypes = breakdown.parameters_by_dtype(group.weights)
     by_dtype = column("dtype", dtypes[:_MAX_PARAMETER_ROWS], len(dtypes) - _MAX_PARAMETER_ROWS)

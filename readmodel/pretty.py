@@ -33,7 +33,6 @@ from readmodel.viewmodel import (
     UNKNOWN,
     MemoryBreakdown,
     ModelGroup,
-    WeightRow,
     format_count,
     not_shown,
     or_unknown,
@@ -342,7 +341,7 @@ def _print_weights(screen: Screen, group: ModelGroup, is_brief: bool) -> None:
     """Print the parameters of a model that is only weights, and in a full section the list too."""
     weights = group.weights
     if group.is_only_weights:
-        _print_parameters(screen, weights, is_brief)
+        _print_parameters(screen, group, is_brief)
     if is_brief:
         return
     if not weights:
@@ -359,7 +358,8 @@ def _print_weights(screen: Screen, group: ModelGroup, is_brief: bool) -> None:
     _WEIGHTS.note(screen, len(weights), len(shown))
 
 
-def _print_parameters(screen: Screen, weights: Sequence[WeightRow], is_brief: bool) -> None:
+def _print_parameters(screen: Screen, group: ModelGroup, is_brief: bool) -> None:
+    weights, counted = group.weights, group.elements_noun
     total, limit = breakdown.count_parameters(weights), _WEIGHT_LAYERS.of(is_brief)
 
     def print_table(noun: str, entries: Sequence[breakdown.ParameterRow], hidden: int) -> None:
@@ -368,8 +368,8 @@ def _print_parameters(screen: Screen, weights: Sequence[WeightRow], is_brief: bo
             figures = f"{row.weights:,}", format_size(row.size), format_count(row.parameters)
             share = row.percent_of(total), _share_bar(screen, row.share_of(total))
             rows.append(Row([row.name, *figures, *share], [[row.remark]] if row.remark else []))
-        screen.heading(f"Parameters by {noun}")
-        screen.table((noun, "weights", "size", "parameters", "", ""), rows, right=(1, 2, 3, 4))
+        screen.heading(f"{counted.capitalize()} by {noun}")
+        screen.table((noun, "weights", "size", counted, "", ""), rows, right=(1, 2, 3, 4))
         if hidden:
             screen.note(not_shown(hidden, noun, "--weights"))
 

@@ -106,6 +106,12 @@ class ModelGroup:
     def weights(self) -> list[WeightRow]:
         return weight_rows(self.store, self.model.name)
 
+    @property
+    def elements_noun(self) -> str:
+        """What the weights' elements are called. Buffers and packed words are no parameters."""
+        elements = self.store.weights(self.model.name).element_count()
+        return "parameters" if elements == self.computation.compute.parameters else "elements"
+
     @cached_property
     def is_only_weights(self) -> bool:
         """Whether the model has no program, and nothing describes what it takes or computes."""
@@ -183,7 +189,10 @@ def not_shown(number: int, noun: str, flag: str) -> str:
 def file_summary(store: Store) -> list[str]:
     """Return the phrases that introduce a file: its format, its size and its number of models."""
     label = {CONTAINER: "modelfmt container", REPORT: "JSON report"}.get(store.format, store.format)
-    return [label, format_size(store.source.size), pluralize(len(store.names), "model")]
+    size = store.source.size
+    if store.name != store.source.name:  # The model is a folder, and its source only one file.
+        size = sum(file.size or 0 for file in store.files().values())
+    return [label, format_size(size), pluralize(len(store.names), "model")]
 
 
 def io_summary(model: Model) -> str:

@@ -338,3 +338,11 @@ def test_any_value_of_any_key_gives_a_report(tmp_path):
             json.dumps(modelfmt.to_report(file))
             outcomes.add("kv_cache" in file.model.info)
     assert outcomes == {True, False}
+
+
+def test_the_views_give_the_folders_size_and_take_no_packed_word_for_a_parameter(tmp_path):
+    files = single(LLAMA, {"q_proj.qweight": np.ones((1, 8), np.int32)})
+    shown = readmodel(write(tmp_path, files), "--pretty").stdout
+    assert f"{sum(map(len, files.values()))} B" in shown
+    assert "Elements by dtype" in shown
+    assert "Parameters by" not in shown

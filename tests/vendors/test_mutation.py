@@ -20,6 +20,8 @@ from modelfmt.vendors.registry import FORMATS
 from tests.support import in_capped_process
 
 READ_FORMATS = [format_ for format_ in FORMATS if format_.has_reader]
+# These formats are found only by their folders.
+FOLDER_ENTRIES = [format_.folder_entry for format_ in READ_FORMATS if format_.magic == ()]
 WORDS = [b"\0", b"\1", b"\x7f", b"\x80", b"\xff", b"\xff" * 4, b"\xff\xff\xff\x7f", bytes(4)]
 
 
@@ -35,7 +37,8 @@ def save(files, folder):
     for name, data in files.items():
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
         Path(folder, name).write_bytes(data)
-    return Path(folder, next(iter(files)))
+    first = next(iter(files))
+    return Path(folder) if first in FOLDER_ENTRIES else Path(folder, first)
 
 
 def use_fully(location):
