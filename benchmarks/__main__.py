@@ -15,6 +15,7 @@ import readmodel
 MODULES = (
     "inspection",
     "onnx_inspection",
+    "gguf_inspection",
     "lookup",
     "loading",
     "writing",

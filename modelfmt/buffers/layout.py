@@ -22,7 +22,7 @@ from modelfmt.buffers import elements
 from modelfmt.buffers.elements import Array, numpy_dtype, pack_bits, tensor_error, unpack_bits
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, warn
 from modelfmt.model import dtypes, tensor as geometry
-from modelfmt.model.tensor import INTERLEAVED_AXIS, STRIDED_FORMATS, Axis, Tensor
+from modelfmt.model.tensor import BIG_ENDIAN, INTERLEAVED_AXIS, STRIDED_FORMATS, Axis, Tensor
 from modelfmt.model.values import ceil_div, integers
 
 REPACK_ADVICE = "extract the program and pack it again, or use `edit --spec` if it is encrypted"
@@ -115,7 +115,9 @@ def from_device(
 
 def as_array(tensor: Tensor, data: memoryview) -> Array:
     """Return a weight's bytes as a read-only array: a view, if the type and the layout allow."""
-    if tensor.stride or tensor.block_layout or tensor.format not in STRIDED_FORMATS:
+    if tensor.format == BIG_ENDIAN and not (tensor.stride or tensor.block_layout):
+        array = _dense_array(tensor, data).byteswap()
+    elif tensor.stride or tensor.block_layout or tensor.format not in STRIDED_FORMATS:
         array = from_device(tensor, data)
     else:
         array = _dense_array(tensor, data)

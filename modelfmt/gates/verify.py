@@ -96,7 +96,9 @@ def lacks_its_graph(store: Store, name: str) -> bool:
     """Return whether a container describes a graph as release 1.0 did, without its operators."""
     if store.format != CONTAINER or store.computation(name).operators is not None:
         return False
-    return store.program_format(name).lists_all_weights and store.is_described_by_program(name)
+    format_ = store.program_format(name)
+    has_graph = format_.read_by_release_1_0 and format_.lists_all_weights
+    return has_graph and store.is_described_by_program(name)
 
 
 def is_remote(store: Store) -> bool:

@@ -153,6 +153,8 @@ class Tensors(tuple[Tensor, ...]):
 
 # In these formats, the strides alone say where each element is.
 STRIDED_FORMATS = ("FMT_ND", "FMT_NCHW", "FMT_NHWC")
+BIG_ENDIAN = "FMT_BIG_ENDIAN"
+"""The format of a dense weight whose numbers have their most significant byte first."""
 # In these, one dimension is cut into blocks, and the index within a block varies fastest.
 INTERLEAVED_AXIS = {"FMT_NC1HWC2": 1, "FMT_NC4HW4": 1, "FMT_2N": 0, "FMT_4N": 0}
 _BLOCK_IN_NAME = {"FMT_NC4HW4": 4, "FMT_2N": 2, "FMT_4N": 4}

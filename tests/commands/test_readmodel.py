@@ -136,7 +136,7 @@ def zip_of(*names):
         (b"\n\n<!DOCTYPE html>\n<html>", ["HTML"]),
         (b"\xef\xbb\xbf<HTML><body>Sign in", ["HTML"]),
         (BIRDS.read_bytes()[:9000], ["truncated", 9000, BIRDS.stat().st_size]),
-        (b"GGUF\3\0\0\0", ["GGUF", "pack FILE --spec"]),
+        (b"GGUF\1\0\0\0", ["GGUF", "pack FILE --spec"]),
         (b"CYPTRKNN" + bytes(99), ["encrypted RKNN"]),
         (b"RKNX" + bytes(99), ["RKNN3"]),
         (b"LITERTLM" + bytes(99), ["LiteRT-LM"]),
