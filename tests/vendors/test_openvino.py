@@ -3,6 +3,7 @@
 import random
 import sys
 from collections import Counter
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ import pytest
 import modelfmt
 from modelfmt.buffers.quantization import dequantize
 from modelfmt.vendors.openvino import document, quantization
+from tests.http_server import Server
 from tests.support import FIXTURES, assert_refused, modelfmt_cli, readmodel, report, shared
 from tests.vendors.builders.openvino import Net, classifier, entries, relu, stateful, tag
 from tests.vendors.test_corpus import listed
-from tests.vendors.test_mutation import save
+from tests.vendors.test_mutation import save, try_sample
 
 EXPECTED = {name: each for name, each in listed("corpus-runtimes").items() if "/openvino/" in name}
 
@@ -381,6 +383,13 @@ def test_a_bin_that_is_too_long_gets_a_warning(tmp_path):
     assert (outcome.code, "may be another model's" in outcome.stderr) == (0, True)
 
 
+def test_a_server_gives_the_same_report(described):
+    local = described(classifier())
+    with Server() as server:
+        url, _ = (server.add(name, data) for name, data in classifier().files().items())
+        assert report("--all", "--weights", "--layers", url) == local
+
+
 def test_packing_does_not_overwrite_the_bin(saved):
     path = saved(classifier())
     assert modelfmt_cli("pack", path, "-o", path.with_suffix(".bin")).code != 0
@@ -446,6 +455,33 @@ def test_too_many_elements_are_refused(saved, monkeypatch):
 )
 def test_other_markup_is_not_taken_for_an_ir(tmp_path, content, words):
     assert_refused(readmodel("--all", save({"m.xml": content.encode()}, tmp_path)), words)
+
+
+def rearranged(xml, rng):
+    """Return valid XML with a few changes. Changing bytes seldom gets past the parser."""
+    root = ElementTree.fromstring(xml)
+    elements = list(root.iter())
+    words = ["", "0", "1", "-1", "9" * 18, "?", "...", "0,3", "u8", "nf4", "f16", "extension"]
+    words += ["Const", "Parameter", "Result", "Assign", "ReadValue", "Convert", "FakeQuantize"]
+    words += ["Multiply", "Reshape", "Squeeze", "Concat", "Convolution", "LSTMCell"]
+    for element in rng.choices(elements, k=3):
+        if len(element) and rng.random() < 0.3:
+            del element[rng.randrange(len(element))]
+        elif element.attrib:
+            element.set(rng.choice(list(element.attrib)), rng.choice(words))
+        else:
+            element.text = rng.choice(words[1:5])
+    return ElementTree.tostring(root)
+
+
+def test_any_valid_xml_gives_a_model_or_a_clear_error():
+    rng = random.Random(0)
+    nets = [classifier(), stateful(), legacy(), *map(quantized_weight, ("groups", "limits"))]
+    outcomes = set()
+    for net in rng.choices(nets, k=300):
+        files = net.files(version=rng.choice([10, 11]))
+        outcomes.add(try_sample({**files, "m.xml": rearranged(files["m.xml"], rng)}))
+    assert outcomes == {True, False}
 
 
 # OpenVINO itself

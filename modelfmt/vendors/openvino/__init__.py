@@ -1,8 +1,9 @@
 """OpenVINO IR: a graph in XML, whose constants lie in a `.bin` file of the same stem.
 
 An IR is not compiled for any device. `document` parses the XML, `graph` reads its layers, and
-`metadata` reads what follows them. Only `quantization` reads from the `.bin`. The others are
-imported on demand, since every file that starts like text is offered to this reader.
+`metadata` reads what follows them. `reader` makes a model of these, with `quantization` and
+`operators`. Every file that starts like text is offered to `matches`, so all but `document` are
+imported on demand.
 """
 
 from __future__ import annotations

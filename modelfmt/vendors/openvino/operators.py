@@ -38,7 +38,8 @@ _KEEPS_BATCH = re.compile(
     r"\w*Convolution\w*|\w*Pool|MatMul|(GRU|LSTM|RNN)(Cell|Sequence)|ScaledDotProductAttention|"
     r"Reduce\w+|Concat|(Variadic)?Split|DepthToSpace|SpaceToDepth|ShuffleChannels|Interpolate|"
     "BatchNormInference|GroupNormalization|LRN|MVN|NormalizeL2|(?i:(Log)?Softmax)|"
-    "Gather|Select|Convert|FakeQuantize|Add|Subtract|Multiply|Divide|Power|Maximum|Minimum|SquaredDifference|"
+    "Convert|FakeQuantize|Gather|Select|"
+    "Add|Subtract|Multiply|Divide|Power|Maximum|Minimum|SquaredDifference|"
     "Abs|Clamp|Elu|Erf|Exp|Gelu|HSigmoid|HSwish|HardSigmoid|Log|Mish|Negative|(?i:P?ReLU)|Selu|"
     "Sigmoid|SoftPlus|Sqrt|Swish|Tanh"
 )

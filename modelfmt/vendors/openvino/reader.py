@@ -110,7 +110,8 @@ class Reader:
             for port in main.inputs:
                 port.name = port.default_name
                 port.dtype = "FLOAT32" if port.dtype == "FLOAT16" else port.dtype
-        inputs, outputs = set(main.inputs), dict[Port, None]()
+        inputs = set(main.inputs)
+        outputs: dict[Port, None] = {}  # a set that keeps its order
         for index, (port, result) in enumerate(zip(main.outputs, main.results, strict=True)):
             names = split_names(result.element.get("output_names")) or port.names
             if is_legacy:
@@ -171,9 +172,11 @@ def _find_bin(bundle: Bundle) -> tuple[str, Source | None]:
     """Return the name of the file of weights, which the XML does not state, and that file."""
     entry = bundle.entry.base_name
     stem, suffix = os.path.splitext(entry)
-    name = f"{entry}.bin" if suffix.lower() == ".bin" else f"{stem}.bin"
-    if suffix.isupper() and not bundle.find(name) and bundle.find(name[:-4] + ".BIN"):
-        name = name[:-4] + ".BIN"
+    if suffix.lower() == ".bin":  # The XML is never its own weights.
+        stem = entry
+    name = f"{stem}.bin"
+    if suffix.isupper() and not bundle.find(name) and bundle.find(f"{stem}.BIN"):
+        name = f"{stem}.BIN"
     return name, bundle.find(name)
 
 
