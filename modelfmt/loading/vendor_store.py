@@ -65,6 +65,7 @@ class VendorStore(Store):
         self._submodels = {submodel.model.name: submodel for submodel in found.submodels}
         self.names = tuple(self._submodels)
         self._warnings = tuple(dict.fromkeys(found.warnings))
+        self._problems = found.problems
         self._digests: dict[str, list[Digest]] = defaultdict(list)
         for digest in found.digests:
             self._digests[digest.file or self.source.base_name].append(digest)
@@ -76,7 +77,7 @@ class VendorStore(Store):
             self._files[self.source.base_name] = self.source
             self._open_data_files(found)
         bundle.forget_parsing()
-        for warning in self._warnings:
+        for warning in (*self._warnings, *self._problems):
             warn(f"{self.name}: {warning}")
 
     def model(self, name: str) -> Model:
@@ -147,6 +148,7 @@ class VendorStore(Store):
         result = Verification(file=self.name, format=self.format, warnings=warnings)
         sizes = {name: source.size for name, source in self._files.items() if source}
         problems = [f"its data file {name!r} is missing" for name in self._files.missing()]
+        problems += self._problems
         is_complete = not problems
         try:
             digests = self._check_digests(sizes, progress)

@@ -170,6 +170,8 @@ class ReadResult(NamedTuple):
     """The files inside the program. A model that is one of them names it in `info["member"]`."""
     left_out: Sequence[str] = ()
     """For a folder: what else lies in it, apart from caches. A subfolder's name ends in `/`."""
+    problems: Sequence[str] = ()
+    """What makes it fail `verify`, though it can be read and packed. Each is also warned of."""
 
 
 class Repairs:

@@ -135,6 +135,8 @@ def require_editable(file: PathLike) -> None:
     try:
         with open_store(file) as store:
             format_, spec_flag = store.format, ""
+            if format_ == CONTAINER and store.non_container_paths():  # It was decoded from one.
+                format_ = "source"
     except UnknownFormatError:
         format_, spec_flag = "vendor's", " --spec JSON"
     if format_ != CONTAINER:

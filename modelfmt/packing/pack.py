@@ -166,7 +166,7 @@ def _protect_inputs(
 
 def _without_data_files(parts: Sequence[Part], opened: Sequence[OpenPart]) -> list[OpenPart]:
     """Leave out an input that is another's data file, unless it was given a name or a spec."""
-    stores = [each.store for each in opened if each.store]
+    stores = [each.store for each in opened if each.store and each.store.source.path]
     data = [p for store in stores for p in store.non_container_paths() if p != store.source.path]
 
     def is_data(part: Part, store: Store | None) -> bool:

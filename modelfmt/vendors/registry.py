@@ -44,6 +44,10 @@ class Format(NamedTuple):
     """The function of `signatures` that a file must also pass, in place of a reader's `matches`."""
     folder_entry: str | None = None
     """For a model that is a folder: the file in it that the reader starts from."""
+    suffixes: tuple[str, ...] = ()
+    """How its files' names usually end, if that is not a dot and its `name`."""
+    weights_suffix: str | None = None
+    """For a model of two files with one stem: how the name of the one with the weights ends."""
     chip: str | None = None
     """The hardware that its programs need, in words, for a file that does not name its chip."""
     weights_only: bool = False
@@ -89,13 +93,13 @@ FORMATS = (
     Format("bmodel", "bmodel", b"\xee\xaa\x55\xff", chip="a Sophgo TPU", always_has_digests=True,
            read_by_release_1_0=True),
     # Any version matches, so that the reader can name it. The zeros rule out text like "RESNET18".
-    Format("executorch", "ExecuTorch", b"\0\0ET", 2, lists_all_weights=True,
+    Format("executorch", "ExecuTorch", b"\0\0ET", 2, suffixes=(".pte",), lists_all_weights=True,
            read_by_release_1_0=True),
     Format("hef", "Hailo HEF", b"\x01HEF", chip="a Hailo NPU", always_has_digests=True),
     Format("cvimodel", "cvimodel", b"CviModel", chip="a CVITEK TPU", always_has_digests=True),
     Format("espdl", "ESP-DL", (b"EDL1", b"EDL2", b"PDL1", b"PDL2", b"PDL3"),
            chip="an Espressif ESP32", lists_all_weights=True),
-    Format("nbg", "VeriSilicon NBG", b"VPMN", chip="a VeriSilicon NPU"),
+    Format("nbg", "VeriSilicon NBG", b"VPMN", suffixes=(".nb",), chip="a VeriSilicon NPU"),
     Format("gguf", "GGUF", b"GGUF", lists_all_weights=True),
     Format("ort", "ORT", b"ORTM", 4, lists_all_weights=True),
     Format("ptd", "ExecuTorch .ptd", b"FT01", 4, lists_all_weights=True),
@@ -103,9 +107,11 @@ FORMATS = (
     Format("task", "MediaPipe .task", _ZIP_STARTS, lists_all_weights=True, holds_models=True),
     # An ONNX file starts with the same byte, and should not pay for importing this reader.
     Format("coreml", "Core ML", (b"\x08", b"{", *_TEXT_STARTS), confirmed_by="is_coreml",
-           folder_entry="Manifest.json", lists_all_weights=True),
-    Format("openvino", "OpenVINO IR", (b"<", b"\0<", *_TEXT_STARTS), lists_all_weights=True),
-    Format("ncnn", "ncnn", (b"\xdd\x85\x76\0", b"7767517", *_TEXT_STARTS), lists_all_weights=True),
+           folder_entry="Manifest.json", suffixes=(".mlmodel",), lists_all_weights=True),
+    Format("openvino", "OpenVINO IR", (b"<", b"\0<", *_TEXT_STARTS), suffixes=(".xml",),
+           weights_suffix=".bin", lists_all_weights=True),
+    Format("ncnn", "ncnn", (b"\xdd\x85\x76\0", b"7767517", b"7\0", b"\x007", *_TEXT_STARTS),
+           suffixes=(".param", ".param.bin"), weights_suffix=".bin", lists_all_weights=True),
     Format("huggingface", "Hugging Face", (), folder_entry="config.json", weights_only=True,
            counts_parameters=True),
     # Version 3 of kmodel and every xmodel have no magic. Their first bytes only spare other files
