@@ -35,6 +35,7 @@ from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import Extent, RangeSource, Source
 
+_IN_INFO = "info.labels"  # Labels that a program states go by this name, as if it were a file.
 _ENCODINGS, _LINE_ENDS = ("utf-8", "utf-8-sig", "utf-16", "gb18030"), ("\n", "\r\n")
 
 
@@ -149,7 +150,7 @@ class _LabelFile(NamedTuple):
     source: str | None
     """Its text, or None if that is not at hand, as in a report."""
     listing: StoredFile | None
-    """None if it is in the ZIP that follows a program."""
+    """None if it is in the ZIP that follows a program, or in the model's info."""
 
 
 class LabelFinder:
@@ -163,11 +164,14 @@ class LabelFinder:
         self._read_appended = cache(partial(_read_appended, store))
 
     def listed(self, model: str) -> dict[str, _LabelFile]:
-        """Return the files of the role `labels` that serve a model."""
+        """Return the files of the role `labels` that serve a model, and the labels in its info."""
         own = [file for file in self.store.files(model).values() if file.role == "labels"]
         files = (*own, *self._attached)
         sources = {} if self.store.format == REPORT else dict(self._read_stored(files))
-        return {file.name: _LabelFile(file.name, sources.get(file.name), file) for file in files}
+        found = {file.name: _LabelFile(file.name, sources.get(file.name), file) for file in files}
+        if isinstance(names := self.store.outline(model).info.get("labels"), list | tuple):
+            found[_IN_INFO] = _LabelFile(_IN_INFO, "\n".join(map(str, names)), None)
+        return found
 
     def appended(self, model: str) -> dict[str, _LabelFile] | None:
         """Return the labels that follow a model's program, or None if there may be some unseen."""

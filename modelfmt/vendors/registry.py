@@ -141,8 +141,8 @@ FORMATS = (
 
 # A file of such a name is taken for a model or a part of one, even if its content tells us nothing.
 MODEL_SUFFIXES = (
-    *(".bmodel", ".data", ".hmm", ".json", ".mnn", ".onnx", ".onnx_data", ".param", ".ptd"),
-    *(".pte", ".rknn", ".safetensors", ".tflite", ".weight", ".xml"),
+    *(".bmodel", ".data", ".hmm", ".json", ".mlmodel", ".mnn", ".onnx", ".onnx_data"),
+    *(".param", ".ptd", ".pte", ".rknn", ".safetensors", ".tflite", ".weight", ".xml"),
 )
 
 _UNKNOWN = Format("", "", has_reader=False)
