@@ -150,12 +150,9 @@ class WeightTable(Mapping[str, Weight]):
                 raise
         return data
 
+    @abstractmethod
     def load(self) -> LoadedWeights:
         """Read all the weights at once."""
-        weights = {name: weight for name, weight in self.items() if weight.offset is not None}
-        data = [memoryview(bytearray(self.read(name))) for name in weights]
-        tensors = [weight.tensor for weight in weights.values()]
-        return LoadedWeights(list(weights), data, range(len(tensors)), tensors)
 
     def digest(self, name: str) -> bytes | None:
         """Return the BLAKE3 of a weight's bytes, or None if it is not stored plainly."""

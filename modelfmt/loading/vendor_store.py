@@ -19,6 +19,7 @@ from modelfmt.errors import (
 from modelfmt.loading.store import (
     REPORT,
     CheckedDigest,
+    LoadedWeights,
     Meter,
     Progress,
     Region,
@@ -261,6 +262,25 @@ class _VendorWeights(WeightTable):
     def __getitem__(self, name: str) -> Weight:
         weight = self._weights[name]
         return Weight(weight.tensor, weight.size, weight.offset, weight.file or self._program_name)
+
+    def load(self) -> LoadedWeights:
+        from modelfmt.wire.private import private_views, unshare
+
+        weights = {name: weight for name, weight in self.items() if weight.offset is not None}
+        files = [weight.file or self._program_name for weight in weights.values()]
+        offsets = [weight.offset or 0 for weight in weights.values()]
+        sizes = [weight.size for weight in weights.values()]
+        rows_by_file = defaultdict(list)
+        for row, file in enumerate(files):
+            rows_by_file[file].append(row)
+        by_row: dict[int, memoryview] = {}
+        for file, rows in rows_by_file.items():
+            ranges = [offsets[row] for row in rows], [sizes[row] for row in rows]
+            by_row |= zip(rows, private_views(self._files.require(file), *ranges), strict=True)
+        data = [by_row[row] for row in range(len(weights))]
+        unshare(data, files, offsets)
+        tensors = [weight.tensor for weight in weights.values()]
+        return LoadedWeights(list(weights), data, range(len(tensors)), tensors)
 
     def _read(self, name: str) -> memoryview | None:
         weight = self._weights[name]

@@ -151,10 +151,10 @@ def test_the_command_shows_a_label_that_moved(packed):
 def test_labels_in_the_info_are_compared_like_a_file_of_them(tmp_path):
     def with_labels(*names):
         path = tmp_path / "".join(names)
-        modelfmt.pack([], path, spec={"info": {"name": "net", "labels": list(names)}})
+        pack([], path, spec={"info": {"name": "net", "labels": list(names)}})
         return path
 
     old = with_labels("cat", "dog")
-    assert modelfmt.diff(old, with_labels("cat", "dog", "owl")).ok
-    breaks = [c for c in modelfmt.diff(old, with_labels("dog", "cat")).changes if c.breaking]
+    assert diff(old, with_labels("cat", "dog", "owl")).ok
+    breaks = [c for c in diff(old, with_labels("dog", "cat")).changes if c.breaking]
     assert [(change.section, change.name) for change in breaks] == [("labels", "info.labels")]
