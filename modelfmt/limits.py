@@ -14,7 +14,6 @@ MAX_METADATA_BYTES = 1 << 30  # A container's metadata, which is held in memory.
 MAX_CHUNK_BYTES = 1 << 24  # One chunk of a compressed segment, once it is decoded.
 MAX_FILE_NAME_BYTES = 1024  # The name of a stored file or a data file, in UTF-8.
 MAX_TEXT_BYTES = 1 << 28  # A report, a spec, a policy, a config or a log.
-MAX_INFLATED_BYTES = 1 << 31  # A compressed member of a ZIP, which is held in memory.
 MAX_LITERAL_CHARS = 1 << 20  # A Python literal that is parsed. A longer one is kept as text.
 MAX_QUANT_BYTES = 1 << 28  # A model's inner quantization in a container, once it is decoded.
 MAX_QUANT_RATIO = 256  # The same, as a multiple of its stored size.

@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
-from modelfmt.limits import MAX_INFLATED_BYTES
 from modelfmt.wire.source import Extent, Source
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ class ZipArchive:
     def names(self) -> list[str]:
         return [entry.filename for entry in self.files()]
 
-    def read(self, name: str, limit: int = MAX_INFLATED_BYTES) -> bytes:
+    def read(self, name: str, limit: int) -> bytes:
         """Return a file of at most `limit` bytes, checked against its CRC."""
         entry = self._zip.getinfo(name)
         # `zipfile` inflates the other methods without a bound, however little is asked for.
