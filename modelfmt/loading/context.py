@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from modelfmt.errors import UsageError, in_file
+from modelfmt.errors import UsageError, warn
 from modelfmt.loading.revision import RevisedStore, Reviser, Revision
 from modelfmt.loading.store import Store
-from modelfmt.model.kv_cache import described_cache, with_kv_cache
+from modelfmt.model.kv_cache import described_cache, with_context
 
 
 @dataclass
@@ -27,11 +27,14 @@ class ContextLength:
 
     def __call__(self, store: Store) -> Store:
         revisions = {}
-        with in_file(store.name):
-            for name in store.names:
-                if cache := described_cache(model := store.model(name)):
-                    sized = with_kv_cache(model, cache, self.tokens, "--context")
-                    revisions[name] = Revision(sized)
+        for name in store.names:
+            if sized := described_cache(model := store.model(name)):
+                revisions[name] = Revision(with_context(model, sized, self.tokens))
+                if sized.trained_context is not None and self.tokens > sized.trained_context:
+                    warn(
+                        f"{store.name}: --context {self.tokens} is beyond the "
+                        f"{sized.trained_context:,} tokens that {name!r} was trained for"
+                    )
         self._was_used |= bool(revisions)
         self.file_count -= 1
         if self.file_count == 0 and not self._was_used:
