@@ -186,7 +186,7 @@ def _model_table(groups: Sequence[ModelGroup]) -> Html | None:
 
 
 def _inputs_and_outputs(group: ModelGroup) -> Html | None:
-    if group.is_only_weights:
+    if group.is_graphless:
         return None
     sides = {"input": group.model.inputs, "output": group.model.outputs}
     columns = [_tensor_column(key, sides[key]) for key in sides if key in group.sections]
@@ -239,7 +239,7 @@ def _keep_visible(fraction: float) -> float:
 
 
 def _parameters(group: ModelGroup) -> Html | None:
-    if not group.is_only_weights:
+    if not (group.is_graphless and group.weights):
         return None
     total = breakdown.count_parameters(group.weights)
     lead = "By" if group.elements_noun == "parameters" else "Stored elements, by"

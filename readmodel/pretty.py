@@ -146,7 +146,7 @@ def _print_group(
 
 def _overall_sections(group: ModelGroup, is_all: bool) -> set[str]:
     """Return the sections that are printed without their own flags."""
-    keys = {"mem_usage", "weights"} if group.is_only_weights else set(_DEFAULT_SECTIONS)
+    keys = {"mem_usage", "weights"} if group.is_graphless else set(_DEFAULT_SECTIONS)
     if is_all:
         keys |= {key for key, section in SECTIONS.items() if section.is_in(group.model)}
         if group.model.vendor_quant_info is not None:
@@ -176,7 +176,7 @@ def _print_outline(key: str, screen: Screen, group: ModelGroup, is_brief: bool) 
 
 
 def _print_info(screen: Screen, group: ModelGroup, is_brief: bool) -> None:
-    nodes = outline(group.info, is_brief=is_brief, flag="--info")
+    nodes = outline(group.brief_info if is_brief else group.info, is_brief=is_brief, flag="--info")
     screen.key_values((node.key, node.text) for node in nodes if not node.children)
     for node in nodes:
         if node.children:
@@ -338,9 +338,9 @@ def _print_timings(screen: Screen, profile: Profile) -> None:
 
 
 def _print_weights(screen: Screen, group: ModelGroup, is_brief: bool) -> None:
-    """Print the parameters of a model that is only weights, and in a full section the list too."""
+    """Print the parameters of a model without a graph, and in a full section the list too."""
     weights = group.weights
-    if group.is_only_weights:
+    if group.is_graphless and weights:
         _print_parameters(screen, group, is_brief)
     if is_brief:
         return

@@ -20,9 +20,10 @@ from modelfmt.model.computation import (
     list_operators,
     uncounted_operators,
 )
+from modelfmt.model.kv_cache import SizedCache
 from modelfmt.model.memory import PARTS, part_bytes
 from modelfmt.model.tensor import Tensor
-from modelfmt.wording import join_names, pluralize, shorten
+from modelfmt.wording import format_size, join_names, pluralize, shorten
 from readmodel import viewmodel
 from readmodel.viewmodel import UNKNOWN, ModelGroup, format_count, or_unknown
 
@@ -53,22 +54,43 @@ def facts(group: ModelGroup) -> list[Fact]:
     parameters = Fact("Parameters", format_count(computation.compute.parameters))
     total = viewmodel.model_memory(model).total
     memory = Fact("Memory", total.figure, "estimated" if total.is_estimate else "")
-    if group.is_only_weights:
-        return [parameters, Fact("Weights", f"{len(group.weights):,}", "no program"), memory]
-    found = [
-        _tensors_fact("Input", model.inputs),
-        _tensors_fact("Output", model.outputs),
-        parameters,
-        _macs_fact(computation),
-        memory,
-    ]
+    if group.is_graphless:
+        found = [*_architecture_facts(group), parameters, *_weights_facts(group)]
+    else:
+        found = [
+            _tensors_fact("Input", model.inputs),
+            _tensors_fact("Output", model.outputs),
+            parameters,
+            _macs_fact(computation),
+        ]
+    if group.kv_cache:
+        found.append(_kv_cache_fact(group.kv_cache))
+    found.append(memory)
     if (target := model.info.get("target")) is not None:
         found.append(Fact("Target", _short(str(target))))
-    found.append(placement(computation.operators) or _operators_fact(computation.operators))
+    if not group.is_graphless:
+        found.append(placement(computation.operators) or _operators_fact(computation.operators))
     if model.profiles:
         latest = model.profiles[-1]
         found.append(Fact("Time", viewmodel.total_time(latest), _short(latest.name or "")))
     return found
+
+
+def _architecture_facts(group: ModelGroup) -> Iterator[Fact]:
+    if (architecture := group.model.info.get("architecture")) is not None:
+        yield Fact("Architecture", _short(str(architecture)))
+
+
+def _weights_facts(group: ModelGroup) -> Iterator[Fact]:
+    if group.weights:
+        is_alone = group.store.has_weights_alone(group.model.name)
+        size = format_size(sum(weight.size for weight in group.weights))
+        yield Fact("Weights", f"{len(group.weights):,}", "no program" if is_alone else size)
+
+
+def _kv_cache_fact(sized: SizedCache) -> Fact:
+    bound = "at most " if sized.cache.is_upper_bound and sized.size is not None else ""
+    return Fact("KV cache", bound + format_size(sized.size), sized.context_phrase())
 
 
 def _tensors_fact(label: str, tensors: Sequence[Tensor]) -> Fact:
@@ -192,7 +214,8 @@ def _model_warnings(group: ModelGroup) -> Iterator[str]:
     if group.members and lacks_its_graph(group.store, group.model.name):
         yield "its operators are not stored, and its memory may be too low; pack it again"
     usage = group.model.mem_usage
-    if usage.total is None and not group.is_only_weights:
+    is_only_weights = group.is_graphless and group.store.has_weights_alone(group.model.name)
+    if usage.total is None and not is_only_weights:
         parts = [part for part in PARTS if part_bytes(usage, part) is None]
         flag = flag_that_infers(group.store, group.model)
         advice = f"; try `{flag}`" if flag else ""

@@ -23,6 +23,7 @@ from modelfmt.limits import MAX_INT64
 from modelfmt.loading.store import CONTAINER, REPORT, Store
 from modelfmt.model.build_options import as_json
 from modelfmt.model.computation import Computation, GraphLayer
+from modelfmt.model.kv_cache import KV_CACHE, SizedCache, described_cache
 from modelfmt.model.measurements import Profile
 from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
 from modelfmt.model.model import Model
@@ -39,6 +40,7 @@ SHARING_CAVEAT = "Sums count nothing as shared; `modelfmt fit` counts what model
 
 _IDENTITY_KEYS = ("name", "entry")
 _MAX_CHARACTERS, _BRIEF_CHARACTERS = 2000, 400
+_BRIEF_METADATA_CHARACTERS = 200
 _MAX_OUTLINE_NODES, _BRIEF_OUTLINE_NODES = 300, 12
 _MAX_OUTLINE_DEPTH = 6  # each level takes up columns, so deeper values become one line of JSON
 
@@ -94,6 +96,20 @@ class ModelGroup:
         return info
 
     @property
+    def brief_info(self) -> dict[str, Any]:
+        """`info` without what the summary and the tables say, and without a long list of keys."""
+        info = self.info
+        if self.kv_cache:
+            del info[KV_CACHE]
+        if self.is_graphless:
+            if self.weights:
+                info.pop("bytes_by_dtype", None)
+            metadata = info.get("metadata")
+            if isinstance(metadata, Mapping) and len(str(metadata)) > _BRIEF_METADATA_CHARACTERS:
+                info["metadata"] = f"{pluralize(len(metadata), 'key')}; see --info"
+        return info
+
+    @property
     def computation(self) -> Computation:
         return self.store.computation(self.model.name)
 
@@ -113,12 +129,23 @@ class ModelGroup:
         return "parameters" if elements == self.computation.compute.parameters else "elements"
 
     @cached_property
-    def is_only_weights(self) -> bool:
-        """Whether the model has no program, and nothing describes what it takes or computes."""
-        model = self.model
+    def kv_cache(self) -> SizedCache | None:
+        return described_cache(self.model)
+
+    @cached_property
+    def is_graphless(self) -> bool:
+        """Whether the file is of a kind that holds no inputs, outputs or operators.
+
+        It holds weights alone, or leaves the graph to its engine, as for many a language model.
+        """
+        model, store = self.model, self.store
         if not self.members or model.inputs or model.outputs:
             return False
-        return self.store.has_weights_alone(model.name) and self.computation.operators is None
+        if self.computation.operators is not None:
+            return False
+        shows_all = store.program_format(model.name).lists_all_weights
+        is_read_in_full = shows_all and store.is_described_by_program(model.name)
+        return is_read_in_full or store.has_weights_alone(model.name) or self.kv_cache is not None
 
 
 def group_models(store: Store, names: Sequence[str]) -> list[ModelGroup]:

@@ -10,6 +10,7 @@ examples:
   modelfmt fit prefill.bin decode.bin --memory 2GiB --shared
   modelfmt fit model.tflite --memory 256KiB --parts workspace,inout
   modelfmt fit model.onnx --memory 64MiB --shape image=1,3,640,640
+  modelfmt fit model.gguf --memory 8GiB --context 32k
 """
 
 from argparse import ArgumentParser, Namespace

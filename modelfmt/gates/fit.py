@@ -34,6 +34,7 @@ from modelfmt.loading.revision import (
     revisions_from_programs,
 )
 from modelfmt.loading.store import Progress, Store
+from modelfmt.model.kv_cache import CONTEXT_FLAG, described_cache
 from modelfmt.model.memory import (
     LOADING_BYTES,
     PARTS,
@@ -377,7 +378,7 @@ def _fit_device(
     with_sharing = {
         "weights": max(sizes["weights"]) if options.same_weights else _shared_weights(entries),
         "inout": _shared_inout(entries, options.shared_io),
-        "workspace": max(sizes["workspace"]),
+        "workspace": _shared_workspace(entries),
     }
     unshared = _footprint(memories, sums, options)
     shared = _footprint(memories, sums | with_sharing, options)
@@ -389,10 +390,23 @@ def _fit_device(
             headroom, fits = limit - needed.total, needed.total <= limit
         elif needed.at_least > limit:
             fits = False
+        # With a cache that is only an upper bound, it is a no that is not certain.
+        if (
+            fits is False
+            and needed.at_least - sum(_bounded_bytes(e, options) for e in entries) <= limit
+        ):
+            headroom = fits = None
     models = tuple(Deployed(entry.store.name, entry.model.name) for entry in entries)
     return DeviceFit(
         device=device, models=models, unshared=unshared, shared=shared, headroom=headroom, fits=fits
     )
+
+
+def _bounded_bytes(entry: _Entry, options: FitOptions) -> int:
+    """Return the bytes of a model's KV cache that count, if they are only an upper bound."""
+    sized = described_cache(entry.model)
+    is_bound = sized and sized.cache.is_upper_bound and "inout" in options.parts
+    return (entry.model.mem_usage.inout or 0) if is_bound else 0
 
 
 def _footprint(memories: list[MemUsage], known: dict[str, int], options: FitOptions) -> Footprint:
@@ -452,6 +466,16 @@ def _weight_sizes(entry: _Entry) -> dict[str, int]:
     return dict(by_range.values())
 
 
+def _shared_workspace(entries: Sequence[_Entry]) -> int:
+    """Return the largest workspace, and the state that language models keep between their turns."""
+    largest = kept = 0
+    for _, model, _ in entries:
+        size, sized = part_bytes(model.mem_usage, "workspace") or 0, described_cache(model)
+        state = min(sized.cache.state_bytes, size) if sized and sized.cache.workspace_peaks else 0
+        largest, kept = max(largest, size - state), kept + state
+    return largest + kept
+
+
 def _shared_inout(entries: Sequence[_Entry], globs: Sequence[str]) -> int:
     """Return the known bytes of IO, with one buffer for each sharing tag and each matched name."""
     shared = [_shared_tensors(entry.model, globs) for entry in entries]
@@ -501,7 +525,7 @@ def _count_buffers_once(usages: Iterable[_Usage]) -> int:
 
 
 def _problems(
-    devices: Iterable[DeviceFit], entries: Iterable[_Entry], options: FitOptions
+    devices: Sequence[DeviceFit], entries: Iterable[_Entry], options: FitOptions
 ) -> Iterator[str]:
     """Yield a message for each device that is over the limit, and then for each missing fact."""
     for device in devices:
@@ -510,9 +534,15 @@ def _problems(
             bound = "at least " if device.headroom is None else ""
             excess = f"{format_size(needed - limit)} over the limit of {format_size(limit)}"
             yield f"device {device.device} needs {bound}{format_size(needed)}, {excess}"
-    for store, model, label in entries:
+    is_undecided = options.limit is not None and any(device.fits is None for device in devices)
+    for entry in entries:
+        store, model, label = entry
+        if is_undecided and _bounded_bytes(entry, options):
+            yield f"only an upper bound is known for the KV cache of {label}"
         if parts := _unknown_parts(model.mem_usage, options):
             flag = flag_that_infers(store, model)
+            if (sized := described_cache(model)) and sized.context is None:
+                flag = f"{CONTEXT_FLAG} N"
             advice = f"use {flag}, or state it in a spec" if flag else "state it in a spec"
             yield f"the memory of {label} is unknown ({', '.join(parts)}); {advice}"
         if _device_of(model) is None:
@@ -549,6 +579,8 @@ def _figure_assumptions(entries: Sequence[_Entry], parts: Sequence[str]) -> Iter
             yield f"the figures of {label} are inferred for {list_shapes(shapes)}"
         elif caveat := shape_caveat(model):
             yield f"{label}: {caveat}"
+        if (sized := described_cache(model)) and {"inout", "workspace"} & set(parts):
+            yield f"{label}: {sized.caveat()}"
         total, known = declared_total(model.mem_usage), model.mem_usage.at_least
         if total is not None:
             choice = "the total counts" if total >= known and parts == PARTS else "those count"

@@ -35,7 +35,8 @@ from modelfmt.model.computation import (
     qualified_name,
     uncounted_operators,
 )
-from modelfmt.model.dtypes import is_wide_float
+from modelfmt.model.dtypes import is_wide_float, kind
+from modelfmt.model.kv_cache import CONTEXT_FLAG, described_cache
 from modelfmt.model.model import PARTIAL_OPTIONS, Model
 from modelfmt.model.values import freeze, python_literal, thaw
 from modelfmt.report.schemas import conform
@@ -114,6 +115,9 @@ class Policy:
                 judges_figures = "max_macs" in rules or self._fit_options.limit is not None
                 if judges_figures and (caveat := shape_caveat(model)):
                     yield f"model {model.name!r}: {caveat}"
+                sized = None if self._fit_options.limit is None else described_cache(model)
+                if sized and sized.context is not None and sized.context_from != CONTEXT_FLAG:
+                    yield f"model {model.name!r}: {sized.caveat()}"
         if self._fit_options.limit is not None:
             corrected, warnings = correct_memory(store, may_download=True)
             yield from warnings
@@ -316,6 +320,8 @@ def _is_quantized(model: Model, store: Store) -> bool | None:
     if model.calibration or not all(map(is_wide_float, scaled_dtypes)):
         return True
     weight_dtypes = {weight.tensor.dtype for weight in store.weights(model.name).values()}
+    if any(kind(dtype) == "block" for dtype in weight_dtypes):  # each block holds its own scales
+        return True
     format_ = registry.by_name(model.info.get("format"))
     if format_.weights_only:  # with no graph to say otherwise, INT32 may hold packed 4-bit values
         return False if weight_dtypes and all(map(is_wide_float, weight_dtypes)) else None
@@ -418,7 +424,9 @@ def _not_stated(subject: str, model: Model, store: Store) -> str:
     if store.has_weights_alone(model.name):
         return f"the file holds weights alone, and does not state its {subject}"
     advice = "state them in a spec"
-    if store.computation(model.name).operators is None:
+    was_read = store.is_described_by_program(model.name)
+    is_complete = was_read and not store.program_format(model.name).read_by_release_1_0
+    if store.computation(model.name).operators is None and not is_complete:
         if store.format == REPORT:
             advice = "save the report again with --all, or check the model itself"
         elif store.format == CONTAINER and store.program_format(model.name).has_reader:

@@ -43,10 +43,11 @@ Reviser = Callable[[Store], Store]
 
 
 class Revision(NamedTuple):
-    """A model's new description. Without a graph, its operators and layers stay as they are."""
+    """A model's new description. Without a graph or a computation, what it computes stays."""
 
     model: Model
     graph: Graph | None = None
+    computation: Computation = Computation()
 
 
 class RevisedStore(Store):
@@ -66,6 +67,8 @@ class RevisedStore(Store):
     def stated_computation(self, model: str) -> Computation:
         if graph := self._new_graph(model):
             return self._computation_of(model, graph)
+        if model in self._revisions and self._revisions[model].computation.is_known:
+            return self._revisions[model].computation
         return self._base.stated_computation(model)
 
     def _new_graph(self, model: str) -> Graph | None:
@@ -169,10 +172,7 @@ def revisions_from_programs(store: Store) -> dict[str, Revision]:
     """
     models_by_program: dict[str, list[str]] = {}
     for name in store.names if store.format == CONTAINER else ():
-        program = store.program(name)
-        if program is None or registry.by_name(program.format).weights_only:
-            continue
-        if store.stated_computation(name).operators is None:
+        if (program := store.program(name)) and _may_add_facts(store, name):
             models_by_program.setdefault(program.name, []).append(name)
     revisions = {}
     for names in models_by_program.values():
@@ -181,6 +181,19 @@ def revisions_from_programs(store: Store) -> dict[str, Revision]:
                 if revision := _revision(store, name, opened):
                     revisions[name] = revision
     return revisions
+
+
+def _may_add_facts(store: Store, name: str) -> bool:
+    """Return whether a model's program may say more than its container does.
+
+    A format that release 1.0 only wrapped may have no operators at all. If its reader has seen the
+    program already, which may be huge and compressed, there is no need to read it again.
+    """
+    format_, stored = store.program_format(name), store.stated_computation(name)
+    if format_.weights_only or stored.operators is not None:
+        return False
+    was_read = stored.is_known or store.is_described_by_program(name)
+    return format_.read_by_release_1_0 or not was_read
 
 
 def _revision(store: Store, name: str, program: Store) -> Revision | None:
@@ -196,7 +209,9 @@ def _revision(store: Store, name: str, program: Store) -> Revision | None:
         parts = [part for part in PARTS if is_outdated(stored.mem_usage, read.mem_usage, part)]
         memory = take_parts(stored.mem_usage, read.mem_usage, parts)
         stored = changed(stored, info={**stored.info, **missed}, mem_usage=memory)
-    return Revision(stored, program.graph(entry))
+    if (graph := program.graph(entry)) or store.stated_computation(name).is_known:
+        return Revision(stored, graph)
+    return Revision(stored, computation=program.stated_computation(entry))
 
 
 class StoredSource(Source):

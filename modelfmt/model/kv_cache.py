@@ -93,19 +93,23 @@ class SizedCache(NamedTuple):
     trained_context: int | None
     """The length that the file states, which stays when another is asked for."""
 
+    @property
+    def size(self) -> int | None:
+        return None if self.context is None else self.cache.size(self.context)
+
     def to_json(self) -> dict[str, Any]:
         cache = self.cache
         return {
             "context": self.context,
             "context_from": self.context_from,
             "trained_context": self.trained_context,
-            "bytes": None if self.context is None else cache.size(self.context),
+            "bytes": self.size,
             **cache._asdict(),
             "groups": [group._asdict() for group in cache.groups],
             "workspace_peaks": [peak._asdict() for peak in cache.workspace_peaks],
         }
 
-    def describe_context(self) -> str:
+    def context_phrase(self) -> str:
         """Return a phrase that says which context is counted, and where its length comes from."""
         if self.context is None:
             return f"the file states no context length; give {CONTEXT_FLAG} N"
@@ -113,6 +117,14 @@ class SizedCache(NamedTuple):
         if self.context_from == CONTEXT_FLAG:
             return f"{tokens}, as {CONTEXT_FLAG} asked"
         return f"{tokens}, the file's context length; {CONTEXT_FLAG} N counts another"
+
+    def caveat(self) -> str:
+        """Return a clause that says what a model's memory assumes of its cache."""
+        if self.context is None:
+            return self.context_phrase()
+        subject = "an upper bound on the" if self.cache.is_upper_bound else "the"
+        kind = f"of one sequence in {self.cache.dtype}"
+        return f"inout is {subject} KV cache {kind}, {self.context_phrase()}"
 
 
 def with_kv_cache(model: Model, cache: KVCache, context: int | None, origin: str) -> Model:

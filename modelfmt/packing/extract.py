@@ -24,14 +24,15 @@ from modelfmt.loading.detection import open_store
 from modelfmt.loading.members import files_and_members, located_members
 from modelfmt.loading.model_file import Weights
 from modelfmt.loading.store import Meter, Progress, Store
+from modelfmt.model import dtypes
 from modelfmt.model.contents import Weight
 from modelfmt.model.names import check_file_names, folders_of, name_on_disk
-from modelfmt.model.tensor import INTERLEAVED_AXIS, STRIDED_FORMATS, Tensor, dense_bytes
+from modelfmt.model.tensor import Tensor, dense_bytes
 from modelfmt.model.values import result_to_json
 from modelfmt.vendors import safetensors
 from modelfmt.wire.atomic import atomic_write
 from modelfmt.wire.locations import Buffer, Location, PathLike, first_same_file, is_inside
-from modelfmt.wording import pluralize
+from modelfmt.wording import join_names, pluralize
 
 METADATA_NAME = "metadata.fb"
 WEIGHTS_NAME = f"weights{safetensors.SUFFIX}"
@@ -160,10 +161,13 @@ def _choose_weights(store: Store, names: list[str]) -> tuple[dict[str, list[str]
     for model, table in tables.items():
         wanted = [name for name in table if not picks or model in picks or name in picks]
         plain = [name for name in wanted if name in picks or _is_array(table[name])]
-        if len(plain) < len(wanted):
-            skipped = len(wanted) - len(plain)
-            weights = pluralize(skipped, "weight")
-            warn(f"left out {weights} of {model!r}, not stored as plain arrays")
+        if skipped := set(wanted).difference(plain):
+            weights = pluralize(len(skipped), "weight")
+            in_blocks = sorted(
+                {str(table[n].tensor.dtype) for n in skipped if _has_blocks(table[n])}
+            )
+            reason = f" (safetensors has no {join_names(in_blocks)})" if in_blocks else ""
+            warn(f"left out {weights} of {model!r}, not stored as plain arrays{reason}")
         if plain:
             chosen[model] = plain
     return chosen, [name for name in names if name not in picks]
@@ -171,9 +175,13 @@ def _choose_weights(store: Store, names: list[str]) -> tuple[dict[str, list[str]
 
 def _is_array(weight: Weight) -> bool:
     """Return whether a weight is stored plainly, and in a layout that we can follow."""
-    tensor = weight.tensor
-    has_known_layout = tensor.format in (*STRIDED_FORMATS, *INTERLEAVED_AXIS) or tensor.stride
-    return weight.offset is not None and bool(has_known_layout)
+    from modelfmt.loading.arrays import has_known_layout  # it imports numpy
+
+    return weight.offset is not None and has_known_layout(weight.tensor) and not _has_blocks(weight)
+
+
+def _has_blocks(weight: Weight) -> bool:
+    return dtypes.kind(weight.tensor.dtype) == "block"
 
 
 def _weight_file_names(models: Sequence[str]) -> dict[str, str]:

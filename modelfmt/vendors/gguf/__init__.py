@@ -34,9 +34,10 @@ from modelfmt.wording import join_names
 
 _PART_NAME = re.compile(r"(?is)(.*-)(\d{5})(-of-(\d{5})\.gguf)")
 
-# Each key of `info` that other readers give too, and where it comes from.
+# Keys of `info`, each with the key that it comes from.
 _GENERAL_KEYS = {
     "architecture": "general.architecture",
+    "model_name": "general.name",
     "description": "general.description",
     "author": "general.author",
     "license": "general.license",
