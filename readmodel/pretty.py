@@ -17,7 +17,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from modelfmt.errors import in_file
-from modelfmt.loading.members import files_and_members
+from modelfmt.loading.members import files_and_members, located_members
 from modelfmt.loading.reporting import ALL
 from modelfmt.loading.store import Store
 from modelfmt.model.computation import CPU, count_nodes
@@ -118,7 +118,9 @@ def print_pretty(store: Store, flags: Collection[str], model: str | None = None)
                 screen.note(f"{pluralize(hidden, 'model')} not described above; see {remedy}.")
             if devices := viewmodel.memory_by_device(viewmodel.members_of(all_groups)):
                 _print_devices(screen, devices, is_brief=not describes_each)
-        if "files" in flags or (ALL in flags and store.files(model)):
+        # Without a graph to show, the files inside a program are what it holds.
+        is_archive = not flags and described[0].is_graphless and located_members(store)
+        if "files" in flags or (ALL in flags and store.files(model)) or is_archive:
             _print_files(screen, store, model, is_brief="files" not in flags)
         screen.blank_line()
 

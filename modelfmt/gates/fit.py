@@ -391,10 +391,8 @@ def _fit_device(
         elif needed.at_least > limit:
             fits = False
         # With a cache that is only an upper bound, it is a no that is not certain.
-        if (
-            fits is False
-            and needed.at_least - sum(_bounded_bytes(e, options) for e in entries) <= limit
-        ):
+        uncertain = sum(_bounded_bytes(entry, options) for entry in entries)
+        if fits is False and needed.at_least - uncertain <= limit:
             headroom = fits = None
     models = tuple(Deployed(entry.store.name, entry.model.name) for entry in entries)
     return DeviceFit(

@@ -16,12 +16,11 @@ from modelfmt.errors import WRAP_ADVICE, DamagedFileError, TruncatedFileError, U
 from modelfmt.limits import MAX_INT64, MAX_RANK
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Repairs, Weight
-from modelfmt.model.tensor import Tensor
+from modelfmt.model.tensor import BIG_ENDIAN, Tensor
 from modelfmt.model.values import round_up
 from modelfmt.wire.source import Source
 
 MAGIC = b"GGUF"
-BIG_ENDIAN = "FMT_BIG_ENDIAN"
 
 _VERSIONS = (2, 3)  # They have the same layout. Version 1 had narrower counts, and ggml dropped it.
 _DEFAULT_ALIGNMENT = 32

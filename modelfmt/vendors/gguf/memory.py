@@ -26,6 +26,7 @@ from modelfmt.vendors.gguf.header import TOKENS
 _BATCH_TOKENS = 512
 _TOKEN_MULTIPLE = 256
 _HALF_BYTES, _FLOAT_BYTES = 2, 4
+_MARGIN_BYTES = 1 << 20
 _MAX_LAYERS, _MAX_WIDTH, _MAX_CONTEXT = 4096, 1 << 24, 1 << 32
 
 
@@ -77,7 +78,8 @@ _FULL_ATTENTION = {
 _HYBRID = {"granitehybrid", "jamba", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe", "plamo2"}
 # In these, one layer in `full_attention_interval` attends and the others are recurrent.
 _DELTA_NET = {"qwen35", "qwen35moe", "qwen3next"}
-_ALL_RECURRENT = {"falcon-h1", "mamba", "mamba2"}
+_STATE_SPACE = {"mamba", "mamba2"}
+_ALL_RECURRENT = {*_STATE_SPACE, "falcon-h1"}  # Each layer of Falcon-H1 attends too.
 # Encoders and diffusion models keep no cache, whatever their keys say.
 _WITHOUT_CACHE = {
     "bert", "dream", "eurobert", "gemma-embedding", "jina-bert-v2", "jina-bert-v3", "llada",
@@ -207,6 +209,8 @@ def _layers_with_own_state(keys: _Keys) -> int:
 
 def _kv_heads(keys: _Keys) -> list[int]:
     """Return the heads of keys and values in each layer, with 0 for one that does not attend."""
+    if keys.architecture in _STATE_SPACE:
+        return [0] * keys.layer_count
     heads = keys.per_layer("attention.head_count_kv", keys.per_layer("attention.head_count"))
     if keys.architecture in _DELTA_NET:
         interval = max(keys.size("full_attention_interval", 4), 1)
@@ -262,30 +266,53 @@ def _workspace_peaks(keys: _Keys, cache: KVCache, vocabulary: int) -> list[Works
 
     For each token of a batch, the mask of attention has an entry for each token of the cache. It is
     made in 32 bits and converted to 16. The first peak is within a layer, where both copies take
-    room. The second comes with the logits, which the gap left by the wider copy may not hold.
+    room. The second comes with the logits, which may not fit into the gap that the wider copy left.
     """
-    width = keys.size("embedding_length")
     window = max((group.max_tokens or 0 for group in cache.groups), default=0)
-    window = round_up(window, _TOKEN_MULTIPLE)
-    has_mask = bool(cache.groups)
+    window_tokens = round_up(window, _TOKEN_MULTIPLE)  # Sliding layers have a mask of their own.
+    output_bytes = vocabulary * _FLOAT_BYTES
 
-    def peak(floats_per_token: int, mask_bytes: int) -> WorkspacePeak:
-        batch = _BATCH_TOKENS * (floats_per_token * _FLOAT_BYTES + window * mask_bytes)
-        output = vocabulary * _FLOAT_BYTES
-        return WorkspacePeak(batch + output + _MARGIN_BYTES, _BATCH_TOKENS * mask_bytes * has_mask)
+    def peak(floats: int, mask_entry_bytes: int) -> WorkspacePeak:
+        per_token = _BATCH_TOKENS * mask_entry_bytes if cache.groups else 0
+        batch_bytes = _BATCH_TOKENS * floats * _FLOAT_BYTES + window_tokens * per_token
+        return WorkspacePeak(batch_bytes + output_bytes + _MARGIN_BYTES, per_token)
 
+    in_layer, beside_logits = _live_floats(keys)
     return [
-        peak(_layer_floats(keys), _FLOAT_BYTES + _HALF_BYTES),
-        peak(vocabulary + 5 * width, _FLOAT_BYTES),
+        peak(in_layer, _FLOAT_BYTES + _HALF_BYTES),
+        peak(vocabulary + beside_logits, _FLOAT_BYTES),
     ]
 
 
-_MARGIN_BYTES = 1 << 20
+def _live_floats(keys: _Keys) -> tuple[int, int]:
+    """Return how many floats one token takes within a layer, and how many beside its logits.
 
+    The multiples count the tensors that are alive together, and the gaps that the allocator leaves
+    among them. They were fitted to the log, as `docs/memory.md` describes.
+    """
+    width, used_experts = keys.size("embedding_length"), keys.size("expert_used_count", 0)
+    dense = keys.largest("feed_forward_length")
+    shared_expert = keys.largest("expert_shared_feed_forward_length")
+    in_experts = used_experts * (keys.largest("expert_feed_forward_length") or dense)
+    from_experts = used_experts * width
+    recurrent = keys.size("ssm.inner_size", 0)
+    heads = keys.largest("attention.head_count")
+    queries = heads * keys.head_length("key_length") if heads else 0
 
-def _layer_floats(keys: _Keys) -> int:
-    width = keys.size("embedding_length")
-    return 3 * keys.largest("feed_forward_length") + 6 * width
+    # Some Gemmas carry an input for each layer through the whole graph, and one has four streams.
+    carried = keys.layer_count * keys.size("embedding_length_per_layer_input", 0)
+    if keys.architecture == "gemma3n":
+        carried = keys.layer_count * 256 + 12 * width
+
+    block = max(
+        3 * max(dense, shared_expert),
+        3 * in_experts + from_experts,
+        in_experts + 2 * from_experts,
+        4 * recurrent,
+    )
+    in_layer = block + 2 * queries + 6 * width
+    beside_logits = max(from_experts, 3 * recurrent) + 8 * width
+    return in_layer + carried, beside_logits + carried
 
 
 def _vocabulary_size(keys: _Keys, metadata: Mapping[str, Any], weights: Sequence[Weight]) -> int:
