@@ -539,7 +539,7 @@ def _problems(
             yield f"only an upper bound is known for the KV cache of {label}"
         if parts := _unknown_parts(model.mem_usage, options):
             flag = flag_that_infers(store, model)
-            if (sized := described_cache(model)) and sized.context is None:
+            if (sized := described_cache(model)) and sized.tokens is None:
                 flag = f"{CONTEXT_FLAG} N"
             advice = f"use {flag}, or state it in a spec" if flag else "state it in a spec"
             yield f"the memory of {label} is unknown ({', '.join(parts)}); {advice}"

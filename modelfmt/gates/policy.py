@@ -116,7 +116,7 @@ class Policy:
                 if judges_figures and (caveat := shape_caveat(model)):
                     yield f"model {model.name!r}: {caveat}"
                 sized = None if self._fit_options.limit is None else described_cache(model)
-                if sized and sized.context is not None and sized.context_from != CONTEXT_FLAG:
+                if sized and sized.tokens and sized.context_from != CONTEXT_FLAG:
                     yield f"model {model.name!r}: {sized.caveat()}"
         if self._fit_options.limit is not None:
             corrected, warnings = correct_memory(store, may_download=True)

@@ -94,8 +94,16 @@ class SizedCache(NamedTuple):
     """The length that the file states, which stays when another is asked for."""
 
     @property
+    def tokens(self) -> int | None:
+        """The tokens that it keeps, if that is known. A model that never attends keeps none."""
+        return self.context if self.cache.groups else 0
+
+    @property
     def size(self) -> int | None:
-        return None if self.context is None else self.cache.size(self.context)
+        return None if self.tokens is None else self.cache.size(self.tokens)
+
+    def memory(self) -> MemUsage:
+        return MemUsage() if self.tokens is None else self.cache.memory(self.tokens)
 
     def to_json(self) -> dict[str, Any]:
         cache = self.cache
@@ -111,6 +119,8 @@ class SizedCache(NamedTuple):
 
     def context_phrase(self) -> str:
         """Return a phrase that says which context is counted, and where its length comes from."""
+        if not self.cache.groups:
+            return "it keeps only a recurrent state, which is the same for any context"
         if self.context is None:
             return f"the file states no context length; give {CONTEXT_FLAG} N"
         tokens = f"for {pluralize(self.context, 'token')}"
@@ -120,7 +130,7 @@ class SizedCache(NamedTuple):
 
     def caveat(self) -> str:
         """Return a clause that says what a model's memory assumes of its cache."""
-        if self.context is None:
+        if not self.tokens:
             return self.context_phrase()
         subject = "an upper bound on the" if self.cache.is_upper_bound else "the"
         kind = f"of one sequence in {self.cache.dtype}"
@@ -139,8 +149,8 @@ def with_kv_cache(model: Model, cache: KVCache, context: int | None, origin: str
 
 def with_context(model: Model, sized: SizedCache, context: int) -> Model:
     """Return a model whose cache is `sized`, with its memory for a context of another length."""
-    before = MemUsage() if sized.context is None else sized.cache.memory(sized.context)
-    return _counted(model, sized._replace(context=context, context_from=CONTEXT_FLAG), before)
+    resized = sized._replace(context=context, context_from=CONTEXT_FLAG)
+    return _counted(model, resized, sized.memory())
 
 
 def _counted(model: Model, sized: SizedCache, before: MemUsage) -> Model:
@@ -149,12 +159,10 @@ def _counted(model: Model, sized: SizedCache, before: MemUsage) -> Model:
     A spec may have stated more than that, in a part or in the total. The excess is kept.
     """
     info = {**model.info, KV_CACHE: sized.to_json()}
-    if sized.context is None:
-        return changed(model, info=info)
-    old, needed = model.mem_usage, sized.cache.memory(sized.context)
+    old, needed = model.mem_usage, sized.memory()
     parts = ["inout", "workspace"] if sized.cache.workspace_peaks else ["inout"]
-    if needed.inout is None or any(getattr(needed, part) is None for part in parts):
-        # Only a damaged file gives a figure too large to hold.
+    if needed.inout is None or (needed.workspace is None and "workspace" in parts):
+        # There is no context, or a damaged file gives a figure too large to hold.
         unknown = replace(take_parts(old, MemUsage(), parts), total=None)
         return changed(model, info=info, mem_usage=unknown)
 

@@ -308,7 +308,7 @@ def _live_floats(keys: _Keys) -> tuple[int, int]:
         3 * max(dense, shared_expert),
         3 * in_experts + from_experts,
         in_experts + 2 * from_experts,
-        4 * recurrent,
+        6 * recurrent,
     )
     in_layer = block + 2 * queries + 6 * width
     beside_logits = max(from_experts, 3 * recurrent) + 8 * width
