@@ -120,7 +120,7 @@ def test_a_damaged_zip_is_named():
     whole = data.getvalue()
     for damaged in (whole[:-5], whole[:33] + b"\xff" + whole[34:]):
         with pytest.raises(DamagedFileError, match="ZIP archive is damaged"):
-            ZipArchive(MemorySource(damaged)).read("a")
+            ZipArchive(MemorySource(damaged)).read("a", 1 << 20)
 
 
 @pytest.fixture(params=WRAPPED, ids=lambda path: path.stem)
