@@ -220,6 +220,13 @@ def test_a_cache_that_is_not_understood_has_no_figure(tmp_path, changes):
     assert cache_of(tmp_path, LLAMA | changes) is None
 
 
+def test_a_state_space_model_needs_no_context(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "expand": 2, "state_size": 3}
+    write(tmp_path, single({"model_type": "mamba", "conv_kernel": 4, **sizes}))
+    # Each layer has 16 channels, with a window of 4 float16 and a state of 3 float32.
+    assert report(tmp_path, "--mem_usage")["mem_usage"]["inout"] == 2 * 16 * (4 * 2 + 3 * 4)
+
+
 def test_a_size_that_cannot_be_used_is_named(tmp_path):
     outcome = readmodel(write(tmp_path, single(LLAMA | {"hidden_size": "8"})))
     assert "KV cache is unknown; hidden_size: expected a whole number" in outcome.stderr

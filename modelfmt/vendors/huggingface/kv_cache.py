@@ -19,7 +19,7 @@ from modelfmt.limits import MAX_INT64
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Weight
 from modelfmt.model.kv_cache import KVCache, LayerGroup, with_kv_cache
-from modelfmt.model.model import Model, changed
+from modelfmt.model.model import Model
 from modelfmt.model.values import integer
 from modelfmt.wording import shorten
 
@@ -109,11 +109,7 @@ def with_cache_of_config(
     context = decoder.size(origin) if origin else None
     if cache.size(context or 1) + cache.state_bytes > MAX_INT64:
         raise SpecError("", "its sizes are impossibly large")
-    sized = with_kv_cache(model, cache, context, origin or "")
-    if cache.groups:
-        return sized
-    # A state-space model states no context, and needs the same memory for any.
-    return changed(sized, mem_usage=with_kv_cache(model, cache, 1, "").mem_usage)
+    return with_kv_cache(model, cache, context, origin or "")
 
 
 class _Config:
