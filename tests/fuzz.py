@@ -31,7 +31,7 @@ with atheris.instrument_imports(include=["modelfmt"], enable_loader_override=Fal
 from tests.container.samples import with_metadata
 from tests.vendors.test_mutation import READ_FORMATS, samples, try_sample
 
-TARGETS = ("container", "report", *(format_.name for format_ in READ_FORMATS))
+TARGETS = ("container", "report", "c_array", *(format_.name for format_ in READ_FORMATS))
 SEPARATOR = b"\n--next file--\n"
 LIMITS = ("-timeout=10", "-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-max_len=65536")
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from modelfmt.container import header
 from modelfmt.errors import (
@@ -14,6 +14,7 @@ from modelfmt.errors import (
     DamagedFileError,
     ModelError,
     UnknownFormatError,
+    UnsupportedFileError,
     describe_error,
     in_file,
     warn,
@@ -28,7 +29,15 @@ from modelfmt.wire.bundle import Bundle, open_source
 from modelfmt.wire.locations import Location, PathLike, display_name
 from modelfmt.wire.source import FileSource, LocalSource, Source
 
+if TYPE_CHECKING:
+    from modelfmt.loading.c_arrays import ArraySource
+
 _JSON_OBJECT = re.compile(r'\{\s*("|\}|\Z)')
+# C source starts with a comment, a directive, a declaration, or the values of an array.
+_C_OPENING = (
+    r"\s*(/[/*]|#\s*(include|if|ifn?def|define|pragma)\b|0[xX]\w\w?\s*,|[\w\s(),.:\"[\]]*?"
+    r"\b(const|constexpr|static|extern|namespace|using|typedef|char|int|void|u?int8_t|byte)\b)"
+)
 _OPENING_BYTES = 4096
 _SAMPLE_BYTES = 1 << 18
 
@@ -38,6 +47,7 @@ def open_store(
     *,
     verify: bool = True,
     may_wrap: bool = False,
+    spec_needs_model: bool = False,
     may_map: bool = False,
     outline: bool = False,
 ) -> Store:
@@ -48,6 +58,8 @@ def open_store(
         verify: Whether a container's payload is checked against its digests as it is read.
         may_wrap: Whether a spec is at hand. A file that we cannot read then opens as a program
             that has no models yet.
+        spec_needs_model: Whether that spec makes sense only as an addition to a model. With any
+            other spec, C source is wrapped even if it holds a model, as it was by release 1.0.
         may_map: Whether weights and files may be views of the file itself; see `Source.may_map`.
         outline: Whether only the models' `info`, `inputs` and `outputs` will be used, so that a
             reader may skip the rest.
@@ -63,7 +75,14 @@ def open_store(
                 )
             if folder:
                 return _read(folder.format, bundle, outline=outline)
-            return _open(bundle, verify=verify, may_wrap=may_wrap, outline=outline)
+            open_file = partial(_open, verify=verify, may_wrap=may_wrap, outline=outline)
+            if may_wrap and not spec_needs_model:
+                _warn_of_wrapped_source(bundle)
+            elif arrays := _model_arrays(bundle):
+                from modelfmt.loading.c_arrays import open_models
+
+                return open_models(bundle, arrays, partial(open_file, may_wrap=False))
+            return open_file(bundle)
         except BaseException:
             bundle.close()
             raise
@@ -82,6 +101,14 @@ def format_name_of(source: Source, name: str) -> str | None:
         return format_.name
     extension = registry.format_by_extension(name)
     return None if extension == REPORT else extension
+
+
+def holds_model_array(source: Source) -> bool:
+    """Whether a file is C source with a model in it. Source too long to search counts as such."""
+    try:
+        return bool(_model_arrays(Bundle(source)))
+    except UnsupportedFileError:
+        return True
 
 
 def is_model_folder(path: PathLike) -> bool:
@@ -112,6 +139,25 @@ def _find_folder_model(location: Location) -> _FolderModel | None:
     return None
 
 
+def _model_arrays(bundle: Bundle) -> list[ArraySource]:
+    """Return the models that a file holds as C arrays. Other files pay only for a glance."""
+    opening = text.peek(bundle.head)
+    if "\0" in opening or not re.match(_C_OPENING, opening):
+        return []
+    from modelfmt.loading.c_arrays import find_models
+
+    return find_models(bundle.entry)
+
+
+def _warn_of_wrapped_source(bundle: Bundle) -> None:
+    with suppress(ModelError):
+        if _model_arrays(bundle):
+            warn(
+                f"{bundle.name}: its text is wrapped as it is, and only the spec describes it; to "
+                "store the model in it, pack it without the spec, and then use edit --spec"
+            )
+
+
 def _open(bundle: Bundle, *, verify: bool, may_wrap: bool, outline: bool) -> Store:
     if not bundle.head:
         raise DamagedFileError("the file is empty; download or copy it again")
@@ -129,11 +175,12 @@ def _open(bundle: Bundle, *, verify: bool, may_wrap: bool, outline: bool) -> Sto
             return _read(format_, bundle, outline=outline)
         if _is_json_object(bundle.head):
             return _read_report(bundle)
-        raise UnknownFormatError(_why_unread(format_, bundle.entry))
     except UnknownFormatError:
-        if may_wrap:
-            return _wrap(bundle)
-        raise
+        if not may_wrap:
+            raise
+    if may_wrap:
+        return _wrap(bundle)
+    raise UnknownFormatError(_why_unread(format_, bundle))
 
 
 def _wrap(bundle: Bundle) -> Store:
@@ -186,8 +233,11 @@ def _is_json_object(head: bytes) -> bool:
     return _JSON_OBJECT.match(opening) is not None and "\0" not in opening
 
 
-def _why_unread(format_: Format | None, source: Source) -> str:
+def _why_unread(format_: Format | None, bundle: Bundle) -> str:
     """Return the message for a file that no reader takes: what it is, and what to do with it."""
+    source = bundle.entry
+    if advice := _advice_for_weights(bundle):
+        return f"unknown format; {advice}"
     if format_:
         finding = f"this is {format_.title} file, which modelfmt does not read"
     elif stray := text.text_before_json(text.peek(source.head(_OPENING_BYTES))):
@@ -200,6 +250,19 @@ def _why_unread(format_: Format | None, source: Source) -> str:
             "or wrap both with 'modelfmt pack FILE --spec JSON'"
         )
     return f"{finding}; {WRAP_ADVICE}"
+
+
+def _advice_for_weights(bundle: Bundle) -> str | None:
+    """Point from the weights of a model of two files to the other file, if that lies beside it."""
+    stem, own_suffix = os.path.splitext(bundle.entry.base_name)
+    for format_ in registry.FORMATS:
+        for suffix in format_.suffixes if own_suffix.lower() == format_.weights_suffix else ():
+            name = stem + (suffix.upper() if own_suffix.isupper() else suffix)
+            with suppress(ModelError, OSError):
+                if registry.detect(Bundle(bundle.open(name))) is format_:
+                    subject = f"the {format_.title} model {name!r} beside it"
+                    return f"it seems to hold the weights of {subject}, so give that file instead"
+    return None
 
 
 def _went_through_text_mode(source: Source) -> bool:
