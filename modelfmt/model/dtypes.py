@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import struct
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from modelfmt.errors import SpecError
 from modelfmt.model.values import text
@@ -75,6 +78,10 @@ ONNX_DTYPES = {
     23: "FLOAT4_E2M1FN", 24: "FLOAT8_E8M0FNU", 25: "UINT2", 26: "INT2",
     27: "FLOAT6_E2M3FN", 28: "FLOAT6_E3M2FN",
 }  # fmt: skip
+_STRUCT_CODES = {
+    "FLOAT16": "e", "FLOAT32": "f", "FLOAT64": "d", "INT8": "b", "UINT8": "B", "INT16": "h",
+    "UINT16": "H", "INT32": "i", "UINT32": "I", "INT64": "q",
+}  # fmt: skip
 
 
 def kind(name: str | None) -> Kind | None:
@@ -117,6 +124,29 @@ def integer_range(name: str | None) -> range | None:
         return None
     count = 1 << BITS[name or ""]
     return range(count) if kind(name) == "uint" else range(-count // 2, count // 2)
+
+
+def decode(name: str | None, data: bytes, count: int) -> Sequence[Any] | None:
+    """Return the `count` scales or zero points in some bytes, without the help of numpy.
+
+    Return None if the bytes are not that many, or of a type that such numbers do not have.
+    """
+    if name is None or len(data) != byte_size(name, count):
+        return None
+    if name in _STRUCT_CODES:
+        return struct.unpack(f"<{count}{_STRUCT_CODES[name]}", data)
+    if name == "BFLOAT16":  # the upper half of a float32
+        widened = bytearray(4 * count)
+        widened[2::4], widened[3::4] = data[0::2], data[1::2]
+        return struct.unpack(f"<{count}f", widened)
+    if name == "FLOAT8_E8M0FNU":
+        return [math.nan if byte == 255 else 2.0 ** (byte - 127) for byte in data]
+    if is_integer(name) and (width := BITS[name]) < 8:  # packed with the lowest bits first
+        sign = 1 << width - 1 if kind(name) == "int" else 0
+        codes = [byte >> shift & (1 << width) - 1 for byte in data for shift in range(0, 8, width)]
+        return [(code ^ sign) - sign for code in codes[:count]]
+    # The zero points of 8-bit and 4-bit floats have to be zero.
+    return [0] * count if is_float(name) and not any(data) else None
 
 
 def name_of(path: str, dtype: object) -> str:

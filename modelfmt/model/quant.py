@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelfmt.errors import SpecError
 from modelfmt.limits import MAX_INT64, MAX_RANK
@@ -20,6 +20,9 @@ from modelfmt.model.values import (
     reals,
     text,
 )
+
+FLOAT_ZERO_POINT = "float_zero_point"
+"""The scheme whose zero points are not whole numbers, and so are among its parameters."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -99,6 +102,35 @@ def scale_shape(quant: Quant, shape: Sequence[int]) -> tuple[int, ...]:
         length = shape[quant.axis]
         grid[quant.axis] = -1 if length < 0 else ceil_div(length, quant.block_size or 1)
     return tuple(grid)
+
+
+class ScaleLayout(NamedTuple):
+    """How scales lie over a tensor, in the fields of `Quant`."""
+
+    axis: int | None = None
+    block_size: int | None = None
+
+
+def scale_layout(grid: Sequence[int], shape: Sequence[int]) -> ScaleLayout | None:
+    """Return the layout whose `scale_shape` is `grid`, or None if `Quant` has no such layout."""
+    if len(grid) != len(shape) or 0 in shape or any(length < 1 for length in grid):
+        return None
+    varying = [axis for axis, length in enumerate(grid) if length > 1]
+    shared = [axis for axis, length in enumerate(grid) if length != shape[axis]]
+    if len(varying) == 1 and varying[0] not in shared:
+        return ScaleLayout(varying[0])
+    if len(shared) == 1 and shape[axis := shared[0]] > 0 and shape[axis] % grid[axis] == 0:
+        return ScaleLayout(axis, shape[axis] // grid[axis])
+    return None
+
+
+def zero_point_fields(zero_points: Sequence[float] | None, holder: str | None) -> dict[str, Any]:
+    """Return the fields of a `Quant` for some zero points, or else for the tensor that has them."""
+    if not zero_points:
+        return {"zero_point_from": holder}
+    if all(abs(point) < 2**62 and point == int(point) for point in zero_points):
+        return {"zero_point": list(map(int, zero_points))}
+    return {"scheme": FLOAT_ZERO_POINT, "parameters": {"zero_point": zero_points}}
 
 
 def finite_or_none(scales: Sequence[float]) -> Sequence[float] | None:
