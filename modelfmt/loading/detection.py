@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -50,6 +51,7 @@ def open_store(
     spec_needs_model: bool = False,
     may_map: bool = False,
     outline: bool = False,
+    attached: Mapping[str, PathLike] | None = None,
 ) -> Store:
     """Open a file of any format.
 
@@ -63,6 +65,8 @@ def open_store(
         may_map: Whether weights and files may be views of the file itself; see `Source.may_map`.
         outline: Whether only the models' `info`, `inputs` and `outputs` will be used, so that a
             reader may skip the rest.
+        attached: Files that the user gives with it, by name. If a model does not name the file of
+            its weights, one of these comes before the file that lies beside it.
     """
     with in_file(display_name(location)):
         folder = _find_folder_model(location)
@@ -76,6 +80,8 @@ def open_store(
             if folder:
                 return _read(folder.format, bundle, outline=outline)
             open_file = partial(_open, verify=verify, may_wrap=may_wrap, outline=outline)
+            if attached and (format_ := registry.detect(bundle)) and format_.weights_suffix:
+                bundle.stand_ins = attached
             if may_wrap and not spec_needs_model:
                 _warn_of_wrapped_source(bundle)
             elif arrays := _model_arrays(bundle):

@@ -93,8 +93,8 @@ FORMATS = (
     Format("bmodel", "bmodel", b"\xee\xaa\x55\xff", chip="a Sophgo TPU", always_has_digests=True,
            read_by_release_1_0=True),
     # Any version matches, so that the reader can name it. The zeros rule out text like "RESNET18".
-    Format("executorch", "ExecuTorch", b"\0\0ET", 2, suffixes=(".pte",), lists_all_weights=True,
-           read_by_release_1_0=True),
+    Format("executorch", "ExecuTorch", b"\0\0ET", 2, suffixes=(".pte",), weights_suffix=".ptd",
+           lists_all_weights=True, read_by_release_1_0=True),
     Format("hef", "Hailo HEF", b"\x01HEF", chip="a Hailo NPU", always_has_digests=True),
     Format("cvimodel", "cvimodel", b"CviModel", chip="a CVITEK TPU", always_has_digests=True),
     Format("espdl", "ESP-DL", (b"EDL1", b"EDL2", b"PDL1", b"PDL2", b"PDL3"),

@@ -7,12 +7,12 @@ relative names. Those may be the entry's neighbours in a folder or on a server.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
 
 from modelfmt.errors import ModelError
-from modelfmt.wire.locations import Location, descriptor_of, is_url
+from modelfmt.wire.locations import Location, PathLike, descriptor_of, is_url
 from modelfmt.wire.source import HEAD_BYTES, Bytes, FileSource, MemorySource, Source, StreamSource
 
 Result = TypeVar("Result")
@@ -51,13 +51,14 @@ class Bundle:
 
     `head` holds the entry's first bytes. For a model that is a folder, `name` is the folder's, and
     `entry` is a file directly in it. For a model inside another file, `entry` is a `RangeSource`,
-    which has no neighbours.
+    which has no neighbours. `stand_ins` has the paths of files to open in place of neighbours.
     """
 
     def __init__(self, entry: Source, name: str | None = None) -> None:
         self.entry = entry
         self.name = name or entry.name
         self.head = entry.head(HEAD_BYTES)
+        self.stand_ins: Mapping[str, PathLike] = {}
         self._opened: dict[str, Source | OSError] = {}
         self._parsed: dict[object, object] = {}
 
@@ -131,4 +132,6 @@ class Bundle:
                 source.close()
 
     def _open(self, name: str) -> Source:
+        if name in self.stand_ins:
+            return FileSource(self.stand_ins[name])
         return self.entry.sibling(name)
