@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from modelfmt import terminal
 from modelfmt.errors import UnknownNameError, UsageError, describe_error
-from modelfmt.loading.detection import open_store
+from modelfmt.loading.detection import holds_model_array, open_store
 from modelfmt.loading.reporting import ALL, build_report
 from modelfmt.loading.store import Store
 from modelfmt.report.sections import SECTIONS
@@ -315,7 +315,9 @@ def _may_be_a_model(path: str) -> bool:
     with closing(FileSource(path)) as source:
         sample = text.peek(source.head(_SAMPLE_BYTES))[:-1]  # the last character may be cut in two
         is_binary = "\N{REPLACEMENT CHARACTER}" in sample or any(c < "\t" for c in sample)
-        return is_binary or (source.size > 0 and registry.detect(Bundle(source)) is not None)
+        if is_binary or holds_model_array(source):
+            return True
+        return source.size > 0 and registry.detect(Bundle(source)) is not None
 
 
 def _save_report(store: Store, model_path: str, options: Options) -> None:

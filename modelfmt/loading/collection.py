@@ -17,7 +17,7 @@ from typing import NamedTuple
 from modelfmt.container.header import looks_like_container
 from modelfmt.errors import DamagedFileError, ModelError, UnsupportedFileError
 from modelfmt.limits import MAX_FILES
-from modelfmt.loading.detection import is_model_folder, open_store
+from modelfmt.loading.detection import holds_model_array, is_model_folder, open_store
 from modelfmt.vendors import file_names, registry
 from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle
@@ -153,7 +153,9 @@ def _is_model(bundle: Bundle) -> bool:
     if looks_like_container(bundle.head):
         return True
     format_ = registry.detect(bundle)
-    return format_ is not None and format_.name not in file_names.GENERIC_FORMATS
+    if format_ is None:
+        return holds_model_array(bundle.entry)
+    return format_.name not in file_names.GENERIC_FORMATS
 
 
 def _without_companions(candidates: Sequence[_Candidate]) -> list[_Candidate]:

@@ -130,7 +130,9 @@ def open_part(part: Part, cleanup: ExitStack, revise: Reviser | None = None) -> 
             raise UsageError("a part needs a file or a spec")
         opened = OpenPart(None, [], None, part.name, spec.file and PurePath(spec.file).stem)
     else:
-        store = cleanup.enter_context(open_store(part.file, may_wrap=spec is not None))
+        needs_model = spec is not None and spec.needs_model()
+        store = open_store(part.file, may_wrap=spec is not None, spec_needs_model=needs_model)
+        cleanup.enter_context(store)
         store.check_structure(to_rewrite=True)
         left_out = store.left_out()
         store = RevisedStore(store, revisions_from_programs(store))

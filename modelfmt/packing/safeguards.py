@@ -10,7 +10,7 @@ from contextlib import closing
 
 from modelfmt.container.header import looks_like_container
 from modelfmt.errors import UsageError, closest_match, warn
-from modelfmt.loading.detection import format_name_of
+from modelfmt.loading.detection import format_name_of, holds_model_array
 from modelfmt.model import dtypes
 from modelfmt.model.model import Model, stated_preprocess
 from modelfmt.model.tensor import Tensor
@@ -35,6 +35,8 @@ def require_replaceable(path: str | os.PathLike[str]) -> None:
             return
         if format_ := format_name_of(source, name=""):
             finding = f"is a file of format {format_!r}, not a container"
+        elif holds_model_array(source):
+            finding = "holds a model as a C array"
         elif source.name.lower().endswith(MODEL_SUFFIXES) or not _is_placeholder(sample):
             finding = "is not a container, and may be a model or a part of one"
         else:

@@ -20,7 +20,7 @@ from modelfmt.limits import MAX_MODELS, MAX_NESTING
 from modelfmt.model.computation import Computation
 from modelfmt.model.contents import Overview, StoredFile
 from modelfmt.model.memory import is_outdated, take_parts
-from modelfmt.model.model import PREPROCESS_FROM, Model, changed
+from modelfmt.model.model import PREPROCESS_FROM, Model, changed, stated_preprocess
 from modelfmt.model.preprocess import preprocess_from_custom_msg
 from modelfmt.model.values import integer, text
 from modelfmt.report.computation import KEYS, computation_from_json
@@ -108,6 +108,15 @@ class Spec:
             read = {model.name: model for model in known if model.name in from_programs}
             models = [self._with_safe_workspace(found, read) for found in models]
             return Described(self._with_devices(models), overview)
+
+    def needs_model(self) -> bool:
+        """Return whether it only adds to a model, such as to tensors that it does not list."""
+        try:
+            models = [found.model for found in self.describe().models]
+        except SpecError:
+            return True
+        unlisted = (model for model in models if not model.inputs and not model.outputs)
+        return any(model.quant_info or stated_preprocess(model) for model in unlisted)
 
     def _with_safe_workspace(
         self, found: DescribedModel, read: Mapping[str, Model]
