@@ -10,7 +10,9 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from operator import lt
 from typing import Any, NamedTuple
 
 from modelfmt.gates.verify import chips
@@ -279,12 +281,93 @@ def _compare_info(at: Address, old: Model, new: Model) -> Iterator[Change]:
     old_target, new_target = old.info.get("target"), new.info.get("target")
     is_other_chip = chips(old_target) != chips(new_target)
     yield from at.with_key("target").compare(old_target, new_target, breaking=is_other_chip)
-    before, after = (
-        {key: value for key, value in model.info.items() if key not in ("target", "build_option")}
-        for model in (old, new)
-    )
+    compared = {"target", "build_option"}
+    # In a vendor's file, these say how the model is called. A compiler's report may have any keys.
+    if "format" in old.info and "format" in new.info:
+        for key, compare in _INFO_COMPARISONS.items():
+            before, after = _entries(old, key, new), _entries(new, key, old)
+            if before is not None and after is not None:
+                compared.add(key)
+                yield from compare(at.with_key(key), before, after, old)
+    if at.model and all(isinstance(m.info.get("labels"), list | tuple) for m in (old, new)):
+        compared.add("labels")  # They have a section of their own.
+    before, after = ({k: v for k, v in m.info.items() if k not in compared} for m in (old, new))
     yield from _compare_maps(at, before, after)
     yield from _compare_build_options(Address(at.model, "build_options"), old, new)
+
+
+def _entries(model: Model, key: str, other: Model) -> Mapping[str, Any] | None:
+    """Return what a key of the info says of each tensor, or None if that is unknown.
+
+    A reader leaves out a key that would be empty. So if a model of the same format has the key,
+    this one has no such tensors.
+    """
+    value = model.info.get(key)
+    if value is None:
+        return {} if model.info["format"] == other.info["format"] else None
+    if isinstance(value, list | tuple) and all(isinstance(each, Mapping) for each in value):
+        return {str(each.get("name")): each for each in value}
+    return value if isinstance(value, Mapping) else None
+
+
+def _compare_state(
+    at: Address, old: Mapping[str, Any], new: Mapping[str, Any], _: Model
+) -> Iterator[Change]:
+    """A caller provides or resets the state, and finds it by name. So any change breaks."""
+    changes = _compare_maps(at, old, new, complete=True)
+    return (replace(change, breaking=True) for change in changes)
+
+
+def _compare_lower_bounds(
+    at: Address, old: Mapping[str, Any], new: Mapping[str, Any], _: Model
+) -> Iterator[Change]:
+    """A caller relies on an input taking as little as before."""
+    for name in {**old, **new}:
+        before, after = old.get(name), new.get(name)
+        is_raised = False
+        with suppress(TypeError):  # One is missing, or a spec has put something else there.
+            is_raised = any(map(lt, before or (), after or ()))
+        yield from at.with_key(name).compare(before, after, breaking=is_raised)
+
+
+def _compare_features(
+    at: Address, old: Mapping[str, Any], new: Mapping[str, Any], old_model: Model
+) -> Iterator[Change]:
+    """A caller relies on an input taking all that it did, and on an output giving nothing new."""
+    inputs = {tensor.name for tensor in old_model.inputs}
+    outputs = {tensor.name for tensor in old_model.outputs}
+    for name in {**old, **new}:
+        before, after = old.get(name, {}), new.get(name, {})
+        if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
+            yield from at.with_key(name).compare(before, after)
+            continue
+        breaking = _narrowed(before, after) if name in inputs else set()
+        breaking |= _narrowed(after, before) if name in outputs else set()
+        for key in {**before, **after}:
+            if not identical(was := before.get(key), now := after.get(key)):
+                kind = "added" if was is None else "removed" if now is None else "changed"
+                yield at.with_key(name).with_key(key).change(kind, was, now, key in breaking)
+
+
+def _narrowed(wide: Mapping[str, Any], narrow: Mapping[str, Any]) -> set[str]:
+    """Return the keys by which one feature refuses a value that another may have."""
+    given, allowed = wide.get("shapes"), narrow.get("shapes")
+    lacks_a_shape = isinstance(allowed, list | tuple) and not (
+        isinstance(given, list | tuple) and {*map(json.dumps, given)} <= {*map(json.dumps, allowed)}
+    )
+    refuses = {
+        "type": wide.get("type") != narrow.get("type"),
+        "optional": wide.get("optional") and not narrow.get("optional"),
+        "shapes": lacks_a_shape,
+    }
+    return {key for key, is_refused in refuses.items() if is_refused}
+
+
+_INFO_COMPARISONS = {
+    "state": _compare_state,
+    "lower_bounds": _compare_lower_bounds,
+    "features": _compare_features,
+}
 
 
 def _compare_build_options(at: Address, old: Model, new: Model) -> Iterator[Change]:

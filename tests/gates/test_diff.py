@@ -137,6 +137,68 @@ def test_an_upper_bound_breaks_in_one_direction(between):
     assert not between(bounded("outputs", 4), bounded("outputs", 8))
 
 
+def with_info(**info):
+    return replace(BASE, info={"format": "coreml", **info})
+
+
+CACHE = {"name": "cache", "dtype": "FLOAT16", "shape": [1, 4]}
+TOTAL = {**CACHE, "name": "total"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (None, [CACHE], ["info state.cache added"]),
+        ([CACHE], None, ["info state.cache removed"]),
+        ([CACHE], [{**CACHE, "shape": [1, 8]}], ["info state.cache.shape changed"]),
+        ([CACHE], [{**CACHE, "dtype": "FLOAT32"}], ["info state.cache.dtype changed"]),
+        ([CACHE, TOTAL], [TOTAL, CACHE], []),
+    ],
+)
+def test_a_change_to_the_state_breaks(between, old, new, expected):
+    result = between(with_info(state=old), with_info(state=new))
+    assert summary(result.changes) == summary(result.breaking) == expected
+
+
+def test_state_is_not_compared_with_a_format_that_may_not_state_it(between):
+    result = between(with_info(format="tflite"), with_info(state=[CACHE]))
+    assert result.ok
+    assert "info state only_new" in summary(result.not_compared)
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"),
+    [
+        ({"optional": True}, {}),
+        ({"shapes": [[1], [2], [4]]}, {"shapes": [[4], [1]]}),
+        ({"default_shape": [1]}, {"default_shape": [2], "shapes": [[1], [4]]}),
+    ],
+)
+def test_an_input_may_only_widen_and_an_output_only_narrow(between, wide, narrow):
+    for name, is_input in (("x", True), ("y", False)):
+        models = [with_info(features={name: each} if each else None) for each in (wide, narrow)]
+        assert between(*models).ok != is_input
+        assert between(*models[::-1]).ok == is_input
+
+
+def test_an_image_that_becomes_an_array_breaks(between):
+    result = between(with_info(features={"x": {"type": "image"}}), with_info())
+    assert summary(result.breaking) == ["info features.x.type removed"]
+
+
+@pytest.mark.parametrize("key", ["state", "lower_bounds", "features"])
+def test_a_specs_own_use_of_these_keys_is_only_listed(between, key):
+    for old, new in (("draft", "final"), ([1], [2]), (1, {"x": 2})):
+        result = between(with_info(**{key: old}), with_info(**{key: new}))
+        assert (summary(result.changes), result.ok) == ([f"info {key} changed"], True)
+    assert between(*(replace(BASE, info={key: {"x": [n]}}) for n in (1, 2))).ok
+
+
+def test_labels_in_the_info_are_listed_once(between):
+    result = between(with_info(labels=[1, 2]), with_info(labels=[2, 1]))
+    assert summary(result.changes) == ["labels info.labels reordered"]
+
+
 @pytest.mark.parametrize(
     ("new", "expected"),
     [
