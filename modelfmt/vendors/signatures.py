@@ -18,7 +18,7 @@ _COREML_LEADING_KEYS = (0x08, 0x12, 0x50)
 _COREML_TYPES = range(200, 4096)
 # A version, and a description that starts with the name of an input, an output or a function.
 _COREML_START = rb"(?s)\x08.\x12[\x80-\xff]{,4}.(\x0a|\x52|\xa2\x01)[\x80-\xff]{,4}.\x0a"
-_COREML_MANIFEST = r'\s*\{(\s*"\w+"\s*:\s*"[^"]*"\s*,)*\s*"itemInfoEntries"'
+_COREML_MANIFEST = r'\s*\{(\s*"\w+"\s*:\s*"[^"]*"\s*,)*\s*"itemInfoEntries"\s*(:\s*)?(\{|\Z)'
 
 
 def is_binary(bundle: Bundle) -> bool:

@@ -535,6 +535,7 @@ def test_no_part_of_an_onnx_model_is_taken_for_core_ml():
 
 def test_other_json_is_no_manifest():
     assert detected(json.dumps({"info": {"itemInfoEntries": 1}}).encode()) is None
+    assert detected(json.dumps({"itemInfoEntries": 1, "info": {}}).encode()) is None
 
 
 def test_reading_onnx_does_not_import_this_reader(tmp_path):

@@ -48,7 +48,7 @@ def summary(tensors):
 def assert_agrees(found, expected):
     for side in ("input", "output"):
         for tensor, wanted in zip(found[side], expected[side], strict=True):
-            assert tensor["name"] == wanted.get("name", "output_0")
+            assert tensor["name"] == wanted.get("name", "#0")
             assert (tensor["dtype"], tensor["shape"]) == (wanted["dtype"], wanted.get("shape"))
             assert tensor["format"] == f"FMT_{wanted.get('layout', 'ND')}"
             if "bounds" in wanted:
@@ -79,8 +79,8 @@ def test_the_corpus_agrees_directly_and_packed_and_comes_back_whole(tmp_path, na
     ("declared", "shape", "lower", "upper"),
     [
         ("2, 3", [2, 3], None, None),
-        ("?,-1,4..4", [-1, -1, 4], None, None),
-        ("..8,3", [-1, 3], None, [8, 3]),
+        ("?,-1,4..4", [-1, -1, 4], [0, 0, 4], [-1, -1, 4]),
+        ("..8,3", [-1, 3], [0, 3], [8, 3]),
         ("[2..8,16..]", [-1, -1], [2, 16], [8, -1]),
         ("", [], None, None),
         ("...", None, None, None),
@@ -91,6 +91,33 @@ def test_an_input_has_its_declared_shape(described, declared, shape, lower, uppe
     assert found["input"][0]["shape"] == found["output"][0]["shape"] == shape
     assert found["input"][0].get("upper_bound") == upper
     assert found["info"].get("lower_bounds", {}).get("x") == lower
+
+
+def breaks(tmp_path, old, new):
+    for name in "ab":
+        (tmp_path / name).mkdir(exist_ok=True)
+    result = modelfmt.diff(save(old.files(), tmp_path / "a"), save(new.files(), tmp_path / "b"))
+    return [change.key for change in result.breaking]
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow", "key"),
+    [
+        ("?", "..8", "upper_bound"),
+        ("?", "2..", "lower_bounds.x"),
+        ("1..8", "2..8", "lower_bounds.x"),
+    ],
+)
+def test_diff_calls_a_narrower_input_breaking(tmp_path, wide, narrow, key):
+    wide, narrow = (relu(shape=[-1], declared=declared) for declared in (wide, narrow))
+    assert breaks(tmp_path, wide, narrow) == [key]
+    assert breaks(tmp_path, narrow, wide) == []
+
+
+def test_giving_an_output_its_first_name_breaks_no_caller(tmp_path):
+    net = Net()
+    net.output(net.add("ReLU", [net.input("x", (1, 3, 4, 4))], names="logits"))
+    assert breaks(tmp_path, relu(), net) == []
 
 
 @pytest.mark.parametrize(
@@ -114,7 +141,7 @@ def test_each_output_has_a_name_of_its_own(described):
     net.output(y).output(y, output_names="again").output(x).output(net.add("Abs", [x]))
     found = described(net.output(net.const([1, 2], name="w")))
     assert (found["input"][0]["name"], found["input"][0]["alias"]) == ("a,b", "c")
-    assert [t["name"] for t in found["output"]] == ["y", "again", "a,b", "output_3", "output_4"]
+    assert [t["name"] for t in found["output"]] == ["y", "again", "a,b", "#3", "#4"]
     assert [weight["name"] for weight in found["weights"]] == ["w"]
 
 
@@ -450,6 +477,9 @@ def test_too_many_elements_are_refused(saved, monkeypatch):
         ('<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>', "unknown format"),
         ('<net version="1.16" junctionCornerDetail="5"/>', "unknown format"),
         ('<network version="11"/>', "unknown format"),
+        ('<NET VERSION="11"/>', "unknown format"),
+        ('<!DOCTYPE eagle SYSTEM "eagle.dtd"><eagle><net name="GND"/></eagle>', "unknown format"),
+        ('<!DOCTYPE net-config SYSTEM "a.dtd"><net-config/>', "unknown format"),
         ('<!DOCTYPE html><html><net version="11">', "HTML page"),
     ],
 )

@@ -24,11 +24,12 @@ MAX_ELEMENTS = 1 << 23  # A layer has about 15.
 
 _OPENING_BYTES = 1 << 16  # The root may follow a licence.
 # The declaration and any comments, and then a root with a whole number as its version. SUMO's road
-# networks have a root of the same name. A DOCTYPE is accepted here so that it is refused by name.
-_OPENING = r"""(?isx)
+# networks have a root of the same name. An IR with a DOCTYPE matches, to be refused by name.
+_OPENING = r"""(?sx)
     (?: \s+ | <\?.*?\?> | <!--.*?--> )*+
-    (?: <!DOCTYPE \s++ (?: net\b | .*?<net\s )
-      | <net (?: \s+ (?!version\b) [\w:.-]+ \s*=\s* (?: "[^"]*" | '[^']*' ) )*+
+    (?: <!DOCTYPE \s++ net [\s[>]
+      | (?: <!DOCTYPE \s .*? )?
+        <net (?: \s+ (?!version\b) [\w:.-]+ \s*=\s* (?: "[^"<]*" | '[^'<]*' ) )*+
         \s+ version \s*=\s* ["'] \d{1,4} ["'] )
 """
 # OpenVINO writes a control character as `&#01;`, which XML does not allow.

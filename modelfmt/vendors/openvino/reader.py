@@ -19,7 +19,7 @@ from modelfmt.model.model import PREPROCESS_FROM, Model
 from modelfmt.model.quant import Quant
 from modelfmt.model.tensor import Tensor, dense_bytes, with_packed_stride
 from modelfmt.vendors.openvino import document, operators
-from modelfmt.vendors.openvino.graph import Port, parse_shape, read_body, split_names
+from modelfmt.vendors.openvino.graph import Port, Shape, parse_shape, read_body, split_names
 from modelfmt.vendors.openvino.metadata import Metadata
 from modelfmt.vendors.openvino.quantization import decode_quants, find_quantized
 from modelfmt.wire import text
@@ -82,12 +82,15 @@ class Reader:
         ]
         preprocess = self._metadata.preprocess(inputs, self._repairs)
         is_for_host = any(not step.compiled_in for step in preprocess.values())
+        lower_bounds = {
+            port.name: bounds.lower_bound for port in self._main.inputs if (bounds := _bounds(port))
+        }
         info = {
             "format": "openvino",
             "format_version": self._document.version,
             **self._metadata.info(),
             PREPROCESS_FROM: "metadata" if is_for_host else None,
-            "lower_bounds": _lower_bounds(self._main.inputs) or None,
+            "lower_bounds": lower_bounds or None,
             "state": self._state() or None,
         }
         return Model(
@@ -117,7 +120,7 @@ class Reader:
             if is_legacy:
                 name, dtype = port.default_name, _legacy_output_dtype(port.dtype)
             else:
-                name, dtype = min(names, default=f"output_{index}"), port.dtype
+                name, dtype = min(names, default=f"#{index}"), port.dtype
             differs_from_input = port in inputs and (name, dtype) != (port.name, port.dtype)
             is_stored = port.is_constant or port.is_state or port.layer.op == "Assign"
             if port in outputs or is_stored or differs_from_input:
@@ -210,10 +213,8 @@ def _io_tensor(port: Port, result_ports: Sequence[Element] = ()) -> Tensor:
         fields["format"] = _IMAGE_FORMATS[axes]
     elif any(axes):
         fields["dim_names"] = axes
-    if port.layer.op == "Parameter":
-        upper_bound = parse_shape(port.layer.data.get("shape", "")).upper_bound
-        if upper_bound and upper_bound != port.shape:
-            fields["upper_bound"] = upper_bound
+    if bounds := _bounds(port):
+        fields["upper_bound"] = bounds.upper_bound
     return with_packed_stride(_tensor(port, **fields))
 
 
@@ -234,13 +235,9 @@ def _layout(elements: Iterable[Element], shape: Sequence[int] | None) -> tuple[s
     return tuple(axes) if len(axes) == len(shape) else ()
 
 
-def _lower_bounds(inputs: Iterable[Port]) -> dict[str, Sequence[int]]:
-    """Return the smallest shape of each input that sets a minimum for a dynamic dimension."""
-    shapes = {port.name: parse_shape(port.layer.data.get("shape", "")) for port in inputs}
-    return {
-        name: shape.lower_bound
-        for name, shape in shapes.items()
-        if any(
-            n < 0 < least for n, least in zip(shape.lengths or (), shape.lower_bound, strict=True)
-        )
-    }
+def _bounds(port: Port) -> Shape | None:
+    """Return the declared shape of an input, if it has a dynamic dimension."""
+    if port.layer.op != "Parameter":
+        return None
+    declared = parse_shape(port.layer.data.get("shape", ""))
+    return declared if -1 in (declared.lengths or ()) else None
