@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Its passes take a third of the time of reading a large graph, or of loading small weights."""
-    was_enabled = gc.isenabled()
+    """Pause the collector, which takes a third of the time of reading a large graph."""
+    if not gc.isenabled():  # If another thread has paused it, that one also resumes it.
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

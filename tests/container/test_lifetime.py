@@ -1,11 +1,13 @@
 """Files that are used late: after they are closed, or as the interpreter ends."""
 
+import gc
 import subprocess
 import sys
 
 import pytest
 
 import modelfmt
+from modelfmt.collector import collector_paused
 from tests.container.samples import write_small
 
 SAVE = """
@@ -34,6 +36,22 @@ def test_a_save_may_outlast_the_main_thread(tmp_path, start):
     command = [sys.executable, "-c", SAVE + start]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (done.stderr, set(done.stdout.splitlines())) == ("", {"[0, 1, 2, 3]"})
+
+
+def test_two_loads_at_once_leave_the_garbage_collector_running(monkeypatch):
+    first = collector_paused()
+    first.__enter__()
+
+    def look_just_before_the_first_ends():
+        monkeypatch.undo()
+        was_enabled = gc.isenabled()
+        first.__exit__(None, None, None)
+        return was_enabled
+
+    monkeypatch.setattr(gc, "isenabled", look_just_before_the_first_ends)
+    with collector_paused():
+        pass
+    assert gc.isenabled()
 
 
 def test_reading_a_closed_file_names_it(tmp_path):
