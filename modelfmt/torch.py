@@ -1,13 +1,16 @@
 """`load_file` and `save_file` for PyTorch tensors, with the arguments of `safetensors.torch`.
 
 Tensors pass through numpy without a copy. torch cannot exchange bfloat16 or the float8 types with
-numpy, so those cross as integers of the same width.
+numpy, so those cross as integers of the same width. Its float4 type has two values in each element,
+where numpy's has one, so that type is repacked.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
+
+import numpy as np
 
 import modelfmt.numpy
 from modelfmt.buffers.elements import Array, dtype_name, numpy_dtype, widened
@@ -30,6 +33,9 @@ _TORCH_DTYPES: dict[str, torch.dtype] = {
     if bits >= 8 and hasattr(torch, name.lower())
 }
 _NAMES = {dtype: name for name, dtype in _TORCH_DTYPES.items()}
+_FLOAT4 = "FLOAT4_E2M1FN"
+if hasattr(torch, "float4_e2m1fn_x2"):
+    _NAMES[torch.float4_e2m1fn_x2] = _FLOAT4
 _CARRIERS = {
     name: f"INT{dtypes.BITS[name]}"
     for name in _TORCH_DTYPES
@@ -39,13 +45,14 @@ _CARRIERS = {
 
 def load_file(
     filename: Location,
-    device: str | int | torch.device = "cpu",
+    device: str | int | torch.device | None = "cpu",
     *,
     backend: Literal["mmap", "pread"] = "mmap",
 ) -> dict[str, torch.Tensor]:
     """Load the weights of a file's default model, as `Weights.load` does.
 
-    torch has no tensors of the types under a byte, so their values come as int8 or as float32.
+    As in safetensors, float4 comes as `float4_e2m1fn_x2`, with the last dimension halved. Where
+    torch has no such tensor for a type under a byte, the values come as int8 or as float32.
 
     Args:
         filename: The path, URL or bytes of a container, or of any other format with plain weights.
@@ -60,7 +67,7 @@ def load_file(
         UnsupportedFileError: Its format is unknown, or torch has no type for one of its weights.
         OSError: The path or URL is missing or unreadable.
     """
-    target = torch.device(device)
+    target = torch.device("cpu" if device is None else device)
     arrays = modelfmt.numpy.load_file(filename, backend=backend)
     with in_file(display_name(filename)):
         tensors = {name: _as_tensor(name, array) for name, array in arrays.items()}
@@ -121,6 +128,10 @@ def _as_tensor(name: str, array: Array) -> torch.Tensor:
         return torch.from_numpy(carrier).view(_TORCH_DTYPES[dtype])
     if dtype in _TORCH_DTYPES:
         return torch.from_numpy(array)
+    if dtype == _FLOAT4 and dtype in _NAMES.values() and array.ndim and array.shape[-1] % 2 == 0:
+        codes = array.view(np.uint8)
+        pairs = codes[..., 0::2] | codes[..., 1::2] << 4
+        return torch.from_numpy(pairs).view(torch.float4_e2m1fn_x2)
     if dtypes.BITS[dtype] < 8:
         return torch.from_numpy(widened(array))
     raise UnsupportedFileError(f"torch has no type for weight {name!r}, which is {dtype}")
@@ -133,6 +144,10 @@ def _as_array(tensor: object) -> Array:
         raise SpecError("", "expected a dense tensor, found a sparse, nested or meta one")
     if (dtype := _NAMES.get(tensor.dtype)) is None:
         raise SpecError("", f"expected a type that a container stores, found {tensor.dtype}")
+    if dtype == _FLOAT4:
+        pairs = np.atleast_1d(tensor.detach().view(torch.uint8).numpy(force=True))
+        codes = np.stack([pairs & 15, pairs >> 4], axis=-1)
+        return codes.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(numpy_dtype(dtype))
     if dtype not in _CARRIERS:
         return tensor.numpy(force=True)
     carrier = tensor.detach().resolve_neg().view(_TORCH_DTYPES[_CARRIERS[dtype]])

@@ -77,6 +77,21 @@ def test_the_device(tmp_path, torch):
     modelfmt.torch.save_file({"w": torch.ones(2)}, tmp_path / "m")
     for device in ("meta", torch.device("meta")):
         assert modelfmt.torch.load_file(tmp_path / "m", device)["w"].is_meta
+    assert modelfmt.torch.load_file(tmp_path / "m", device=None)["w"].is_cpu
+
+
+def test_float4_keeps_its_pairs_as_in_safetensors(tmp_path, torch):
+    import safetensors.torch
+
+    codes = torch.arange(256, dtype=torch.uint8).reshape(2, 8, 16)
+    given = {"w": codes.view(torch.float4_e2m1fn_x2)}
+    modelfmt.torch.save_file(given, ours := tmp_path / "ours")
+    safetensors.torch.save_file(given, theirs := tmp_path / "theirs")
+    for path in (ours, theirs):
+        weights, loaded = modelfmt.open(path).weights(), modelfmt.torch.load_file(path)["w"]
+        assert (weights["w"].shape, weights.raw("w")) == ((2, 8, 32), bytes(range(256)))
+        assert loaded.dtype == torch.float4_e2m1fn_x2
+        assert torch.equal(loaded.view(torch.uint8), codes)
 
 
 def test_types_under_a_byte_are_widened(tmp_path, torch):
