@@ -67,7 +67,7 @@ class ContainerWeights(WeightTable):
         if list(map(len, data)) != sizes:
             raise DamagedFileError("a weight lies outside its segment", part=METADATA)
         if len(distinct) < len(segments):
-            unshare(data, segments, offsets)
+            unshare(data, segments, offsets, self._container.source.size)
         return LoadedWeights(names, data, type_indices, self._index.tensor_types())
 
     def digest(self, name: str) -> bytes | None:

@@ -278,7 +278,7 @@ class _VendorWeights(WeightTable):
             ranges = [offsets[row] for row in rows], [sizes[row] for row in rows]
             by_row |= zip(rows, private_views(self._files.require(file), *ranges), strict=True)
         data = [by_row[row] for row in range(len(weights))]
-        unshare(data, files, offsets)
+        unshare(data, files, offsets, sum(self._files.require(file).size for file in rows_by_file))
         tensors = [weight.tensor for weight in weights.values()]
         return LoadedWeights(list(weights), data, range(len(tensors)), tensors)
 

@@ -46,10 +46,13 @@ def _copies(source: Source, ranges: Sequence[tuple[int, int]]) -> list[memoryvie
     return [copies[each] for each in ranges]
 
 
-def unshare(views: list[memoryview], owners: Sequence[Hashable], offsets: Sequence[int]) -> None:
+def unshare(
+    views: list[memoryview], owners: Sequence[Hashable], offsets: Sequence[int], file_size: int
+) -> None:
     """Replace each view that overlaps another by a copy.
 
-    View `i` starts at `offsets[i]` in the file or segment `owners[i]`.
+    View `i` starts at `offsets[i]` in the file or segment `owners[i]`. The copies are limited by
+    `file_size` and not by the views' sizes, which a small compressed file can make huge.
     """
     ends: dict[Hashable, int] = {}
     overlapping = []
@@ -58,14 +61,13 @@ def unshare(views: list[memoryview], owners: Sequence[Hashable], offsets: Sequen
             overlapping.append(index)
         else:
             ends[owners[index]] = offsets[index] + len(views[index])
-    copied = sum(len(views[index]) for index in overlapping)
-    _require_proportion(copied, sum(map(len, views)) - copied)
+    _require_proportion(sum(len(views[index]) for index in overlapping), file_size)
     for index in overlapping:
         views[index] = memoryview(bytearray(views[index]))
 
 
-def _require_proportion(copied_bytes: int, distinct_bytes: int) -> None:
-    if repeats_too_much(copied_bytes, distinct_bytes):
+def _require_proportion(copied_bytes: int, file_size: int) -> None:
+    if repeats_too_much(copied_bytes, file_size):
         raise UnsupportedFileError(
             "its weights repeat the same bytes more often than the limit; read them one by one"
         )

@@ -164,11 +164,12 @@ def test_segments_that_overlap_are_refused_since_their_arrays_would_too(tmp_path
         modelfmt.numpy.load_file(forge((tmp_path / "m").read_bytes(), tmp_path, overlap))
 
 
-def test_a_weight_that_is_repeated_without_end_is_refused(tmp_path):
-    modelfmt.numpy.save_file({"w": np.zeros(1 << 20, "u1")}, tmp_path / "m")
+@pytest.mark.parametrize(("size", "count", "compress"), [(1, 2000, False), (4, 300, True)])
+def test_a_weight_that_is_repeated_without_end_is_refused(tmp_path, size, count, compress):
+    modelfmt.numpy.save_file({"w": np.zeros(size << 20, "u1")}, tmp_path / "m", compress=compress)
 
     def repeat(metadata):
-        weights, count = metadata["models"][0]["weights"], 2000
+        weights = metadata["models"][0]["weights"]
         weights |= {key: weights[key] * count for key in ("kind", "segment", "size")}
         weights["names"] = list(b"".join(b"%04d" % row for row in range(count)))
         weights["name_ends"] = list(range(4, 4 * count + 1, 4))
