@@ -123,7 +123,8 @@ const Container& verify(const Mapping& metadata) {  // Step 4.
     const size_t rows = VectorLength(s->offset()), coded = s->codec() ? rows : 0;
     require(have_rows(rows, s->size()) && have_rows(32 * rows, s->digests()) &&
                 have_rows(coded, s->codec(), s->stored_size(), s->chunk_size()) &&
-                have_rows(coded, s->element_width()) && have_rows(32 * coded, s->stored_digests()),
+                have_rows(coded, s->element_width()) && have_rows(32 * coded, s->stored_digests()) &&
+                have_rows(s->checksums() ? rows : 0, s->checksums()),
             "the segments' columns differ in length");
   }
   for (const Model* model : *root.models()) {
@@ -236,7 +237,8 @@ class Reader {
     }
     const Mapping mapping(fd_, start, decoded);
     // BLAKE3: compare the digest of the whole mapping with the 32 bytes at 32 * segment of
-    // index->digests(). Then hand `bytes` to the runtime, and keep the mapping while it runs.
+    // index->digests(), or more quickly its XXH3 with index->checksums(), if that is present.
+    // Then hand `bytes` to the runtime, and keep the mapping while it runs.
     const uint8_t* bytes = mapping.data() + offset;  // Inside a vendor's file, it may be unaligned.
     std::cout << size << " bytes, crc32 " << std::hex << crc32(bytes, size) << std::dec << '\n';
   }

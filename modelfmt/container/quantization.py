@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import zstandard
 
@@ -25,7 +25,7 @@ from modelfmt.container.indexes import WeightIndex
 from modelfmt.container.reader import MISMATCH, Container
 from modelfmt.container.workers import digest, digest_of_blocks
 from modelfmt.errors import DamagedFileError, at_json_path, json_step
-from modelfmt.limits import MAX_QUANT_BYTES, MAX_QUANT_RATIO, WorkBudget
+from modelfmt.limits import MAX_QUANT_BYTES, MAX_QUANT_RATIO
 from modelfmt.model.model import Model, changed
 from modelfmt.model.quant import Quant
 from modelfmt.model.values import EMPTY, ceil_div, integer, text
@@ -195,52 +195,79 @@ def _exact_forms(values: Sequence[float], dtypes: Mapping[str, str]) -> Iterator
 # Reading.
 
 
+class _Encoded(NamedTuple):
+    """A model's inner quantization as it was read from the file, with its numbers still packed."""
+
+    entries: Mapping[str, Mapping[str, Any] | None]
+    planes: memoryview
+    borrowed: Mapping[int, Buffer]  # The keys are the rows of the weights.
+
+
 class QuantReader:
     """Reads the inner quantization of a container's models. What they share is decoded once."""
 
     def __init__(self, container: Container) -> None:
         self._container = container
+        self._fetched: dict[Sequence[int], _Encoded] = {}
         self._decoded: dict[Sequence[int], InnerQuants] = {}
-        # Lists of segments that overlap could have the same bytes decoded without end.
-        self._budget = WorkBudget(container.source.size, per_byte=2)
-        self._charged: set[Sequence[int]] = set()
+        # Lists that repeat a segment could have the same few bytes decoded without end.
+        metadata = container.metadata
+        listed = chain.from_iterable(set(map(metadata.inner_quant, metadata.names)))
+        if sum(metadata.segments.sizes[index] for index in listed) > 2 * container.source.size:
+            raise DamagedFileError("it describes far more than its size can hold")
 
     def read(self, model: str) -> InnerQuants:
-        container, metadata = self._container, self._container.metadata
-        segments = metadata.inner_quant(model)
-        if segments not in self._charged:
-            self._budget.charge(sum(metadata.segments.sizes[index] for index in segments))
-            self._charged.add(segments)
+        segments = self._container.metadata.inner_quant(model)
         if segments not in self._decoded:
-            self._decoded[segments] = _decode(container, segments, metadata.weights[model])
+            encoded = self._fetched.get(segments) or _fetch(self._container, model)
+            self._decoded[segments] = _decode(encoded)
         return self._decoded[segments]
 
+    def prefetch(self, model: str) -> None:
+        """Take from the file what `read` will need. This is far quicker than decoding it."""
+        segments = self._container.metadata.inner_quant(model)
+        if segments not in self._decoded and segments not in self._fetched:
+            self._fetched[segments] = _fetch(self._container, model)
 
-def _decode(container: Container, segments: Sequence[int], weights: WeightIndex) -> InnerQuants:
-    content, allowed_bytes = _decompress(container, segments)
+
+def _fetch(container: Container, model: str) -> _Encoded:
+    content, allowed_bytes = _decompress(container, container.metadata.inner_quant(model))
     end = _LENGTH.size + int.from_bytes(content[: _LENGTH.size], "little")
     document = parse_json(content[_LENGTH.size : end].decode(errors="replace"))
     entries = _checked_entries(document)
-    lists = [(entry, key) for entry in entries.values() if entry for key in _TYPES if key in entry]
-    places = [_checked_place(entry[key], key) for entry, key in lists]
 
+    weights, places = container.metadata.weights[model], _places(entries)
     rows = [checked_index(place["weight"], len(weights)) for place in places if "weight" in place]
     if len(content) + sum(weights.locate(row).size for row in rows) > allowed_bytes:
         raise DamagedFileError("it refers to more numbers than its size allows")
     borrowed = _read_weights(container, weights, rows)
     if digest_of_blocks(borrowed[row] for row in rows).hex() != document.get("borrowed_digest"):
         raise DamagedFileError("the weights that hold its numbers do not match their digest")
+    return _Encoded(entries, memoryview(content)[end:], borrowed)
 
-    stored = _join_planes(memoryview(content)[end:], places)
-    for (entry, key), place in zip(lists, places, strict=True):
+
+def _decode(encoded: _Encoded) -> InnerQuants:
+    stored = _join_planes(encoded.planes, _places(encoded.entries))
+
+    def take_numbers(place: Mapping[str, Any]) -> tuple[Any, ...]:
         dtype = place["dtype"]
         if "weight" in place:
-            data = borrowed[place["weight"]]
-        else:
-            size = place["count"] * _WIDTHS[dtype]
-            data, stored[dtype] = stored[dtype][:size], stored[dtype][size:]
-        entry[key] = _unpack(data, dtype)
-    return {name: None if entry is None else _quant(name, entry) for name, entry in entries.items()}
+            return _unpack(encoded.borrowed[place["weight"]], dtype)
+        size = place["count"] * _WIDTHS[dtype]
+        data, stored[dtype] = stored[dtype][:size], stored[dtype][size:]
+        return _unpack(data, dtype)
+
+    quants: dict[str, Quant | None] = dict.fromkeys(encoded.entries)
+    for name, entry in encoded.entries.items():
+        if entry is not None:
+            numbers = {key: take_numbers(entry[key]) for key in _TYPES if key in entry}
+            quants[name] = _quant(name, {**entry, **numbers})
+    return quants
+
+
+def _places(entries: Mapping[str, Mapping[str, Any] | None]) -> list[Mapping[str, Any]]:
+    """Return where each list of numbers is, in the order in which they are stored."""
+    return [entry[key] for entry in entries.values() if entry for key in _TYPES if key in entry]
 
 
 def _decompress(container: Container, segments: Sequence[int]) -> tuple[bytes, int]:
@@ -260,16 +287,22 @@ def _decompress(container: Container, segments: Sequence[int]) -> tuple[bytes, i
 
 
 def _checked_entries(document: Any) -> dict[str, dict[str, Any] | None]:
-    """Return each tensor's entry, without the keys that a later version may have added."""
     entries = document.get("tensors") if isinstance(document, dict) else None
     if not isinstance(entries, dict) or not all(
         isinstance(e, dict | None) for e in entries.values()
     ):
         raise DamagedFileError("it does not list its tensors")
     return {
-        text("tensors", name): entry
-        and {key: entry[key] for key in _FIELDS if entry.get(key) is not None}
-        for name, entry in entries.items()
+        text("tensors", name): entry and _known_fields(entry) for name, entry in entries.items()
+    }
+
+
+def _known_fields(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a tensor's entry, without the keys that a later version may have added."""
+    return {
+        key: _checked_place(value, key) if key in _TYPES else value
+        for key in _FIELDS
+        if (value := entry.get(key)) is not None
     }
 
 

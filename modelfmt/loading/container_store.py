@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from modelfmt.container.indexes import METADATA
 from modelfmt.container.metadata import FileRecord, quantization_of
 from modelfmt.container.reader import Container
-from modelfmt.errors import DamagedFileError, SpecError, in_file, in_part
+from modelfmt.errors import DamagedFileError, ModelError, SpecError, in_file, in_part
 from modelfmt.loading.container_weights import ContainerWeights
 from modelfmt.loading.store import (
     CONTAINER,
@@ -30,7 +31,7 @@ from modelfmt.report.computation import layers_from_json
 from modelfmt.vendors import registry
 from modelfmt.wire import text
 from modelfmt.wire.locations import Buffer
-from modelfmt.wire.source import Extent
+from modelfmt.wire.source import Extent, LocalSource
 from modelfmt.wording import join_names
 
 if TYPE_CHECKING:
@@ -71,6 +72,13 @@ class ContainerStore(Store):
         """Return the quantization that a model has in the payload, which may be none."""
         with in_file(self.name), in_part(quantization_of(model)):
             return self._quant_reader.read(model) if self._metadata.inner_quant(model) else {}
+
+    def prefetch_models(self) -> None:
+        if not isinstance(self.source, LocalSource):  # Closing a URL should not download more.
+            return
+        with suppress(ModelError, OSError):  # A model that cannot be read fails once it is used.
+            for name in filter(self._metadata.inner_quant, self.names):
+                self._quant_reader.prefetch(name)
 
     def weights(self, model: str) -> WeightTable:
         return ContainerWeights(self._container, self._metadata.weights[model])

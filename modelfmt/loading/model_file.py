@@ -144,8 +144,11 @@ class ModelFile:
         return self._store.computation(self._store.choose(model)).layers()
 
     def close(self) -> None:
-        """Release the file. Nothing more can then be read from it."""
-        self._store.close()
+        """Release the file. No more weights, files or layers can then be read from it."""
+        try:
+            self._store.prefetch_models()
+        finally:
+            self._store.close()
 
     def __enter__(self) -> Self:
         return self

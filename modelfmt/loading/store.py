@@ -204,6 +204,9 @@ class Store(ABC):
         """Return a model that may lack its inner tensors' quantization, if that is quicker."""
         return self.model(name)
 
+    def prefetch_models(self) -> None:  # noqa: B027 (most stores have their models in memory)
+        """Read what `model` still needs of a local file, so that it works after `close`."""
+
     @abstractmethod
     def weights(self, model: str) -> WeightTable: ...
 
@@ -354,7 +357,7 @@ class Store(ABC):
         """
         if name is None or self.has_model(name):
             return self.names[0] if name is None else name
-        for model in (self.model(each) for each in self.names if each.startswith(f"{name}/")):
+        for model in (self.outline(each) for each in self.names if each.startswith(f"{name}/")):
             if MEMBER in model.info and model.name == f"{name}/{model.entry}":
                 return model.name
         raise unknown_name(f"model of {self.name}", name, self.names)

@@ -17,7 +17,13 @@ from hypothesis import given, settings, strategies as st
 import modelfmt
 from modelfmt import DamagedFileError, Model, Quant
 from modelfmt.container import quantization
-from tests.container.samples import decode_with_flatc, int4_onnx, metadata_of, write_quantized
+from tests.container.samples import (
+    decode_with_flatc,
+    forge,
+    int4_onnx,
+    metadata_of,
+    write_quantized,
+)
 from tests.http_server import Server
 from tests.support import assert_refused, readmodel, report, shared
 
@@ -108,6 +114,30 @@ def test_a_model_outlives_its_file_as_an_immutable_value(tmp_path):
     assert {model: 1}[pickle.loads(pickle.dumps(model))] == 1
     with pytest.raises(TypeError, match="read-only"):
         model.quant_info["w"] = Quant()
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_model_can_be_asked_for_after_its_file_is_closed(tmp_path, compress):
+    expected = modelfmt.open(path := write_quantized(tmp_path / "m", compress=compress)).model
+    with modelfmt.open(path) as file:
+        models, weights = file.models, file.weights()
+    file.close()
+    path.write_bytes(b"")
+    assert weights.tensor("w").quant == expected.quant_info["w"]
+    assert file.model == models["net"] == expected
+    assert modelfmt.from_report(modelfmt.to_report(file)) == expected
+
+
+def test_closing_neither_fails_on_damage_nor_downloads(tmp_path):
+    data = (path := write_quantized(tmp_path / "m")).read_bytes()
+    path.write_bytes(data.replace(zstandard.FRAME_HEADER, bytes(4)))
+    with modelfmt.open(path) as file:
+        assert file.weights()["w"].all()
+    modelfmt.pack(int4_onnx(), path, sync=False)
+    with Server() as server:
+        with modelfmt.open(server.add("m.bin", path.read_bytes())):
+            requests = len(server.requests)
+        assert len(server.requests) == requests
 
 
 def test_the_specification_is_enough_to_find_a_scale(tmp_path):
@@ -206,6 +236,17 @@ def test_impossible_content_under_right_digests_is_damage(tmp_path, monkeypatch,
     path = forged(tmp_path / "m", monkeypatch, FORGERIES[words])
     assert_refused(readmodel("--all", path), path, "the quantization of 'main' is damaged", words)
     assert words in modelfmt.verify(path).problems[0]
+
+
+def test_repeating_a_segment_does_not_raise_the_limit_on_its_numbers(tmp_path, monkeypatch):
+    frame = frame_of(scale(count=1 << 22), bytes(1 << 23))
+    data = forged(tmp_path / "m", monkeypatch, frame).read_bytes()
+
+    def repeat(metadata):
+        metadata["models"][0]["inner_quant"] *= 1000
+
+    with pytest.raises(DamagedFileError, match="far more than its size can hold"):
+        modelfmt.to_report(modelfmt.open(forge(data, tmp_path, repeat)))
 
 
 def test_any_json_value_in_any_field_gives_a_model_or_damage(tmp_path, monkeypatch):
