@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, NamedTuple
 
 from modelfmt.container.header import looks_like_container
-from modelfmt.errors import DamagedFileError, ModelError, UnsupportedFileError
+from modelfmt.errors import DamagedFileError, ModelError, UnsupportedFileError, warn
 from modelfmt.limits import MAX_MODELS
 from modelfmt.loading.revision import RevisedStore
 from modelfmt.loading.store import CONTAINER, Progress, Region, Store, Verification, WeightTable
@@ -29,6 +30,7 @@ from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.c_source import ByteArray, byte_arrays
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import Extent, MemorySource, Source
+from modelfmt.wording import join_names
 
 if TYPE_CHECKING:
     from modelfmt.model.graph import Graph
@@ -39,13 +41,14 @@ SEVERAL_FORMATS = "c"
 _MIN_MODEL_BYTES = 64  # A shorter array that starts as a model does is a magic, or a placeholder.
 _MAX_STEM_CHARS = 200
 
+_ByName = Mapping[str, Sequence[ByteArray]]
+"""All the arrays of a file, by their names in lower case."""
+
 
 class ArraySource(MemorySource):
     """An array as a file. Messages name the source, but it is listed under a name of its own."""
 
-    def __init__(
-        self, array: ByteArray, file_name: str, outer: Source, arrays: Mapping[str, ByteArray]
-    ) -> None:
+    def __init__(self, array: ByteArray, file_name: str, outer: Source, arrays: _ByName) -> None:
         super().__init__(array.data, outer.name)
         self.array = array
         self._file_name, self._outer, self._arrays = file_name, outer, arrays
@@ -60,10 +63,12 @@ class ArraySource(MemorySource):
 
     def sibling(self, name: str) -> Source:
         """Return the array that `xxd -i` would make of this file, or else the file itself."""
-        array = self._arrays.get(re.sub(r"\W", "_", name).lower())
-        if array is None:
+        arrays = self._arrays.get(re.sub(r"\W", "_", name).lower())
+        if not arrays:
             return self._outer.sibling(name)
-        sibling = ArraySource(array, name, self._outer, self._arrays)
+        if len(arrays) > 1:
+            raise UnsupportedFileError(f"its data may be in any of the arrays {arrays[0].name!r}")
+        sibling = ArraySource(arrays[0], name, self._outer, self._arrays)
         sibling.require_whole()
         return sibling
 
@@ -77,13 +82,15 @@ def find_models(source: Source) -> list[ArraySource]:
     found = [(array, suffixes) for array in arrays if (suffixes := _model_suffixes(array))]
     if len(found) > MAX_MODELS:
         raise UnsupportedFileError(f"it holds more than the limit of {MAX_MODELS} models")
-    by_name = {array.name.lower(): array for array in arrays}
-    parts = [_stem_and_suffix(array.name, suffixes) for array, suffixes in found]
-    stems = unique_names([stem for stem, _ in parts])
-    return [
-        ArraySource(array, stem + suffix, source, by_name)
-        for (array, _), stem, (_, suffix) in zip(found, stems, parts, strict=True)
-    ]
+    by_name = defaultdict(list)
+    for array in arrays:
+        by_name[array.name.lower()].append(array)
+    models: dict[str, ArraySource] = {}
+    for index, (array, suffixes) in enumerate(found):
+        stem, suffix = _stem_and_suffix(array.name, suffixes)
+        name = f"{stem}#{index}{suffix}" if stem + suffix in models else stem + suffix
+        models[name] = ArraySource(array, name, source, by_name)
+    return list(models.values())
 
 
 def _model_suffixes(array: ByteArray) -> Sequence[str]:
@@ -111,9 +118,14 @@ def open_models(
     """Open each array with `open_file`, and return one store for them all. It closes `outer`."""
     with ExitStack() as unless_opened:
         stores = [_open_array(array, open_file, unless_opened) for array in arrays]
-        store = _DecodedStore(stores[0] if len(stores) == 1 else _JointStore(stores), outer)
+        names = unique_names([source.array.name for source in arrays])
+        decoded = stores[0]
+        if len(stores) > 1:
+            decoded = _JointStore(names, stores)
+            listing = join_names([*map(repr, names)])
+            warn(f"{outer.name}: the arrays {listing} each hold a model; the first is the default")
         unless_opened.pop_all()
-    return store
+    return _DecodedStore(decoded, outer)
 
 
 def _open_array(
@@ -149,18 +161,21 @@ class _DecodedStore(RevisedStore):
 
 
 class _Place(NamedTuple):
-    """Where one of a joint store's models is. Its fields are a store, and the name in that."""
+    """Where one of a joint store's models is: the store of its array, and its name there."""
 
     store: Store
     name: str
 
 
 class _JointStore(Store):
-    """Serves the models of several arrays as those of one file. Each is named after its array."""
+    """Serves the models of several arrays as those of one file. Each is named after its array.
+
+    Its `source` is their programs, one after another.
+    """
 
     overview = None
 
-    def __init__(self, stores: Sequence[Store]) -> None:
+    def __init__(self, array_names: Sequence[str], stores: Sequence[Store]) -> None:
         formats = {store.format for store in stores}
         if CONTAINER in formats:  # The names of its files could clash with the others'.
             raise UnsupportedFileError(
@@ -168,10 +183,9 @@ class _JointStore(Store):
             )
         self._stores = stores
         self._places: dict[str, _Place] = {}
-        for store in stores:
-            stem = store.base_name.partition(".")[0]
+        for array, store in zip(array_names, stores, strict=True):
             for name in store.names:
-                joint_name = f"{stem}/{name}" if len(store.names) > 1 else stem
+                joint_name = f"{array}/{name}" if len(store.names) > 1 else array
                 self._places[joint_name] = _Place(store, name)
         self._owners = {file: store for store in stores for file in store.files()}
         self.name, self.names = stores[0].name, tuple(self._places)

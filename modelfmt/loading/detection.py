@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _JSON_OBJECT = re.compile(r'\{\s*("|\}|\Z)')
 # C source starts with a comment, a directive, a declaration, or the values of an array.
 _C_OPENING = (
-    r"\s*(/[/*]|#\s*(include|if|ifn?def|define|pragma)\b|0[xX]\w\w?\s*,|[\w\s(),.:\"[\]]*?"
+    r"\s*(/[/*]|#\s*(include|if|ifn?def|define|undef|pragma)\b|0[xX]\w\w?\s*,|[\w\s(),.:\"[\]]*?"
     r"\b(const|constexpr|static|extern|namespace|using|typedef|char|int|void|u?int8_t|byte)\b)"
 )
 _OPENING_BYTES = 4096

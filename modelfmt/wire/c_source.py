@@ -226,9 +226,8 @@ def _with_lengths_checked(definition: _Definition, constants: Mapping[str, set[i
     for subject, lengths in statements.items():
         if size in lengths or (is_string and size + 1 in lengths):  # C ends a string with a zero.
             continue
-        if size - 1 in lengths and array.data.endswith(b"\0"):  # `xxd -i -t` appends one.
-            array = array._replace(data=array.data[: size - 1])
-            continue
+        if size - 1 in lengths and array.data.find(0) == size - 1:  # `xxd -i -t` ends a text so.
+            return array._replace(data=array.data[:-1])
         stated = next(iter(lengths))
         problem = f"is truncated or altered: it has {size} bytes, but {subject} says {stated}"
         return array._replace(problem=problem, stated_length=stated)

@@ -84,9 +84,10 @@ def test_source_saved_otherwise(encoding, newline):
     assert contents(source) == {"g_model.tflite": MODEL}
 
 
-def test_a_zero_that_is_appended_but_not_counted_is_dropped():
-    source = xxd("m", MODEL + b"\0").replace(f"= {len(MODEL) + 1};", f"= {len(MODEL)};")
-    assert contents(source.encode()) == {"m.tflite": MODEL}
+def test_a_zero_that_ends_a_text_need_not_be_counted():
+    param = ncnn.samples()["text.param"]
+    source = xxd("m", param + b"\0").replace(f"= {len(param) + 1};", f"= {len(param)};")
+    assert contents(source.encode()) == {"m.param": param}
 
 
 @pytest.mark.filterwarnings("ignore::modelfmt.ModelWarning")
@@ -104,6 +105,7 @@ def test_ncnn2mems_header_has_the_weights_in_another_array(tmp_path, saved):
     assert report(*EVERYTHING, saved(source)) == report(*EVERYTHING, save(files, tmp_path / "b"))
     assert contents(modelfmt.pack(saved(source), tmp_path / "m").file) == files
     assert_refused(readmodel(saved(source[:-500])), "model.cc", "array 'net_bin' is truncated")
+    assert_refused(readmodel(saved(source + xxd("net_bin", b"1"))), "any of the arrays 'net_bin'")
 
 
 # Commands
@@ -157,18 +159,39 @@ def test_a_spec_that_stands_alone_wraps_the_text_as_release_1_0_did(tmp_path, sa
         assert report("--input", packed)["input"][0]["name"] == "in"
 
 
+def test_a_spec_that_only_adds_to_the_model_is_packed_with_it(tmp_path, saved):
+    for name, source in (("a", saved(xxd("colors_tflite", MODEL))), ("b", TFLITE)):
+        modelfmt.pack(source, tmp_path / name, spec=FIXTURES / "colors.json")
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_no_output_replaces_source_that_holds_a_model(saved):
+    path = saved(STYLES["xxd"])
+    assert_refused(modelfmt_cli("pack", ONNX, "-o", path), "a model as a C array", code=2)
+    assert_refused(readmodel(ONNX, "--html", path), "looks like a model", code=2)
+    assert path.read_text() == STYLES["xxd"]
+
+
+def test_a_folder_of_source_lists_the_files_that_hold_models(tmp_path, saved):
+    saved(STYLES["micro"])
+    save({"main.cc": b"int main() {}", "model.h": b"extern const char g_model[];"}, tmp_path)
+    (line,) = readmodel(tmp_path).stdout.splitlines()
+    assert "model.cc" in line
+
+
 # Several models
 
 
+@pytest.mark.filterwarnings("ignore:.*each hold a model")
 def test_several_arrays_are_several_models(tmp_path, saved):
     image = xxd("g_image", bytes(range(200)))
     path = saved(xxd("g_small", MODEL) + image + xxd("large_onnx", ONNX.read_bytes()))
     packed = modelfmt.pack(path, tmp_path / "m", compress=True).file
     for location in (path, packed):
         assert contents(location) == {"g_small.tflite": MODEL, "large.onnx": ONNX.read_bytes()}
-        assert list(report("--all", location)["models"]) == ["g_small", "large"]
+        assert list(report("--all", location)["models"]) == ["g_small", "large_onnx"]
         assert modelfmt.verify(location).ok
-        for model, binary in (("g_small", TFLITE), ("large", ONNX)):
+        for model, binary in (("g_small", TFLITE), ("large_onnx", ONNX)):
             sections = ("--input", "--operators", "--weights")
             ours, theirs = report(*sections, "--model", model, location), report(*sections, binary)
             assert all(ours[key] == theirs[key] for key in ("input", "operators", "weights"))
@@ -178,7 +201,9 @@ def test_several_arrays_are_several_models(tmp_path, saved):
 def test_arrays_of_one_name_in_two_branches_are_both_listed():
     other = min(samples("tflite").values(), key=len).popitem()[1]
     source = f"#if SMALL\n{xxd('g_model', MODEL)}#else\n{xxd('g_model', other)}#endif\n"
-    assert contents(source.encode()) == {"g_model.tflite": MODEL, "g_model#1.tflite": other}
+    with pytest.warns(ModelWarning, match="'g_model' and 'g_model#1' each hold a model"):
+        found = contents(source.encode())
+    assert found == {"g_model.tflite": MODEL, "g_model#1.tflite": other}
 
 
 def test_a_container_beside_another_model_is_refused(tmp_path):
@@ -204,7 +229,7 @@ def test_a_cut_array_is_truncated(saved, style):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (STYLES["xxd"].replace(f"= {len(MODEL)};", "= 99;"), "but g_model_len says 99"),
+        (STYLES["xxd"].replace(f"= {len(MODEL)};", f"= {len(MODEL) - 1};"), "g_model_len says"),
         (STYLES["micro"].replace(f"= {len(MODEL)};", "= 0x100;"), "but g_model_size says 256"),
         (STYLES["arduino"].replace(f"({len(MODEL)}u)", "99"), "but G_MODEL_LEN says 99"),
         (STYLES["xxd"].replace("[]", "[99999]"), "but its declaration says 99999"),
