@@ -95,7 +95,8 @@ def find_models(source: Source) -> list[ArraySource]:
 
 def _model_suffixes(array: ByteArray) -> Sequence[str]:
     """Return how the name of a file of these bytes may end, or nothing if they are no model."""
-    if not array.data or max(len(array.data), array.stated_length) < _MIN_MODEL_BYTES:
+    is_long_enough = array.is_cut or max(len(array.data), array.stated_length) >= _MIN_MODEL_BYTES
+    if not array.data or not is_long_enough:
         return ()
     bundle = Bundle(MemorySource(array.data))
     if looks_like_container(bundle.head):

@@ -26,11 +26,11 @@ _BYTE_TYPE = re.compile(r"char|byte|int8|[us]8\b", re.IGNORECASE)
 
 _TO_SIMPLIFY = re.compile(f"{_STRING}|{_CHARACTER}|{_COMMENT}", re.DOTALL)
 _DEFINITION = re.compile(
-    rf"""{_STRING}
+    rf"""{_STRING}                             # skipped, since it may hold any of the following
     | \#[ \t]*+define[ \t]++(?P<macro>\w++)[ \t]++\(?(?P<macro_value>{_NUMBER})\)?[ \t]*+\n
-    | =\s*+(?P<value>{_NUMBER})\s*+;
-    | =\s*+(?P<initializer>(?:\{{\s*+){{0,2}}(?=")|(?:\{{\s*+){{1,2}})
-    | \]\s*+(?P<braces>\{{\s*+)
+    | =\s*+(?P<value>{_NUMBER})\s*+;           # an integer
+    | =\s*+(?P<initializer>(?=")|(?:\{{\s*+){{1,2}})  # up to an array's first value
+    | \]\s*+(?P<braces>\{{\s*+)                # the same in C++, which needs no equals sign
     """,
     re.DOTALL | re.VERBOSE,
 )
@@ -62,6 +62,8 @@ class ByteArray(NamedTuple):
     """Why `data` is not the whole array, as a clause that follows the array's name."""
     stated_length: int = 0
     """The length that the source gives it, if that differs."""
+    is_cut: bool = False
+    """Whether the file ends inside it."""
 
 
 class _Definition(NamedTuple):
@@ -110,7 +112,8 @@ def _definitions(code: str, constants: dict[str, set[int]]) -> Iterator[_Definit
             declaration = statement[max(map(statement.rfind, ";{}")) + 1 :]
             name, bound = _declared(declaration)
             if name and match["value"]:
-                constants[name].add(_integer(match["value"]))
+                if value := _integer(match["value"]):  # A length of 0 is filled in at run time.
+                    constants[name].add(value)
             elif name and _BYTE_TYPE.search(declaration):
                 is_string = code.startswith('"', position)
                 decode = _decode_strings if is_string else _decode_braces
@@ -135,7 +138,7 @@ def _decode_braces(name: str, code: str, start: int) -> tuple[ByteArray, int]:
     data, problem = _decode_list(code, start, end)
     if stop is None or (stop[0] != "}" and not problem):
         problem = _TRUNCATED.format(len(data))
-    return ByteArray(name, data, problem), end
+    return ByteArray(name, data, problem, is_cut=stop is None), end
 
 
 def _decode_list(code: str, start: int, end: int) -> tuple[bytes, str | None]:
@@ -186,7 +189,7 @@ def _decode_strings(name: str, code: str, position: int) -> tuple[ByteArray, int
             problem = f"has {error} after {len(data)} bytes"
     if not code.startswith((";", "}", ","), position):
         problem = _TRUNCATED.format(len(data))
-    return ByteArray(name, bytes(data), problem), position
+    return ByteArray(name, bytes(data), problem, is_cut=position == len(code)), position
 
 
 def _unescape(literal: str) -> bytes:

@@ -84,6 +84,11 @@ def test_source_saved_otherwise(encoding, newline):
     assert contents(source) == {"g_model.tflite": MODEL}
 
 
+def test_a_length_that_is_filled_in_at_run_time_is_no_statement():
+    source = STYLES["signed"] + "\nunsigned g_model_size = 0;"
+    assert contents(source.encode()) == {"g_model.tflite": MODEL}
+
+
 def test_a_zero_that_ends_a_text_need_not_be_counted():
     param = ncnn.samples()["text.param"]
     source = xxd("m", param + b"\0").replace(f"= {len(param) + 1};", f"= {len(param)};")
@@ -238,10 +243,11 @@ def test_a_cut_array_is_truncated(saved, style):
         (STYLES["xxd"].replace("\n};", ", ...};"), f"not a byte, after {len(MODEL)} bytes"),
         (STYLES["xxd"].replace("\n};", ", 1 2};"), "'1 2', which is not a byte"),
         (STYLES["escapes"].replace('"};', '" "\\x100"};'), "which is not a byte"),
+        (xxd("m", MODEL)[:100], "array 'm' is truncated: it breaks off after 12 bytes"),
         (xxd("m", MODEL[:400]), "TFLite file in array 'm' is truncated"),
         (xxd("whole", MODEL) + xxd("cut", MODEL)[:2000], "array 'cut' is truncated"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_damage_is_named(saved, source, cause):
     assert_refused(readmodel(saved(source)), "model.cc: ", cause)
