@@ -22,7 +22,7 @@ from modelfmt.loading.detection import open_store
 from modelfmt.loading.revision import entry_for, open_program
 from modelfmt.loading.store import Store
 from modelfmt.model.contents import MEMBER, Member, StoredFile
-from modelfmt.model.model import Model
+from modelfmt.model.model import PREPROCESS_FROM, Model
 from modelfmt.model.names import check_file_name, check_file_names
 from modelfmt.model.tensor import Tensors
 from modelfmt.runtime.engines.catalog import ENGINES, Engine, list_formats
@@ -191,7 +191,12 @@ def _read_program(path: str, stored: Model) -> Model:
 
 
 def _merge(stated: Model, program_model: Model) -> Model:
-    """Return the stated model, with the program's own entry and its tensors in their order."""
+    """Return the stated model, with the program's own entry and its tensors in their order.
+
+    If it has no preprocessing, it gets that of the program's metadata, which release 1.0 did not
+    store.
+    """
+    from_metadata = program_model.preprocess if PREPROCESS_FROM in program_model.info else {}
     return replace(
         stated,
         info={**program_model.info, **stated.info, "entry": program_model.entry},
@@ -199,6 +204,7 @@ def _merge(stated: Model, program_model: Model) -> Model:
         inputs=_fill_shapes(program_model.inputs, stated.inputs),
         outputs=_fill_shapes(program_model.outputs, stated.outputs),
         quant_info=stated.quant_info,  # This may hold a scale that only a spec states.
+        preprocess=stated.preprocess or from_metadata,
     )
 
 

@@ -31,7 +31,7 @@ from modelfmt.loading.labels import (
     stored_labels,
 )
 from modelfmt.loading.store import Store
-from modelfmt.model.model import PREPROCESS_FROM, Model, changed
+from modelfmt.model.model import Model
 from modelfmt.report.spec import Spec
 from modelfmt.runtime.engines import Settings
 from modelfmt.runtime.engines.process import start_engine
@@ -77,7 +77,6 @@ def run_model(
         name = store.choose(model)
         stated = None if spec is None else _apply_spec(store, name, Spec.load(spec))
         runnable = cleanup.enter_context(open_runnable(store, name, stated))
-        runnable = _with_own_preprocess(runnable)
         label_sets = _find_labels(labels, store, name, runnable)
         process = cleanup.enter_context(start_engine(runnable))
         version = process.load(Settings(threads=min(os.cpu_count() or 1, _MAX_THREADS)))
@@ -174,14 +173,6 @@ def _apply_spec(store: Store, name: str, spec: Spec) -> Model:
     if name not in described:
         raise UsageError(f"the spec does not describe model {name!r}")
     return described[name]
-
-
-def _with_own_preprocess(runnable: Runnable) -> Runnable:
-    """Take the preprocessing from the program's metadata, which release 1.0 did not store."""
-    own = runnable.program_model
-    if runnable.model.preprocess or PREPROCESS_FROM not in own.info:
-        return runnable
-    return runnable._replace(model=changed(runnable.model, preprocess=own.preprocess))
 
 
 def _real_outputs(model: Model, arrays: Sequence[Array | None]) -> list[Output]:
