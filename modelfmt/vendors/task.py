@@ -1,7 +1,7 @@
 """MediaPipe's `.task`: a ZIP of TFLite models, of the files that they need, and of other bundles.
 
 It has no manifest, so members are told apart by their content. MediaPipe maps them in place, and
-refuses an archive with a compressed one. So here too, such an archive is only a ZIP, and nothing is
+refuses an archive with a compressed one. So here too, such an archive is no bundle, and nothing is
 ever inflated. Up to three zero bytes may come before the archive, to align its members.
 
 There is no schema. This follows `mediapipe/tasks/cc/metadata/utils/zip_utils.cc` of
@@ -13,13 +13,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
-from modelfmt.errors import DamagedFileError, TruncatedFileError, UnsupportedFileError
+from modelfmt.errors import (
+    DamagedFileError,
+    TruncatedFileError,
+    UnknownFormatError,
+    UnsupportedFileError,
+)
 from modelfmt.model.contents import Digest, Member, ReadResult, check_members
 from modelfmt.model.names import data_file_name
 from modelfmt.vendors import embedded, registry
 from modelfmt.vendors.embedded import TFLITE, EmbeddedModel
-from modelfmt.wire.archive import ZipArchive, is_stored, stored_extent_at
+from modelfmt.wire.archive import ZipArchive, is_stored, stored_entry_at
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import Extent, RangeSource, Source
 
@@ -28,7 +34,9 @@ MAX_DEPTH = 4  # The archives around a member. A real bundle has one or two.
 _TASK = registry.by_name("task")
 _MAGIC_BYTES = 8
 _ENTRIES_SEEN = 16
-_MODEL_NAME = re.compile(r"(?i)\.tflite$|^TF_LITE_")  # A language model's have no extension.
+_SUFFIX = ".task"
+# The names that only a bundle's members have. Those of a language model have no extension.
+_MEMBER_NAME = re.compile(r"(?i:\.(tflite|task)$|^TF_LITE_)|^TOKENIZER_MODEL$")
 
 
 def read(bundle: Bundle) -> ReadResult:
@@ -43,6 +51,8 @@ def read(bundle: Bundle) -> ReadResult:
         if member.format == TFLITE.name:
             found = embedded.read_member(source, member)
             models.append(EmbeddedModel(member.name, member, found, {"format": _TASK.name}))
+    if not models:
+        raise UnknownFormatError("it is a ZIP in which no file is a TFLite model")
     described = embedded.describe(source, models, contents.members)
     warnings = [*contents.warnings, *described.warnings]
     return described._replace(digests=contents.digests, warnings=warnings)
@@ -64,9 +74,14 @@ class _Contents:
             raise UnsupportedFileError(f"its archives nest deeper than the limit of {MAX_DEPTH}")
         self._entry_count += len(archive.entries)
         embedded.check_member_count(self._entry_count)
-        for entry in archive.files():
-            # The inner call refuses a name that leaves its own archive.
-            name = data_file_name(folder + data_file_name(entry.filename))
+        # The inner call refuses a name that leaves its own archive.
+        names = [data_file_name(folder + data_file_name(name)) for name in archive.names()]
+        for name, entry in zip(names, archive.files(), strict=True):
+            if not is_stored(entry):
+                raise UnknownFormatError(
+                    f"its member {name!r} is compressed or encrypted, and MediaPipe refuses that; "
+                    "zip the files again without compression, as 'zip -0' does"
+                )
             with embedded.in_member(name):
                 offset, size = archive.stored_extent(entry)
             crc = entry.CRC.to_bytes(4, "big")
@@ -107,7 +122,7 @@ def _whole_archive(source: Source) -> ZipArchive | None:
 
 
 def _truncation(source: Source) -> TruncatedFileError:
-    end = max([source.size, *(extent.end for extent, _ in _leading_files(source))])
+    end = max([source.size, *(file.extent.end for file in _leading_files(source))])
     return TruncatedFileError(source.size, end + 1, at_least=True)
 
 
@@ -121,23 +136,39 @@ def _leading_zeros(head: bytes) -> int:
 def matches(bundle: Bundle) -> bool:
     """Whether a ZIP has only stored files, among which is a TFLite model or another bundle.
 
-    An archive may have very many files, so only the first few are told by their content.
+    An archive may have very many files, so only the first few are told by their content. Any ZIP
+    that is named as a bundle matches too, so that `read` can say what is wrong with it.
     """
+    source = bundle.entry
+    if source.base_name.lower().endswith(_SUFFIX):
+        return True
+    leading = list(_leading_files(source))
     if archive := bundle.parse_once(_outer_archive):
         if not all(map(is_stored, archive.files())):
             return False
-        if any(_MODEL_NAME.search(name) or name.endswith(".task") for name in archive.names()):
-            return True
-    return any(TFLITE.has_magic_of(head) for _, head in _leading_files(bundle.entry))
+        names = archive.names()
+    else:
+        names = [file.name for file in leading]
+    return any(map(_MEMBER_NAME.search, names)) or any(TFLITE.has_magic_of(f.head) for f in leading)
 
 
-def _leading_files(source: Source) -> Iterator[tuple[Extent, bytes]]:
-    """Yield the place and the first bytes of some stored files, found without any directory."""
+class _LeadingFile(NamedTuple):
+    name: str
+    extent: Extent
+    head: bytes
+
+
+def _leading_files(source: Source) -> Iterator[_LeadingFile]:
+    """Yield what survives of the first few stored files, which are found without any directory."""
+
+    def surviving(extent: Extent) -> bytes:
+        start, end = min(extent.offset, source.size), min(extent.end, source.size)
+        return source.read(start, end - start)
+
     position = _leading_zeros(source.head(_MAGIC_BYTES))
     for _ in range(_ENTRIES_SEEN):
-        extent = stored_extent_at(source, position)
-        if extent is None or extent.offset > source.size:
+        if (entry := stored_entry_at(source, position)) is None:
             return
-        head = source.read(extent.offset, min(_MAGIC_BYTES, source.size - extent.offset))
-        yield extent, head
+        extent, head = entry.extent, surviving(Extent(entry.extent.offset, _MAGIC_BYTES))
+        yield _LeadingFile(surviving(entry.name).decode(errors="replace"), extent, head)
         position = extent.offset + _leading_zeros(head) if _TASK.has_magic_of(head) else extent.end

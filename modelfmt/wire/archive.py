@@ -11,7 +11,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from modelfmt.errors import DamagedFileError, UnsupportedFileError
 from modelfmt.wire.source import Extent, Source
@@ -57,12 +57,12 @@ class ZipArchive:
 
     def stored_extent(self, entry: ZipInfo) -> Extent:
         """Return where the bytes of an entry that `is_stored` lie."""
-        local = stored_extent_at(self._source, entry.header_offset)
+        local = stored_entry_at(self._source, entry.header_offset)
         if local is None or entry.compress_size != entry.file_size:
             raise DamagedFileError("its header does not agree with the archive's directory")
-        if local.offset + entry.file_size > self._source.size:
+        if local.extent.offset + entry.file_size > self._source.size:
             raise DamagedFileError("it goes on after the end of the archive")
-        return Extent(local.offset, entry.file_size)
+        return Extent(local.extent.offset, entry.file_size)
 
 
 def is_stored(entry: ZipInfo) -> bool:
@@ -70,18 +70,24 @@ def is_stored(entry: ZipInfo) -> bool:
     return entry.compress_type == _STORED and not entry.flag_bits & _ENCRYPTED
 
 
-def stored_extent_at(source: Source, position: int) -> Extent | None:
-    """Return where a stored entry lies by its local header, or None if there is none at `position`.
+class LocalEntry(NamedTuple):
+    """A stored entry as its local header states it. Either part may reach past a truncated file."""
 
-    The size is 0 if it is stated elsewhere, as in a streamed archive or for an entry of 4 GiB.
-    """
+    name: Extent
+    extent: Extent
+    """Its size is 0 if that is stated elsewhere, as in a streamed archive or for 4 GiB."""
+
+
+def stored_entry_at(source: Source, position: int) -> LocalEntry | None:
+    """Return the stored entry whose local header is at `position`, or None if there is none."""
     if not 0 <= position <= source.size - _LOCAL_HEADER.size:
         return None
-    magic, method, size, *lengths = _LOCAL_HEADER.unpack(source.read(position, _LOCAL_HEADER.size))
+    header = source.read(position, _LOCAL_HEADER.size)
+    magic, method, size, name_size, extra_size = _LOCAL_HEADER.unpack(header)
     if magic != _LOCAL_MAGIC or method != _STORED:
         return None
-    start = position + _LOCAL_HEADER.size + sum(lengths)
-    return Extent(start, 0 if size == _SIZE_IN_ZIP64 else size)
+    name = Extent(position + _LOCAL_HEADER.size, name_size)
+    return LocalEntry(name, Extent(name.end + extra_size, 0 if size == _SIZE_IN_ZIP64 else size))
 
 
 @contextmanager

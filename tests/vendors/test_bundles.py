@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import struct
 import zipfile
 import zlib
@@ -185,8 +186,8 @@ def test_every_view_and_gate_takes_it(tmp_path, wrap):
 )
 def test_a_download_that_is_cut_anywhere_is_truncated(data):
     """A cut `.task` often ends in the directory of one of its members."""
-    is_task = not data.startswith(b"LITERTLM")
-    for size in range(data.index(b"TFL3") + 4 if is_task else 8, len(data), 3):
+    first_name = re.search(rb"LITERTLM|\.task|\.tflite|TF_LITE_", data)
+    for size in range(first_name.end(), len(data), 3):
         with pytest.raises(DamagedFileError, match="file is truncated"):
             modelfmt.open(data[:size])
 
@@ -287,6 +288,30 @@ def test_nothing_is_ever_inflated(tmp_path, monkeypatch):
     assert_refused(readmodel(saved(tmp_path, bomb)), "this is a ZIP file")
     with pytest.warns(ModelWarning, match="inner.task: it is a compressed ZIP"):
         assert members(archive({"m.tflite": COLORS, "inner.task": bomb}))["inner.task"] == bomb
+
+
+def nested_without_suffix(depth):
+    return archive({"inner": nested_without_suffix(depth - 1) if depth else COLORS})
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (archive({"m.tflite": COLORS}, zipfile.ZIP_DEFLATED), "'m.tflite' is compressed"),
+        (archive({"m.tflite": COLORS}, zipfile.ZIP_DEFLATED, zeros=2), "'m.tflite' is compressed"),
+        (archive({"m.tflite": COLORS, "../x": b""}, zipfile.ZIP_DEFLATED), "'../x', which leaves"),
+        (archive({"../x": b""}), "'../x', which leaves"),
+        (archive({"notes.txt": b""}), "no file is a TFLite model"),
+        (nested_without_suffix(40), "nest deeper than the limit of 4"),
+        (archive({"METADATA": bytes(100), "m": COLORS})[:50], "is truncated"),
+        (archive({"m.tflite": COLORS}, zeros=2)[:9], "is truncated"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_zip_that_is_named_as_a_bundle_is_told_why_it_is_none(tmp_path, data, reason):
+    path = saved(tmp_path, data, "m.TASK")
+    assert_refused(readmodel(path), "MediaPipe .task file", reason)
+    assert modelfmt_cli("pack", path, "--spec", '{"info": {}}', "-o", tmp_path / "m").code == 0
 
 
 def test_other_archives_are_only_named(tmp_path):
