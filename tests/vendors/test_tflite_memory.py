@@ -204,13 +204,29 @@ def test_a_kernel_s_needs_that_the_file_does_not_show_leave_the_workspace_unknow
 
 
 @pytest.mark.parametrize("work", [0, 1_000, 2_000])
-def test_past_its_budget_the_planner_is_loose_but_never_low(monkeypatch, work):
+def test_past_its_budget_a_workspace_is_close_or_unknown(monkeypatch, work):
     models = [random_graph(seed) for seed in range(6)]
     exact = [sum(workspace(data)) for data in models]
     monkeypatch.setattr(arena, "WorkBudget", lambda *_, **__: WorkBudget(0, free=work))
-    loose = [sum(workspace(data)) for data in models]
-    assert all(each >= wanted for each, wanted in zip(loose, exact, strict=True))
-    assert loose != exact
+    found = [workspace(data) for data in models]
+    assert None in found
+    for data, ours, wanted in zip(models, found, exact, strict=True):
+        if ours is None:
+            assert "the workspace is unknown" in reading.program(data).warnings[0]
+        else:
+            assert is_close_above(ours, wanted)
+
+
+def chain(length):
+    operators = [operator([index, index], [index + 1]) for index in range(length)]
+    return subgraph([tensor("", [1024])] * (length + 1), [0], [length], operators)
+
+
+def test_subgraphs_whose_tensors_share_nothing_are_pointed_out():
+    assert not any("LiteRT" in each for each in reading.program(model([chain(99)])).warnings)
+    data = model([chain(1), chain(99)])
+    assert workspace(data).tensors == 100 * 1024
+    assert "LiteRT reuses their memory" in reading.program(data).warnings[0]
 
 
 def test_tensors_that_are_all_live_together_do_not_take_quadratic_work(monkeypatch):
@@ -226,12 +242,12 @@ def test_tensors_that_are_all_live_together_do_not_take_quadratic_work(monkeypat
 
 
 @pytest.mark.parametrize("depth", [None, 30, 100], ids=["recursive", "exponential", "deep"])
-def test_calls_that_cannot_be_followed_make_every_tensor_live_at_once(depth):
+def test_calls_that_cannot_be_followed_leave_the_workspace_unknown(depth):
     nets = [first := Net(random.Random(0)), *(Net(None, first) for _ in range(depth or 0))]
     for net, callee in zip(nets, nets[1:] if depth else nets, strict=False):
         fields = {"thenSubgraphIndex": callee.index, "elseSubgraphIndex": callee.index}
         net.op("IF", [net.input([1], "BOOL")], net.tensor([16], "INT8"), "If", **fields)
-    assert workspace(first.save()).tensors == 32 * (depth or 1)
+    assert workspace(first.save()) is None
 
 
 def test_a_damaged_operator_is_estimated_or_clearly_refused():

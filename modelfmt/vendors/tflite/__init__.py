@@ -114,7 +114,7 @@ class _Reader:
         data_files: dict[str, int] = {}
         for file, extent, _ in filter(None, (value.external for value in self._values)):
             data_files[file] = max(data_files.get(file, 0), extent.end)
-        warnings = self._repairs.warnings()
+        warnings = [*self._repairs.warnings(), *sorted(self._planner.warnings)]
         if shortfall := self._loading_shortfall():
             warnings.append(
                 f"TFLite Micro needs up to {shortfall} bytes more than the workspace while it "

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from modelfmt.limits import MAX_NESTING, WorkBudget
@@ -30,6 +31,17 @@ _LOADING_PER_TENSOR, _LOADING_PER_BUFFER, _LOADING_PER_OPERAND = 32, 40, 256
 
 _NEVER = -1  # The step of a buffer that no operator writes. All such buffers are live together.
 _WORK_PER_ITEM = 256  # A chain of operators costs about 20 for each of its tensors and nodes.
+_CLOSE = 1.25  # The most by which a figure may exceed the engine's, as a factor.
+_NOTABLE_BYTES = 1 << 16  # Below this, a loose figure deserves no warning.
+
+_GAVE_UP = (
+    "the workspace is unknown, since too many tensors are live together to plan them, or the "
+    "subgraphs call each other too deeply"
+)
+_IDLE_SUBGRAPHS = (
+    "the workspace is the sum of all tensors in the subgraphs that the main one does not call, "
+    "as TFLite Micro plans them; LiteRT reuses their memory, and may need far less"
+)
 
 
 class Arena(NamedTuple):
@@ -45,6 +57,10 @@ class Arena(NamedTuple):
     """The engine's records of the tensors and nodes, and the kernels' tables."""
 
 
+class _TooMuchWorkError(Exception):
+    """The work budget ran out before a close figure was found."""
+
+
 class _Buffer(NamedTuple):
     size: int
     first: int
@@ -54,7 +70,7 @@ class _Buffer(NamedTuple):
 
 
 class Planner:
-    """Plans the models of one file. If its work budget runs out, it overestimates the arenas."""
+    """Plans the models of one file. If its work budget runs out, an arena may be unknown."""
 
     def __init__(self, subgraphs: Sequence[Subgraph]) -> None:
         self._subgraphs = subgraphs
@@ -62,6 +78,7 @@ class Planner:
         self._budget = WorkBudget(count, per_byte=_WORK_PER_ITEM)
         self.loading_shortfall = 0
         """The most extra bytes that the engine needs to load any of the arenas planned so far."""
+        self.warnings: set[str] = set()
 
     def plan(self, indices: Sequence[int], offsets: Mapping[Value, int]) -> Arena | None:
         """Return the arena for the subgraphs at `indices`, or None if it is unknown.
@@ -71,6 +88,9 @@ class Planner:
         try:
             return self._plan(indices, offsets)
         except kernels.UnknownSizeError:
+            return None
+        except _TooMuchWorkError:
+            self.warnings.add(_GAVE_UP)
             return None
 
     def _plan(self, indices: Sequence[int], offsets: Mapping[Value, int]) -> Arena:
@@ -83,14 +103,16 @@ class Planner:
         handles = {y for node in requests if node.op == "VAR_HANDLE" for y in node.outputs}
         resized = dict(pair for node in requests for pair in kernels.resized_outputs(node).items())
         state = sum(request.state for request in requests.values())
-        tensors = []
+        planned = {}
         for value in values:
             if value.is_state and value not in offsets:
                 state += aligned(size_of(value))
             elif not (value.is_constant or value in handles):
                 size_in_file = size_of if lifetimes.is_used(value) else _unused_size
                 if size := resized.get(value) or size_in_file(value):
-                    tensors.append(_Buffer(aligned(size), *lifetimes.of(value), offsets.get(value)))
+                    place = offsets.get(value)
+                    planned[value] = _Buffer(aligned(size), *lifetimes.of(value), place)
+        tensors = list(planned.values())
         scratch = [
             _Buffer(aligned(size), *lifetimes.of(node), None)
             for node, request in requests.items()
@@ -98,6 +120,10 @@ class Planner:
         ]
         head = _lay_out(tensors + scratch, self._budget)
         without_scratch = min(_lay_out(tensors, self._budget), head) if scratch else head
+        idle = (graph for graph in graphs if graph not in lifetimes.walked)
+        idle_values = (v for graph in idle for v in graph.values if v in planned)
+        if head > _NOTABLE_BYTES and sum(planned[v].size for v in idle_values) * _CLOSE > head:
+            self.warnings.add(_IDLE_SUBGRAPHS)
 
         variables = _variable_sizes(graphs)
         state += sum(variables)
@@ -112,8 +138,8 @@ class Planner:
 class _Lifetimes:
     """The first and the last step at which each tensor, and each node's scratch, is live.
 
-    Each node takes a step, and the subgraphs that it calls take theirs within it. If the calls are
-    recursive or too many to follow, everything is taken to be live at once.
+    Each node takes a step, and the subgraphs that it calls take theirs within it. Calls that are
+    recursive, or too many to follow, raise `_TooMuchWorkError`.
     """
 
     def __init__(self, subgraphs: Sequence[Subgraph], entry: int, budget: WorkBudget) -> None:
@@ -121,33 +147,31 @@ class _Lifetimes:
         self._first: dict[Value | Operator | None, int] = {}
         self._last: dict[Value | Operator | None, int] = {}
         self._now = 0
-        self._is_complete = self._walk(entry, depth=0)
+        self.walked: set[Subgraph] = set()
+        self._walk(entry, depth=0)
 
     def of(self, owner: Value | Operator) -> tuple[int, int]:
-        if not self._is_complete:
-            return _NEVER, _NEVER
         return self._first.get(owner, _NEVER), self._last.get(owner, _NEVER)
 
     def is_used(self, value: Value) -> bool:
-        return value in self._last or not self._is_complete
+        return value in self._last
 
-    def _walk(self, index: int, depth: int) -> bool:
-        """Mark one run of a subgraph. Return False if that had to be given up."""
+    def _walk(self, index: int, depth: int) -> None:
+        """Mark one run of a subgraph."""
         graph = fb.item_at(self._subgraphs, index)
         if depth > MAX_NESTING or not self._budget.try_charge(graph.walk_cost()):
-            return False
+            raise _TooMuchWorkError
+        self.walked.add(graph)
         self._write(graph.inputs)
         for node in graph.nodes:
             self._now += 1
             self._write((node, *node.outputs))
             for callee in node.callees:
                 self._now += 1
-                if not self._walk(callee, depth + 1):
-                    return False
+                self._walk(callee, depth + 1)
             for owner in (node, *node.inputs, *node.outputs):
                 self._last[owner] = self._now
         self._write(graph.outputs)
-        return True
 
     def _write(self, owners: Iterable[Value | Operator | None]) -> None:
         for owner in owners:
@@ -160,7 +184,7 @@ def _lay_out(buffers: Sequence[_Buffer], budget: WorkBudget) -> int:
 
     Buffers with an offline offset are placed first, and then the others from largest to smallest.
     Those of equal size are placed in reverse order. If the budget runs out, the remaining buffers
-    are stacked on top, which gives an upper bound.
+    are stacked on top. That is an upper bound, which serves only if it is close to a lower one.
     """
     order = sorted(buffers, key=lambda buffer: (buffer.offset is not None, buffer.size))[::-1]
     live_at: dict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -172,7 +196,10 @@ def _lay_out(buffers: Sequence[_Buffer], budget: WorkBudget) -> int:
         for step in steps[1:]:
             taken += starting_at.get(step, ())
         if not budget.try_charge(len(steps) + len(taken)):
-            return _stacked(order[index:], top)
+            at_most = _stacked(order[index:], top)
+            if at_most > _CLOSE * max(top, _peak(buffers)):
+                raise _TooMuchWorkError
+            return at_most
         if offset is None:
             offset = _lowest_gap(taken, size)
         place = offset, offset + size
@@ -197,6 +224,16 @@ def _stacked(buffers: Iterable[_Buffer], top: int) -> int:
     for size, _, _, offset in buffers:
         top = top + size if offset is None else max(top, offset + size)
     return top
+
+
+def _peak(buffers: Iterable[_Buffer]) -> int:
+    """Return the most bytes that are live at one step, apart from those of an offline plan."""
+    changes: dict[int, int] = defaultdict(int)
+    for size, first, last, offset in buffers:
+        if offset is None:
+            changes[first] += size
+            changes[last + 1] -= size
+    return max(accumulate(changes[step] for step in sorted(changes)), default=0)
 
 
 def _unused_size(value: Value) -> int:
