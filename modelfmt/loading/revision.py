@@ -138,7 +138,8 @@ def list_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
 def open_program(store: Store, model: str) -> Store:
     """Open a model's program, with its data files, as the vendor's file that it is.
 
-    Close the result before `store`. `entry_for` finds the model in it.
+    Close the result before `store`. `entry_for` finds the model in it. The reader's warnings
+    are not repeated: they were given when it was packed, and know nothing of a container's files.
     """
     program, format_ = store.program(model), store.program_format(model)
     if program is None or not format_.has_reader:
@@ -146,7 +147,8 @@ def open_program(store: Store, model: str) -> Store:
     with in_file(store.name), ExitStack() as on_error:
         source = StoredSource(store, store.files(model), program)
         bundle = on_error.enter_context(closing(Bundle(source, store.name)))
-        opened = VendorStore(bundle, format_.name, registry.read(format_, bundle))
+        found = registry.read(format_, bundle)._replace(warnings=())
+        opened = VendorStore(bundle, format_.name, found)
         on_error.pop_all()
     return opened
 

@@ -17,7 +17,7 @@ from modelfmt.model.names import check_file_names
 from modelfmt.model.values import result_to_json
 from modelfmt.packing.copying import copy_payload, find_attachments
 from modelfmt.packing.editing import apply_settings
-from modelfmt.packing.parts import OpenPart, Part, name_models, open_part, separate_clashing_files
+from modelfmt.packing.parts import OpenPart, Part, name_models, open_parts, separate_clashing_files
 from modelfmt.packing.safeguards import require_replaceable
 from modelfmt.report.spec import SpecLike
 from modelfmt.wire.atomic import atomic_write, locked
@@ -121,7 +121,7 @@ def pack_parts(
             lock.enter_context(locked(output))  # packing it onto itself must not race with `edit`
         # The inputs close before the rename, which Windows refuses over a file that is open.
         with atomic_write(output, sync=sync) as file, ExitStack() as cleanup:
-            opened = [open_part(part, cleanup, revise) for part in parts]
+            opened = open_parts(parts, attachments, cleanup, revise)
             _protect_inputs(parts, opened, attachments.values(), output)
             require_replaceable(output)
             opened = _without_data_files(parts, opened)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
-from modelfmt.errors import UsageError
+from modelfmt.errors import UsageError, warn
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.revision import RevisedStore, Reviser, Revision, revisions_from_programs
 from modelfmt.loading.store import Store, WeightTable
@@ -24,7 +24,7 @@ from modelfmt.packing.precedence import let_spec_win
 from modelfmt.packing.safeguards import warn_of_mistakes
 from modelfmt.report.spec import DescribedModel, Spec, SpecLike
 from modelfmt.vendors import file_names, registry
-from modelfmt.wire.locations import Location, display_name
+from modelfmt.wire.locations import Location, display_name, first_same_file, is_same_file
 
 _MAX_FOLDER_CHARS = 60  # at four bytes each, a name that every file system takes
 
@@ -122,7 +122,24 @@ class OpenPart:
         return [name for name in (store.files() if store else ()) if name not in owned]
 
 
-def open_part(part: Part, cleanup: ExitStack, revise: Reviser | None = None) -> OpenPart:
+def open_parts(
+    parts: Sequence[Part], attached: Mapping[str, Path], cleanup: ExitStack, revise: Reviser | None
+) -> list[OpenPart]:
+    """Open the parts. An attachment may serve as the file of weights that a model does not name.
+
+    It serves no file that has a namesake among the parts, since it could be meant for either.
+    """
+    names = [PurePath(display_name(part.file or "")).name for part in parts]
+    counts = Counter(names)
+    return [
+        _open_part(part, attached if counts[name] == 1 else {}, cleanup, revise)
+        for part, name in zip(parts, names, strict=True)
+    ]
+
+
+def _open_part(
+    part: Part, attached: Mapping[str, Path], cleanup: ExitStack, revise: Reviser | None
+) -> OpenPart:
     """Open a part's file, which `cleanup` will close. Apply its spec, and then `revise`."""
     spec = None if part.spec is None else Spec.load(part.spec)
     if part.file is None:
@@ -131,8 +148,11 @@ def open_part(part: Part, cleanup: ExitStack, revise: Reviser | None = None) -> 
         opened = OpenPart(None, [], None, part.name, spec.file and PurePath(spec.file).stem)
     else:
         needs_model = spec is not None and spec.needs_model()
-        store = open_store(part.file, may_wrap=spec is not None, spec_needs_model=needs_model)
+        store = open_store(
+            part.file, may_wrap=spec is not None, spec_needs_model=needs_model, attached=attached
+        )
         cleanup.enter_context(store)
+        _warn_of_replaced_files(store, attached)
         store.check_structure(to_rewrite=True)
         left_out = store.left_out()
         store = RevisedStore(store, revisions_from_programs(store))
@@ -149,6 +169,16 @@ def open_part(part: Part, cleanup: ExitStack, revise: Reviser | None = None) -> 
             for found in opened.models
         ]
     return opened
+
+
+def _warn_of_replaced_files(store: Store, attached: Mapping[str, Path]) -> None:
+    if store.source.path is None:
+        return
+    for name in attached.keys() & store.files().keys():
+        beside = Path(store.source.path).parent / name
+        is_used = first_same_file([attached[name]], store.non_container_paths())
+        if is_used and beside.exists() and not is_same_file(beside, attached[name]):
+            warn(f"{store.name}: the attachment {attached[name]} is packed in place of {beside}")
 
 
 def _stem(store: Store) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import modelfmt
-from tests.support import report, shared
+from tests.support import modelfmt_cli, report, shared
 from tests.vendors.builders import executorch as pte, ptd
 from tests.vendors.builders.flat import scalar
 from tests.vendors.reading import model, program, weights
@@ -153,6 +153,41 @@ def test_a_ptd_that_does_not_fit_is_packed_only_if_it_is_attached(tmp_path, data
     found = report("--all", "--weights", tmp_path / "m")
     assert [file["role"] for file in found["files"]] == ["program", "other"]
     assert found["weights"][0]["offset"] is None
+
+
+@pytest.mark.filterwarnings("ignore:.*is assumed to be it")
+@pytest.mark.parametrize("size", [None, -1], ids=["fitting", "truncated"])
+def test_an_attachment_wins_over_the_ptd_beside_the_program(tmp_path, size):
+    path, _ = write_pair(tmp_path, needing("w"), ptd.holding("w")[:size])
+    (tmp_path / "other").mkdir()
+    _, attached = write_pair(tmp_path / "other", b"", ptd.holding("first", "w"))
+    with pytest.warns(modelfmt.ModelWarning, match="is packed in place of"):
+        modelfmt.pack(path, tmp_path / "m", attach=attached)
+    with modelfmt.open(tmp_path / "m") as file:
+        assert file.files()["m.ptd"].read() == attached.read_bytes()
+    assert arrays(tmp_path / "m") == {"w": MATRIX}
+
+
+@pytest.mark.filterwarnings("ignore:.*is assumed to be it")
+def test_programs_of_one_name_keep_their_own_ptd(tmp_path):
+    pairs = {}
+    for name in "abc":
+        (tmp_path / name).mkdir()
+        pairs[name] = write_pair(tmp_path / name, needing("w"), ptd.holding(name, "w"))
+    parts = [modelfmt.Part(file=pairs[name][0], name=name) for name in "ab"]
+    modelfmt.pack(parts, tmp_path / "m", attach=pairs["c"][1])
+    with modelfmt.open(tmp_path / "m") as file:
+        for name, stored in {"a": "a/m.ptd", "b": "b/m.ptd", "c": "m.ptd"}.items():
+            assert file.files()[stored].read() == pairs[name][1].read_bytes()
+
+
+def test_a_container_of_release_1_0_is_not_told_to_attach_its_ptd(tmp_path):
+    path, data = write_pair(tmp_path, needing("w"), ptd.holding("w"))
+    with modelfmt.Writer(old := tmp_path / "old", sync=False) as writer:
+        writer.add(model(path.read_bytes()), files={path.name: path})
+        writer.attach(data.name, data)
+    for command in (["diff", old, old], ["pack", old, "-o", tmp_path / "new"], ["fit", old]):
+        assert modelfmt_cli(*command).stderr == ""
 
 
 def test_keys_that_the_ptd_lacks_are_named(tmp_path):

@@ -11,6 +11,8 @@ from PIL import Image
 
 import modelfmt
 from modelfmt import Preprocess, buffers
+from modelfmt.loading.detection import open_store
+from modelfmt.runtime.program import open_runnable
 from tests.support import assert_refused, modelfmt_cli, report, shared
 from tests.vendors.builders import tflite
 from tests.vendors.builders.flat import build, scalar, vector
@@ -334,6 +336,12 @@ def test_newly_read_facts_break_nothing(tmp_path, quantized, steps):
     for path in (old, saved(tmp_path, json.dumps(old_report).encode(), "old.json")):
         assert modelfmt.diff(path, quantized).changes == ()
         assert modelfmt.diff(quantized, path).changes == ()
+
+
+def test_every_command_gets_the_preprocessing_that_release_1_0_did_not_store(tmp_path, quantized):
+    old = as_release_1_0_packed(quantized, tmp_path / "old")
+    with open_store(old) as store, open_runnable(store, "main") as runnable:
+        assert runnable.model.preprocess == model(quantized.read_bytes()).preprocess != {}
 
 
 def test_another_programs_preprocessing_does_break(tmp_path, quantized):
