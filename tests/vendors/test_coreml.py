@@ -250,6 +250,7 @@ def test_a_dynamic_dimension_is_the_batch_only_where_that_follows(type_, shape, 
     ("scale_shape", "offset", "expected"),
     [
         ((2, 1, 1), inline("i4", b"\x1f", 2, 1, 1), {"axis": 0, "zero_point": [-1, 1]}),
+        ((2, 1, 1), inline("f32", [-1, 1], 2, 1, 1), {"axis": 0, "zero_point": [-1, 1]}),
         (
             (2, 1, 1),
             inline("f32", [0.5, 1], 2, 1, 1),

@@ -93,6 +93,14 @@ def test_an_input_has_its_declared_shape(described, declared, shape, lower, uppe
     assert found["info"].get("lower_bounds", {}).get("x") == lower
 
 
+def test_a_weights_fractional_zero_point_is_listed_with_its_scheme(saved):
+    net = Net()
+    weight = net.dequantize(net.const([1, 2], "u8", name="w"), [0.5], [1.5])
+    with modelfmt.open(saved(net.output(net.add("Add", [net.input("x", [2]), weight])))) as file:
+        quant = file.model.quant_info["w"]
+    assert (quant.scheme, quant.parameters) == ("float_zero_point", {"zero_point": [1.5]})
+
+
 def breaks(tmp_path, old, new):
     for name in "ab":
         (tmp_path / name).mkdir(exist_ok=True)

@@ -10,19 +10,18 @@ from __future__ import annotations
 
 import math
 import re
-import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INLINE_SCALES
 from modelfmt.model import dtypes
 from modelfmt.model.graph import Graph, Node, Product, Value
-from modelfmt.model.quant import Quant, finite_or_none
+from modelfmt.model.quant import Quant, ScaleLayout, finite_or_none, scale_layout, zero_point_fields
 from modelfmt.model.tensor import element_count
 from modelfmt.vendors.coreml import schema
 from modelfmt.vendors.coreml.assembly import (
@@ -37,7 +36,6 @@ from modelfmt.vendors.coreml.features import Feature, Shape, read_shape
 
 _CONSTEXPR = "constexpr_"
 _CUSTOM = "custom_layer"
-_STRUCT_CODES = {"FLOAT16": "e", "INT8": "b", "UINT8": "B", "INT32": "i", "UINT32": "I"}
 
 
 def read_function(function: schema.Function, stage: Stage, assembly: Assembly) -> None:
@@ -216,13 +214,7 @@ def _numbers(value: Value | None, limit: int = 1) -> list[float]:
 
 def _decode(tensor: schema.TensorValue, dtype: str | None, count: int) -> list[float]:
     if data := tensor.bytes.values:
-        if dtype in ("INT4", "UINT4") and len(data) == dtypes.byte_size(dtype, count):
-            sign = 8 if dtype == "INT4" else 0
-            return [((data[i // 2] >> i % 2 * 4 & 15) ^ sign) - sign for i in range(count)]
-        code = _STRUCT_CODES.get(dtype or "")
-        if code is None or len(data) != count * struct.calcsize(code):
-            return []
-        return list(struct.unpack(f"<{count}{code}", data))
+        return list(dtypes.decode(dtype, data, count) or ())
     lists = (tensor.floats, tensor.ints, tensor.bools, tensor.long_ints)
     numbers = list(islice(chain.from_iterable(each.values for each in lists), count + 1))
     return numbers if len(numbers) == count else []
@@ -394,47 +386,26 @@ def _linear_quant(operation: _Operation, stored: Value, scale: Value, assembly: 
     """Describe `real = (q - zero_point) * scale`. Scales in a blob are named, and not listed."""
     scales = finite_or_none(_listed(scale, assembly))
     quant: dict[str, Any] = {"scale": scales} if scales else {"scale_from": scale.name}
-    parameters: dict[str, Any] = {}
-    if grid := _scale_grid(operation, stored, scale):
-        quant |= grid._asdict()
+    if zero := operation.argument("zero_point") or operation.argument("offset"):
+        quant |= zero_point_fields(finite_or_none(_listed(zero, assembly)), zero.name)
     else:
-        quant["scheme"], parameters["scale_shape"] = "blockwise", scale.shape
-    zero = operation.argument("zero_point") or operation.argument("offset")
-    zeros = finite_or_none(_listed(zero, assembly)) if zero else [0]
-    if zero and not zeros:
-        quant["zero_point_from"] = zero.name
-    if zero and dtypes.is_float(zero.dtype):
-        quant.setdefault("scheme", "float_zero_point")
-        parameters["zero_point"] = zeros
-    else:
-        quant["zero_point"] = zeros
-    return Quant(dtype=stored.dtype, parameters=parameters, **quant)
+        quant["zero_point"] = [0]
+    if layout := _scale_layout(operation, stored, scale):
+        return Quant(dtype=stored.dtype, **layout._asdict(), **quant)
+    quant["scheme"] = "blockwise"
+    quant["parameters"] = {"scale_shape": scale.shape, **quant.get("parameters", {})}
+    return Quant(dtype=stored.dtype, **quant)
 
 
-class _Grid(NamedTuple):
-    """How scales lie over a tensor, in the terms of `Quant`."""
-
-    axis: int | None = None
-    block_size: int | None = None
-
-
-def _scale_grid(operation: _Operation, stored: Value, scale: Value) -> _Grid | None:
+def _scale_layout(operation: _Operation, stored: Value, scale: Value) -> ScaleLayout | None:
     """Return how the scales lie, or None if their blocks span several dimensions."""
     shape, grid = tuple(stored.shape or ()), tuple(scale.shape or ())
     if _count(scale) == 1:
-        return _Grid()
+        return ScaleLayout()
     if axes := _numbers(operation.argument("axis")):
         fits = axes[0] in range(-len(shape), len(shape)) and grid == (shape[int(axes[0])],)
-        return _Grid(int(axes[0]) % len(shape)) if fits else None
-    if len(grid) != len(shape) or min(grid + shape, default=0) < 1:
-        return None
-    varying = [axis for axis, length in enumerate(grid) if length > 1]
-    blocked = [axis for axis, length in enumerate(grid) if length != shape[axis]]
-    if len(varying) == 1 and varying[0] not in blocked:
-        return _Grid(varying[0])
-    if len(blocked) == 1 and shape[blocked[0]] % grid[blocked[0]] == 0:
-        return _Grid(blocked[0], shape[blocked[0]] // grid[blocked[0]])
-    return None
+        return ScaleLayout(int(axes[0]) % len(shape)) if fits else None
+    return scale_layout(grid, shape)
 
 
 def _listed(value: Value, assembly: Assembly) -> list[float]:

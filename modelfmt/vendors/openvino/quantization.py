@@ -13,26 +13,20 @@ An IR does not store it with the tensor, but spells out the arithmetic as layers
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modelfmt.limits import MAX_INLINE_SCALES, WorkBudget
 from modelfmt.model import dtypes
 from modelfmt.model.contents import Repairs
-from modelfmt.model.quant import Quant
+from modelfmt.model.quant import FLOAT_ZERO_POINT, Quant, scale_layout, zero_point_fields
 from modelfmt.model.tensor import element_count
 from modelfmt.vendors.openvino.graph import REARRANGING, Body, Layer, Port
 from modelfmt.wire.source import Source
 
 # A language model has millions of scales. Those past this number are named, and not listed.
 MAX_LISTED_SCALES = 4 * MAX_INLINE_SCALES
-_STRUCT_CODES = {
-    "FLOAT16": "e", "FLOAT32": "f", "FLOAT64": "d", "INT8": "b", "UINT8": "B", "INT16": "h",
-    "UINT16": "H", "INT32": "i",
-}  # fmt: skip
 _NEVER_QUANTIZED = (None, "BOOL", "INT64", "UINT64", "STRING")
-_NIBBLE_SIGNS = {"INT4": 8, "UINT4": 0}
 # A zero point that follows from rounded limits may miss a whole number by this much.
 _FLOAT16_TOLERANCE, _FLOAT32_TOLERANCE = 0.125, 0.01
 
@@ -201,38 +195,27 @@ def _spread(port: Port, constants: Sequence[Port]) -> _Spread | None:
         for each in constants
         if each.shape and not _are_single([each])
     }
-    if len(grids) > 1 or len(grid := grids.pop()) != len(shape):
+    grid = grids.pop()
+    if grids or any(n not in (1, length) for n, length in zip(grid, shape, strict=False)):
         return None
-    varying = [axis for axis, length in enumerate(grid) if length != 1]
-    if 0 in (*shape, *grid) or any(grid[axis] != shape[axis] for axis in varying):
-        return None
-    if len(varying) == 1:
-        return _Spread(grid[varying[0]], varying[0])
     # Weights in groups have the shape [rows, groups, group size], and a scale for each group.
-    shared = [axis for axis, length in enumerate(grid) if length != shape[axis]]
-    if len(shared) != 1 or shape[shared[0]] < 0:
-        return None
-    return _Spread(math.prod(grid), shared[0], shape[shared[0]])
+    layout = scale_layout(grid, shape)
+    return _Spread(math.prod(grid), layout.axis, layout.block_size) if layout else None
 
 
-def _read_numbers(constants: Iterable[Port], weights: Source) -> dict[Port, Sequence[Any]]:
+def _read_numbers(constants: Iterable[Port], weights: Source) -> dict[Port, Sequence[Any] | None]:
     """Return the elements of each constant whose type we decode. A server gets few requests."""
     extents = {
         constant: constant.extent._replace(size=constant.size)
         for constant in constants
-        if constant.extent and constant.size and constant.dtype in (*_STRUCT_CODES, *_NIBBLE_SIGNS)
+        if constant.extent and constant.size
     }
     ordered = sorted(extents, key=extents.__getitem__)
     blocks = weights.gather(extents[constant] for constant in ordered)
-    return {each: _decode(each, data) for each, data in zip(ordered, blocks, strict=True)}
-
-
-def _decode(constant: Port, data: bytes) -> Sequence[Any]:
-    dtype, count = constant.dtype or "", math.prod(constant.shape or ())
-    if dtype in _STRUCT_CODES:
-        return struct.unpack(f"<{count}{_STRUCT_CODES[dtype]}", data)
-    sign = _NIBBLE_SIGNS[dtype]
-    return [(code ^ sign) - sign for byte in data for code in (byte & 15, byte >> 4)][:count]
+    return {
+        constant: dtypes.decode(constant.dtype, data, math.prod(constant.shape or ()))
+        for constant, data in zip(ordered, blocks, strict=True)
+    }
 
 
 def _from_scale(
@@ -245,10 +228,7 @@ def _from_scale(
         fields["scale"] = _repeated(scale, count)
     else:
         fields["scale_from"] = rule.constants[0].name
-    if zero_point and all(map(_is_whole, zero_point)):
-        fields["zero_point"] = zero_point
-    else:
-        fields["zero_point_from"] = rule.constants[1].name
+    fields |= zero_point_fields(zero_point, rule.constants[-1].name)
     if port.dtype == "NF4":  # Its codes are indices into a table of 16 values.
         fields["scheme"] = "nf4"
     return fields
@@ -283,13 +263,9 @@ def _from_limits(
     if all(abs(point - round(point)) <= tolerance for point in zero_points):
         return fields | {"scale": scales, "zero_point": list(map(round, zero_points))}
     parameters = {"zero_point": zero_points}
-    return fields | {"scale": scales, "scheme": "float_zero_point", "parameters": parameters}
+    return fields | {"scale": scales, "scheme": FLOAT_ZERO_POINT, "parameters": parameters}
 
 
 def _repeated(numbers: Sequence[float], count: int) -> Sequence[float]:
     """Return `count` numbers, given either that many or one for all."""
     return numbers if len(numbers) == count else [numbers[0]] * count
-
-
-def _is_whole(number: float) -> bool:
-    return abs(number) < 2**62 and number == int(number)
