@@ -24,7 +24,6 @@ from modelfmt.loading.detection import open_store
 from modelfmt.loading.members import files_and_members, located_members
 from modelfmt.loading.model_file import Weights
 from modelfmt.loading.store import Meter, Progress, Store
-from modelfmt.model import dtypes
 from modelfmt.model.contents import Weight
 from modelfmt.model.names import check_file_names, folders_of, name_on_disk
 from modelfmt.model.tensor import Tensor, dense_bytes
@@ -32,7 +31,7 @@ from modelfmt.model.values import result_to_json
 from modelfmt.vendors import safetensors
 from modelfmt.wire.atomic import atomic_write
 from modelfmt.wire.locations import Buffer, Location, PathLike, first_same_file, is_inside
-from modelfmt.wording import join_names, pluralize
+from modelfmt.wording import pluralize
 
 METADATA_NAME = "metadata.fb"
 WEIGHTS_NAME = f"weights{safetensors.SUFFIX}"
@@ -161,13 +160,10 @@ def _choose_weights(store: Store, names: list[str]) -> tuple[dict[str, list[str]
     for model, table in tables.items():
         wanted = [name for name in table if not picks or model in picks or name in picks]
         plain = [name for name in wanted if name in picks or _is_array(table[name])]
-        if skipped := set(wanted).difference(plain):
-            weights = pluralize(len(skipped), "weight")
-            in_blocks = sorted(
-                {str(table[n].tensor.dtype) for n in skipped if _has_blocks(table[n])}
-            )
-            reason = f" (safetensors has no {join_names(in_blocks)})" if in_blocks else ""
-            warn(f"left out {weights} of {model!r}, not stored as plain arrays{reason}")
+        if len(plain) < len(wanted):
+            skipped = len(wanted) - len(plain)
+            weights = pluralize(skipped, "weight")
+            warn(f"left out {weights} of {model!r}, not stored as plain arrays")
         if plain:
             chosen[model] = plain
     return chosen, [name for name in names if name not in picks]
@@ -177,11 +173,7 @@ def _is_array(weight: Weight) -> bool:
     """Return whether a weight is stored plainly, and in a layout that we can follow."""
     from modelfmt.loading.arrays import has_known_layout  # it imports numpy
 
-    return weight.offset is not None and has_known_layout(weight.tensor) and not _has_blocks(weight)
-
-
-def _has_blocks(weight: Weight) -> bool:
-    return dtypes.kind(weight.tensor.dtype) == "block"
+    return weight.offset is not None and has_known_layout(weight.tensor)
 
 
 def _weight_file_names(models: Sequence[str]) -> dict[str, str]:
@@ -205,7 +197,10 @@ def _safetensors(store: Store, model: str, names: list[str], target: str) -> _Ou
         dtype = _WIDENED.get(stored.dtype or "", stored.dtype)
         size = dense_bytes(dtype, stored.shape)
         if size is None or dtype not in safetensors.DTYPES.values() or name == "__metadata__":
-            raise UnsupportedFileError(f"safetensors cannot hold weight {name!r} of type {dtype}")
+            raise UnsupportedFileError(
+                f"safetensors cannot hold weight {name!r} of type {dtype}; "
+                "name the weights to write, or read its bytes with `raw` in Python"
+            )
         tensors.append((Tensor(name=name, dtype=dtype, shape=stored.shape), size))
     # The widest types go first, so that every tensor is aligned.
     tensors.sort(key=lambda entry: -(dense_bytes(entry[0].dtype, [1]) or 0))

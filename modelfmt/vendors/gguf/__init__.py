@@ -30,7 +30,7 @@ from modelfmt.vendors.gguf.memory import with_engine_memory
 from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import HEAD_BYTES
-from modelfmt.wording import join_names
+from modelfmt.wording import join_names, pluralize
 
 _PART_NAME = re.compile(r"(?is)(.*-)(\d{5})(-of-(\d{5})\.gguf)")
 
@@ -104,7 +104,8 @@ def _check_names(weights: Sequence[Weight], stated_count: object) -> None:
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise DamagedFileError(f"it has several tensors named {repeated[0]!r}")
     if stated_count not in (None, len(weights)):
-        raise DamagedFileError(f"its parts hold {len(weights)} tensors, but state {stated_count}")
+        found = pluralize(len(weights), "tensor")
+        raise DamagedFileError(f"its parts hold {found}, but state {stated_count}")
 
 
 # Split models.

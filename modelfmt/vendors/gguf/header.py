@@ -18,7 +18,7 @@ from modelfmt.model import dtypes
 from modelfmt.model.contents import Repairs, Weight
 from modelfmt.model.tensor import BIG_ENDIAN, Tensor
 from modelfmt.model.values import round_up
-from modelfmt.wire.source import Source
+from modelfmt.wire.source import Extent, Source
 
 MAGIC = b"GGUF"
 
@@ -156,8 +156,8 @@ def _check_ranges(weights: list[Weight], file_size: int) -> None:
 class _Parser:
     """Moves forward through a header, in the file's byte order. It starts after the version.
 
-    Each read from the file is as long as all that came before it, within bounds. So a server is
-    asked only a few times, and little is fetched beyond the header.
+    The reads grow with the position, within bounds. So a server is asked only a few times, and
+    little is fetched beyond the header.
     """
 
     def __init__(self, source: Source) -> None:
@@ -213,7 +213,7 @@ class _Parser:
     def _value_type(self) -> _ValueType:
         (number,) = self.unpack("I")
         if number >= len(_VALUE_TYPES):
-            raise DamagedFileError(f"the value at offset {self.position} has no type {number}")
+            raise DamagedFileError(f"a key has a value of the unknown type {number}")
         return _VALUE_TYPES[int(number)]
 
     def _value(self, type_: _ValueType, *, may_list: bool = True, depth: int = 0) -> Any:
@@ -282,9 +282,9 @@ class _Parser:
         """Bring the next bytes into the buffer, and return the index at which they start."""
         if self.position + size > self._buffer_start + len(self._buffer):
             self._source.require(self.position, size)
-            wanted = max(size, min(max(self.position, _SMALLEST_READ), _LARGEST_READ))
-            available = self._source.size - self.position
-            self._buffer = self._source.read(self.position, min(wanted, available))
+            wanted = max(size, min(max(3 * self.position, _SMALLEST_READ), _LARGEST_READ))
+            extent = Extent(self.position, min(wanted, self._source.size - self.position))
+            [self._buffer] = self._source.gather([extent])  # Unlike `read`, it fetches no more.
             self._buffer_start = self.position
         return self.position - self._buffer_start
 

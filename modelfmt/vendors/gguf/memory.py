@@ -39,8 +39,8 @@ class _Sliding(NamedTuple):
     It is None if the file must give a flag for each layer.
     """
     default_window: int = 0
-    has_fixed_window: bool = False
-    """Whether the default holds for any window but 0 that the file states."""
+    fixed_window: int | None = None
+    """The window that replaces any other but 0."""
     starts_with_full_layer: bool = False
 
 
@@ -55,11 +55,11 @@ _SLIDING = {
     "gemma4": _Sliding(None),
     "gpt-oss": _Sliding(2),
     "lfm2": _Sliding(0),
-    "llama4": _Sliding(4, 8192, has_fixed_window=True),
+    "llama4": _Sliding(4, 8192, fixed_window=8192),
     "mimo2": _Sliding(None),
     "olmo2": _Sliding(4),
     "plamo3": _Sliding(8),
-    "smallthinker": _Sliding(4, 4096, has_fixed_window=True, starts_with_full_layer=True),
+    "smallthinker": _Sliding(4, fixed_window=4096, starts_with_full_layer=True),
     "step35": _Sliding(None),
 }
 # fmt: off
@@ -80,11 +80,11 @@ _HYBRID = {"granitehybrid", "jamba", "lfm2", "lfm2moe", "nemotron_h", "nemotron_
 _DELTA_NET = {"qwen35", "qwen35moe", "qwen3next"}
 _STATE_SPACE = {"mamba", "mamba2"}
 _ALL_RECURRENT = {*_STATE_SPACE, "falcon-h1"}  # Each layer of Falcon-H1 attends too.
-# Encoders and diffusion models keep no cache, whatever their keys say.
-_WITHOUT_CACHE = {
+# Encoders and diffusion models keep no cache, whatever their keys say, and T5 keeps more than one.
+_WITHOUT_FIGURES = {
     "bert", "dream", "eurobert", "gemma-embedding", "jina-bert-v2", "jina-bert-v3", "llada",
     "llada-moe", "llama-embed", "modern-bert", "neo-bert", "nomic-bert", "nomic-bert-moe", "rnd1",
-    "t5encoder", "wavtokenizer-dec",
+    "t5", "t5encoder", "wavtokenizer-dec",
 }
 # These keep no cache for their last layers, which only draft further tokens.
 _DRAFTING = {"bailingmoe2", "glm4", "glm4moe", "mimo2", "qwen35", "qwen35moe"}
@@ -162,6 +162,8 @@ def with_engine_memory(
         )
     except _UnusableKeyError:
         return model
+    if not (cache.groups or cache.state_bytes):  # Its layers must keep something that we miss.
+        return model
     if architecture in _KNOWN - _WITHOUT_FLASH_ATTENTION:
         with suppress(_UnusableKeyError):
             peaks = _workspace_peaks(keys, cache, _vocabulary_size(keys, metadata, weights))
@@ -173,7 +175,7 @@ def with_engine_memory(
 
 
 def _has_familiar_cache(keys: _Keys) -> bool:
-    if keys.architecture in _WITHOUT_CACHE or keys.values.get("attention.causal") is False:
+    if keys.architecture in _WITHOUT_FIGURES or keys.values.get("attention.causal") is False:
         return False
     return keys.architecture in _KNOWN or not any(map(_UNFAMILIAR_KEY.search, keys.values))
 
@@ -184,10 +186,7 @@ def _has_familiar_cache(keys: _Keys) -> bool:
 def _layer_groups(keys: _Keys) -> list[LayerGroup]:
     is_latent = all(keys.size(f"attention.{side}_length_mla", 0) for side in ("key", "value"))
     counts: Counter[tuple[int, int | None]] = Counter()
-    # The layers that own no cache are last, so `zip` leaves them out.
-    for _, heads, window in zip(
-        range(_layers_with_own_state(keys)), _kv_heads(keys), _windows(keys), strict=False
-    ):
+    for heads, window in zip(_kv_heads(keys), _windows(keys), strict=False):
         if heads:
             length = keys.head_length("key_length", is_sliding=window > 0)
             if not is_latent:  # With latent attention, the values are a part of the keys.
@@ -196,26 +195,28 @@ def _layer_groups(keys: _Keys) -> list[LayerGroup]:
     return [LayerGroup(layers, size, tokens) for (size, tokens), layers in counts.items()]
 
 
-def _layers_with_own_state(keys: _Keys) -> int:
-    """Return how many of the first layers keep anything. The rest borrow a cache, or are idle."""
-    if keys.architecture == "gemma3n":
-        return min(keys.layer_count, 20)
-    if keys.architecture == "gemma4":
-        return keys.layer_count - keys.size("attention.shared_kv_layers", 0)
-    if keys.architecture in _DRAFTING:
-        return keys.layer_count - keys.size("nextn_predict_layers", 0)
-    return keys.layer_count
-
-
 def _kv_heads(keys: _Keys) -> list[int]:
-    """Return the heads of keys and values in each layer, with 0 for one that does not attend."""
+    """Return the heads of keys and values in each layer, with 0 for one that does not attend.
+
+    The list leaves out the last layers if they keep nothing of their own.
+    """
     if keys.architecture in _STATE_SPACE:
         return [0] * keys.layer_count
     heads = keys.per_layer("attention.head_count_kv", keys.per_layer("attention.head_count"))
+    heads = heads[: max(keys.layer_count - _layers_without_state(keys), 0)]
     if keys.architecture in _DELTA_NET:
         interval = max(keys.size("full_attention_interval", 4), 1)
         return [0 if (layer + 1) % interval else count for layer, count in enumerate(heads)]
     return heads
+
+
+def _layers_without_state(keys: _Keys) -> int:
+    """Return how many of the last layers borrow an earlier layer's cache, or are not run."""
+    if keys.architecture == "gemma3n":
+        return max(keys.layer_count - 20, 0)
+    if keys.architecture == "gemma4":
+        return keys.size("attention.shared_kv_layers", 0)
+    return keys.size("nextn_predict_layers", 0) if keys.architecture in _DRAFTING else 0
 
 
 def _windows(keys: _Keys) -> list[int]:
@@ -223,10 +224,9 @@ def _windows(keys: _Keys) -> list[int]:
     rule = _SLIDING.get(keys.architecture)
     if rule is None or (keys.architecture == "exaone4" and keys.layer_count != 64):
         return [0] * keys.layer_count
-    is_optional = keys.architecture == "smallthinker"
-    window = keys.size("attention.sliding_window", 0 if is_optional else rule.default_window)
-    if window and rule.has_fixed_window:
-        window = rule.default_window
+    window = keys.size("attention.sliding_window", rule.default_window)
+    if window and rule.fixed_window:
+        window = rule.fixed_window
     key = "attention.sliding_window_pattern"
     if rule.period is None or isinstance(keys.values.get(key), list):
         return [window if slides else 0 for slides in keys.per_layer(key)]
@@ -242,7 +242,7 @@ def _state_bytes(keys: _Keys) -> int:
     if keys.architecture in _ALL_RECURRENT:
         layers = keys.layer_count
     elif keys.architecture in _HYBRID | _DELTA_NET:
-        layers = _kv_heads(keys)[: _layers_with_own_state(keys)].count(0)
+        layers = _kv_heads(keys).count(0)
     else:
         return 0
     if keys.architecture.startswith("nemotron_h"):  # It also has layers that are only feed-forward.
