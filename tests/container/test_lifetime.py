@@ -1,6 +1,7 @@
 """Files that are used late: after they are closed, or as the interpreter ends."""
 
 import gc
+import os
 import subprocess
 import sys
 
@@ -52,6 +53,14 @@ def test_two_loads_at_once_leave_the_garbage_collector_running(monkeypatch):
     with collector_paused():
         pass
     assert gc.isenabled()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_child_that_is_forked_during_a_load_collects_garbage():
+    with collector_paused():
+        if (child := os.fork()) == 0:
+            os._exit(0 if gc.isenabled() else 1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_reading_a_closed_file_names_it(tmp_path):
