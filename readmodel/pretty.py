@@ -98,8 +98,10 @@ def print_pretty(store: Store, flags: Collection[str], model: str | None = None)
         all_groups = viewmodel.group_models(store, store.names) if has_model_table else []
         if describes_each:
             described = all_groups[:_MAX_GROUPS]
-        else:
+        elif ALL in flags or "quant_info" in flags:
             described = viewmodel.group_models(store, [chosen])
+        else:
+            described = [viewmodel.outline_group(store, chosen)]
         overview = viewmodel.overview_groups(store) if model is None else []
 
         screen = Screen()

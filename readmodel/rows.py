@@ -35,7 +35,7 @@ class ModelTable:
     def add(self, store: Store, model_name: str | None) -> None:
         """Add a file, with the figures of the model of this name, or else of its default."""
         with in_file(store.name):
-            model = store.model(store.choose(model_name))
+            model = store.outline(store.choose(model_name))
             size = sum(map(os.path.getsize, set(store.local_paths()))) or store.source.size
             row = _Row(
                 file=store.name,

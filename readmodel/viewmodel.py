@@ -38,6 +38,7 @@ QUANT_HEADERS = ("dtype", "granularity", "scale", "zero point")
 NOT_ITEMIZED = "other"  # the part of a declared total that no other part accounts for
 SHARING_CAVEAT = "Sums count nothing as shared; `modelfmt fit` counts what models share once."
 
+_MODEL_SECTIONS = frozenset({*SECTIONS, "operators", "layers", "weights"})
 _IDENTITY_KEYS = ("name", "entry")
 _MAX_CHARACTERS, _BRIEF_CHARACTERS = 2000, 400
 _BRIEF_METADATA_CHARACTERS = 200
@@ -154,8 +155,7 @@ def group_models(store: Store, names: Sequence[str]) -> list[ModelGroup]:
     for name in names:
         key = _grouping_key(store, name) if len(names) > 1 else None
         groups[key].append(store.model(name))
-    sections = {*SECTIONS, "operators", "layers", "weights"}
-    return [ModelGroup(store, members[0], members, sections) for members in groups.values()]
+    return [ModelGroup(store, members[0], members, _MODEL_SECTIONS) for members in groups.values()]
 
 
 def _grouping_key(store: Store, name: str) -> object:
@@ -166,6 +166,12 @@ def _grouping_key(store: Store, name: str) -> object:
     computation = store.computation(name)
     operators = None if computation.operators is None else tuple(computation.operators)
     return repr(description), tuple(weight_rows(store, name)), operators, computation.compute
+
+
+def outline_group(store: Store, name: str) -> ModelGroup:
+    """Return a group of one model, for a view that does not show its inner quantization."""
+    model = store.outline(name)
+    return ModelGroup(store, model, [model], _MODEL_SECTIONS)
 
 
 def overview_groups(store: Store) -> list[ModelGroup]:

@@ -111,7 +111,7 @@ def _compare_stores(old: Store, new: Store) -> Iterator[Change]:
         before, after = old.model(old_name), new.model(new_name)
         # If one model lacks a target, its file may state one for the whole build.
         if ("target" in before.info) != ("target" in after.info):
-            before, after = with_build_info(old, old_name), with_build_info(new, new_name)
+            before, after = with_build_info(old, before), with_build_info(new, after)
         before, after = without_unseen_preprocess(old, new, before, after)
         yield from compare_accelerators(old, new, old_name, new_name)
         for key in section_keys():

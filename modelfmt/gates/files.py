@@ -185,7 +185,7 @@ class LabelFinder:
             return None
         member = None
         if format_.holds_models:
-            own = self.store.model(model).info.get(MEMBER)
+            own = self.store.outline(model).info.get(MEMBER)
             member = next((m for m in self.store.members(program.name) if m.name == own), None)
             if member is None or not registry.by_name(member.format).may_append_labels:
                 return None

@@ -254,9 +254,10 @@ def correct_memory(store: Store, *, may_download: bool) -> tuple[Store, list[str
     read = revisions_from_programs(store) if may_read else {}
     revisions, warnings = {}, []
     for name in store.names:
-        model = store.model(name)
         if name in read:
-            if changes := _memory_changes(model.mem_usage, read[name].model.mem_usage):
+            if changes := _memory_changes(
+                store.outline(name).mem_usage, read[name].model.mem_usage
+            ):
                 revisions[name] = Revision(read[name].model)
                 warnings.append(
                     f"the memory stored for {name!r} is out of date, so its program was read again "
@@ -264,7 +265,7 @@ def correct_memory(store: Store, *, may_download: bool) -> tuple[Store, list[str
                 )
         elif name in old or _is_old_report(store, name):
             advice = "pack it again" if name in old else "save the model's report again"
-            revisions[name] = Revision(_without_estimate(model))
+            revisions[name] = Revision(_without_estimate(store.model(name)))
             warnings.append(f"release 1.0 may have counted too little memory for it; {advice}")
     return RevisedStore(store, revisions), list(dict.fromkeys(warnings))
 
@@ -279,7 +280,7 @@ def _memory_changes(stored: MemUsage, read: MemUsage) -> list[str]:
 
 def _is_old_report(store: Store, name: str) -> bool:
     """Return whether a model without a program has a workspace that release 1.0 may undercount."""
-    info, memory = store.model(name).info, store.model(name).mem_usage
+    info, memory = store.outline(name).info, store.outline(name).mem_usage
     format_ = registry.by_name(info.get("format"))
     if store.program(name) or not (format_.read_by_release_1_0 and format_.lists_all_weights):
         return False
@@ -342,7 +343,7 @@ def _counted_models(store: Store) -> list[Model]:
     def programs(model: Model) -> frozenset[str]:
         return frozenset(f.name for f in store.files(model.name).values() if f.role == "program")
 
-    models = [with_build_info(store, name) for name in store.names]
+    models = [with_build_info(store, store.outline(name)) for name in store.names]
     whole = {programs(model) for model in models if not is_part(model)}
     return [model for model in models if not (is_part(model) and programs(model) in whole)]
 

@@ -94,7 +94,7 @@ def _may_be_unnoticed(before: _Hardware, after: _Hardware) -> bool:
 
 
 def _hardware(store: Store, name: str) -> _Hardware:
-    info, program = with_build_info(store, name).info, store.program(name)
+    info, program = with_build_info(store, store.outline(name)).info, store.program(name)
     operators = store.computation(name).operators
     format_ = stated_format = registry.by_name(info.get("format"))
     if program and not stated_format.has_reader:

@@ -105,7 +105,7 @@ class Policy:
         for name in self._rules_by_model:
             if name not in store.names:
                 yield Failure(name, "models", str(unknown_name("model", name, store.names)))
-        for model in (with_build_info(store, name) for name in store.names):
+        for model in (with_build_info(store, store.model(name)) for name in store.names):
             for rules in (*self._rules_for_all, self._rules_by_model.get(model.name, {})):
                 for key, rule in RULES.items():
                     messages = rule(rules[key], model, store) if key in rules else ()

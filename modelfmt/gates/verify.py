@@ -115,9 +115,9 @@ def locations(files: Location | Iterable[Location]) -> list[Location]:
     return several
 
 
-def with_build_info(store: Store, name: str) -> Model:
+def with_build_info(store: Store, model: Model) -> Model:
     """Return a model, with any facts about the build that it lacks taken from its file."""
-    model, file_info = store.model(name), store.overview.model.info if store.overview else {}
+    file_info = store.overview.model.info if store.overview else {}
     inherited = {key: file_info[key] for key in _INHERITED_KEYS if key in file_info}
     info = {**inherited, **model.info}
     # The options that a spec gives for the whole file are complete, unlike those of a program.

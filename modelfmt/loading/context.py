@@ -28,8 +28,8 @@ class ContextLength:
     def __call__(self, store: Store) -> Store:
         revisions = {}
         for name in store.names:
-            if sized := described_cache(model := store.model(name)):
-                revisions[name] = Revision(with_context(model, sized, self.tokens))
+            if sized := described_cache(store.outline(name)):
+                revisions[name] = Revision(with_context(store.model(name), sized, self.tokens))
                 if sized.trained_context is not None and self.tokens > sized.trained_context:
                     warn(
                         f"{store.name}: --context {self.tokens} is beyond the "

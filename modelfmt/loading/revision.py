@@ -61,6 +61,9 @@ class RevisedStore(Store):
     def model(self, name: str) -> Model:
         return self._revisions[name].model if name in self._revisions else self._base.model(name)
 
+    def outline(self, name: str) -> Model:
+        return self._revisions[name].model if name in self._revisions else self._base.outline(name)
+
     def graph(self, model: str) -> Graph | None:
         return self._new_graph(model) or self._base.graph(model)
 

@@ -173,11 +173,15 @@ def test_the_inputs_cost_no_more_of_a_url_than_a_small_model_does(tmp_path):
     assert body_bytes < few_bytes + 5000
 
 
-def test_the_inputs_and_an_edit_do_not_read_it(tmp_path):
+def test_what_does_not_show_it_does_not_read_it(tmp_path):
     path = write_quantized(tmp_path / "m")
     expected = report("--input", "--mem_usage", path)
     path.write_bytes(path.read_bytes().replace(zstandard.FRAME_HEADER, bytes(4)))
     assert report("--input", "--mem_usage", path) == expected
+    assert "0.25" in readmodel("--pretty", path).stdout
+    with Server() as server:  # A local file would be verified first.
+        url = server.add("m.bin", path.read_bytes())
+        assert modelfmt.fit(url, memory=1 << 30).to_json()["ok"] is False  # Its memory is unknown.
     modelfmt.edit(path, set={"a": 1}, spec={"info": {"b": 2}})
     assert_refused(readmodel("--quant_info", path), path, "the quantization of 'net' is damaged")
     assert "the quantization of 'net' is damaged" in modelfmt.verify(path).problems[0]
