@@ -101,6 +101,21 @@ def test_a_weights_fractional_zero_point_is_listed_with_its_scheme(saved):
     assert (quant.scheme, quant.parameters) == ("float_zero_point", {"zero_point": [1.5]})
 
 
+@pytest.mark.parametrize(
+    "rt_info",
+    [
+        entries("model_info", mean_values="1 " * 1025),
+        entries("model_info", mean_values="1 2", reverse_input_channels="True"),
+        entries("conversion_parameters", scale="1 " * 1025),
+    ],
+    ids=["long mean", "mean of two colors", "long scale"],
+)
+def test_preprocessing_for_an_impossible_number_of_channels_is_left_out(saved, rt_info):
+    outcome = readmodel("--all", saved(relu(), tag("rt_info", rt_info)))
+    assert (outcome.code, '"mean"' in outcome.stdout) == (0, False)
+    assert "cannot be used" in outcome.stderr
+
+
 def breaks(tmp_path, old, new):
     for name in "ab":
         (tmp_path / name).mkdir(exist_ok=True)

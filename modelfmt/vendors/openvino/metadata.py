@@ -16,6 +16,7 @@ from modelfmt.model.contents import Repairs
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.tensor import Tensor
 
+MAX_CHANNELS = 1024  # of a mean or a scale, which a report may repeat for every input
 _RESIZES = {
     "crop": "center_crop",
     "fit_to_window": "letterbox_top_left",
@@ -170,7 +171,10 @@ def _host_step(model_info: Mapping[str, Any]) -> Preprocess | None:
 
 def _numbers(listed: str) -> list[float]:
     """Parse numbers that spaces or commas separate. Raise `ValueError` for anything else."""
-    return [float(word) for word in re.findall(r"[^\s,()[\]]+", listed) if word != "None"]
+    words = re.findall(r"[^\s,()[\]]+", listed)
+    if len(words) > MAX_CHANNELS:
+        raise ValueError("too many numbers")
+    return [float(word) for word in words if word != "None"]
 
 
 def _inverse(divisors: Sequence[float]) -> list[float] | None:
