@@ -13,7 +13,15 @@ from typing import NamedTuple, TypeVar, cast
 
 from modelfmt.errors import ModelError
 from modelfmt.wire.locations import Location, PathLike, descriptor_of, is_url
-from modelfmt.wire.source import HEAD_BYTES, Bytes, FileSource, MemorySource, Source, StreamSource
+from modelfmt.wire.source import (
+    HEAD_BYTES,
+    Bytes,
+    FileSource,
+    MemorySource,
+    Pages,
+    Source,
+    StreamSource,
+)
 
 Result = TypeVar("Result")
 
@@ -124,7 +132,8 @@ class Bundle:
     def forget_parsing(self) -> None:
         """Free the pages and results that only detection and reading needed."""
         self._parsed.clear()
-        vars(self).pop("data", None)
+        if isinstance(vars(self).get("data"), Pages):  # A small file stays, for use after `close`.
+            del self.data
 
     def close(self) -> None:
         for source in (self.entry, *self._opened.values()):

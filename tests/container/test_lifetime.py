@@ -10,6 +10,7 @@ import pytest
 import modelfmt
 from modelfmt.collector import collector_paused
 from tests.container.samples import write_small
+from tests.support import FIXTURES
 
 SAVE = """
 import atexit, threading
@@ -69,3 +70,10 @@ def test_reading_a_closed_file_names_it(tmp_path):
     for read in (lambda: list(weights.values()), next(iter(files.values())).read):
         with pytest.raises(ValueError, match=r"model\.bin is closed"):
             read()
+
+
+@pytest.mark.parametrize("name", ["colors.tflite", "colors.onnx"])
+def test_a_small_vendors_file_gives_its_report_once_it_is_closed(name):
+    with modelfmt.open(FIXTURES / name) as closed, modelfmt.open(FIXTURES / name) as other:
+        expected = modelfmt.to_report(other)
+    assert modelfmt.to_report(closed) == expected
