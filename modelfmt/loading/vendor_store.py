@@ -190,7 +190,7 @@ class VendorStore(Store):
 
         names = [name for name in self._left_out if name.endswith("/") or file_names.is_model(name)]
         if names:
-            yield f"not part of this model, and so not checked: {join_names(names)}"
+            yield f"not checked as part of this model: {join_names(names)}"
 
     def _open_data_files(self, found: ReadResult) -> None:
         """Open them all, and raise if one is too short. One that is missing gets a warning."""

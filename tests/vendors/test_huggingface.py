@@ -75,7 +75,7 @@ def test_pack_takes_what_is_loaded_and_names_the_rest(tmp_path):
     modelfmt.extract(folder / "model.bin", tmp_path / "back")
     assert contents(tmp_path / "back") == taken
     assert report(folder, "--operators")["compute"]["parameters"] == 43
-    assert "not checked: model.bin, optimizer.pt" in modelfmt.verify(folder).warnings[0]
+    assert "part of this model: model.bin, optimizer.pt" in modelfmt.verify(folder).warnings[0]
 
 
 def test_two_folders_are_packed_under_their_whole_names(tmp_path):
@@ -218,6 +218,46 @@ def test_windows_in_configs_without_layer_types(tmp_path, changes, windows, is_u
 )
 def test_a_cache_that_is_not_understood_has_no_figure(tmp_path, changes):
     assert cache_of(tmp_path, LLAMA | changes) is None
+
+
+MINIMAL = {key: value for key, value in LLAMA.items() if isinstance(value, int)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_upper_bound"),
+    [
+        ({}, True),
+        ({"model_type": "llama"}, False),
+        ({"text_config": MINIMAL | {"model_type": "llama"}}, False),
+        ({"model_type": "new", "torch_dtype": "bfloat16", "output_hidden_states": True}, True),
+        ({"architectures": ["NewModel"], "transformers_version": "5.0"}, True),
+        ({"num_key_value_heads": None, "num_attention_heads": 2, "hidden_size": 4}, True),
+    ],
+)
+def test_a_minimal_config_gives_the_usual_formula(tmp_path, changes, is_upper_bound):
+    cache = cache_of(tmp_path, MINIMAL | changes)
+    # Keys and values, 2 layers, 2 heads of 2 elements, 64 tokens and 2 bytes.
+    assert (cache["bytes"], cache["is_upper_bound"]) == (2 * 2 * 2 * 2 * 64 * 2, is_upper_bound)
+
+
+def test_a_cache_of_unknown_type_is_bounded_by_float32(tmp_path):
+    cache = cache_of(tmp_path, MINIMAL | {"model_type": "llama"}, {"w": np.ones(4, np.int8)})
+    assert (cache["bytes"], cache["dtype"], cache["is_upper_bound"]) == (4096, "FLOAT32", True)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "bert"},
+        {"patch_size": 16},
+        {"architectures": ["NewForMaskedLM"]},
+        {"num_key_value_heads": None, "transformers_version": "5.0"},
+        {"num_hidden_layers": None},
+    ],
+)
+def test_what_may_be_an_encoder_has_no_cache_and_no_warning(tmp_path, changes):
+    outcome = readmodel(write(tmp_path, single(MINIMAL | changes)))
+    assert (outcome.stderr, outcome.json["info"].get("kv_cache")) == ("", None)
 
 
 def test_a_state_space_model_needs_no_context(tmp_path):

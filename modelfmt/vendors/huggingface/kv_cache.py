@@ -1,9 +1,9 @@
 """The KV cache that transformers builds for a model, worked out from its `config.json`.
 
 A config does not describe a cache. It holds the arguments of code that we do not have, so a figure
-is exact only for a `model_type` that is listed here. Another language model gets an upper bound,
-unless it has keys that hint at something other than plain attention. It then gets no figure, and
-neither does a model whose config lacks a size or contradicts its weights.
+is exact only for a `model_type` that is listed here. Any other that may be a language model gets an
+upper bound, unless it has keys that hint at something other than plain attention. It then gets no
+figure, and neither does a model whose config lacks a size or contradicts its weights.
 """
 
 from __future__ import annotations
@@ -78,11 +78,18 @@ _CONTEXT = ("max_target_positions", "max_position_embeddings", "n_positions", "m
 _TEXT_CONFIG = ("text_config", "llm_config", "language_config")
 
 _UNFAMILIAR_KEY = re.compile(
-    r"ssm|mamba|linear_|conv|lru|state|hybrid|block_type|mixer|recurren|loop|cycle|ut_steps"
+    r"ssm|mamba|linear_|conv|lru|(?<!hidden_)state|hybrid|block_type|mixer|recurren|loop|cycle|ut_steps"
     r"|cross|encoder|index|compress|lora_rank|prompt|meta_tok|head_size|kv_channels|kv_size"
     r"|_head_dim|(swa|global|sliding)_.*head|num_kv_heads|attn_config"
 )
+# Found in the `model_type` or the keys of an encoder of text, images or sound.
+_ENCODER_HINT = re.compile(
+    r"bert|clip|siglip|type_vocab|attention_probs|mask_token|patch|image_size|channels|mel_bins"
+)
+_SAVED_BY_LIBRARY = ("transformers_version", "_diffusers_version")
+_CAUSAL = re.compile(r"ForCausalLM$|LMHeadModel$")
 _GENERATES = re.compile(r"ForCausalLM$|ForConditionalGeneration$")
+_NAMES_TASK = re.compile(r"For[A-Z]")
 _DOES_NOT_GENERATE = re.compile(r"Classification$|QuestionAnswering$|Encoder(Model)?$")
 _MAX_LAYERS = 4096
 _STATE_ELEMENT_BYTES = 4  # A recurrent state is float32, whatever the model's type is.
@@ -98,13 +105,16 @@ def with_cache_of_config(
     """
     nested = next((config[key] for key in _TEXT_CONFIG if isinstance(config.get(key), dict)), None)
     decoder = _Config(nested or config)
-    dtype = _cache_dtype([config, decoder.values], weights)
-    if dtype is None or not _has_cache(model.info.get("architecture"), decoder, bool(nested)):
+    if not _has_cache(model.info.get("architecture") or "", decoder, config, bool(nested)):
         return model
+    known_dtype = _cache_dtype([config, decoder.values], weights)
+    dtype = known_dtype or "FLOAT32"  # No engine keeps a cache in a wider type.
     if decoder.model_type in _ENCODER_DECODER:
         cache = _encoder_decoder_cache(decoder, dtype)
     else:
         cache = _decoder_cache(decoder, dtype, weights)
+    if known_dtype is None:
+        cache = cache._replace(is_upper_bound=True)
     origin = decoder.stated(*_CONTEXT)
     context = decoder.size(origin) if origin else None
     if cache.size(context or 1) + cache.state_bytes > MAX_INT64:
@@ -146,17 +156,36 @@ class _Config:
         return [_Config(change, self.values) if change else self for change in changed]
 
 
-def _has_cache(architecture: str | None, decoder: _Config, is_nested: bool) -> bool:
+def _has_cache(
+    architecture: str, decoder: _Config, config: Mapping[str, Any], is_nested: bool
+) -> bool:
     """Return whether a model generates token by token, in a way that we can size."""
     values = decoder.values
     if values.get("add_cross_attention") or values.get("use_bidirectional_attention") is True:
         return False
-    if is_nested and not _GENERATES.search(architecture or ""):  # as with CLIP
+    if is_nested and architecture and not _GENERATES.search(architecture):  # as with CLIP
         return False
     if decoder.model_type in _KNOWN:
-        return not _DOES_NOT_GENERATE.search(architecture or "")
-    is_familiar = not any(_UNFAMILIAR_KEY.search(key) for key, value in values.items() if value)
-    return is_familiar and (is_nested or (architecture or "").endswith("ForCausalLM"))
+        return not _DOES_NOT_GENERATE.search(architecture)
+    if any(_UNFAMILIAR_KEY.search(key) for key, value in values.items() if value):
+        return False
+    if _CAUSAL.search(architecture) or (is_nested and architecture):
+        return True
+    if _NAMES_TASK.search(architecture) or _DOES_NOT_GENERATE.search(architecture):
+        return False
+    return _has_sizes_of_decoder(decoder, is_minimal=not any(map(config.get, _SAVED_BY_LIBRARY)))
+
+
+def _has_sizes_of_decoder(config: _Config, *, is_minimal: bool) -> bool:
+    """Return whether a config that names no task looks like that of a language model.
+
+    An encoder has layers and heads too. A library would have named a language model's task, so its
+    config counts only if it has heads for keys and values, which exist to make a cache smaller.
+    """
+    if any(map(_ENCODER_HINT.search, [config.model_type, *config.values])):
+        return False
+    has_heads = config.stated("num_key_value_heads") or (is_minimal and config.stated(*_HEADS))
+    return bool(has_heads and config.stated(*_LAYERS))
 
 
 def _cache_dtype(configs: Sequence[Mapping[str, Any]], weights: Sequence[Weight]) -> str | None:
