@@ -1,28 +1,34 @@
 """A folder that is not one model, as the list of all the models in and below it.
 
 `expand` walks the folder, keeps each file that is a model by its content or by its name, and then
-drops those that another model reads, such as its shards. The gates rely on the list, so whatever
-might be a model stays on it: opening that entry then fails, and says why.
+drops those that another model reads, such as its shards. It also walks a folder that is one model,
+since that may hold exports and checkpoints too. The gates rely on the list, so whatever might be a
+model stays on it: opening that entry then fails, and says why.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from pathlib import PurePath
 from typing import NamedTuple
 
 from modelfmt.container.header import looks_like_container
 from modelfmt.errors import DamagedFileError, ModelError, UnsupportedFileError
-from modelfmt.limits import MAX_FILES
+from modelfmt.limits import MAX_FILES, MAX_TEXT_BYTES
 from modelfmt.loading.detection import holds_model_array, is_model_folder, open_store
 from modelfmt.vendors import file_names, registry
 from modelfmt.wire import text
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.locations import Location, is_inside
 from modelfmt.wire.source import FileSource
+
+# Notes may start with a magic, as in "GGUF files". No format of text starts with a letter.
+_PROSE = re.compile(rb"[A-Za-z][^\x00-\x08\x0e-\x1a]{16,}")
 
 
 class Entry(NamedTuple):
@@ -47,10 +53,22 @@ def expand(locations: Iterable[Location]) -> list[Entry]:
     entries = []
     for location in locations:
         if isinstance(location, str | os.PathLike) and _is_collection(os.fspath(location)):
-            entries += _models_in(os.fspath(location))
+            reason = "this is a folder with no model in or below it"
+            folder = os.fspath(location)
+            entries += models_in(folder) or [Entry(folder, ModelError(reason, file=folder))]
         else:
             entries.append(Entry(location))
     return entries
+
+
+def models_in(folder: str) -> list[Entry]:
+    """Return the models in and below a folder. If the folder is itself a model, it comes first."""
+    try:
+        found = sorted(_walk(folder), key=lambda candidate: PurePath(candidate.path).parts)
+    except UnsupportedFileError as error:
+        return [Entry(folder, error)]
+    found = _without_companions(_without_training_state(found))
+    return [Entry(each.path, each.error, in_collection=True) for each in found]
 
 
 def _is_collection(path: str) -> bool:
@@ -58,18 +76,6 @@ def _is_collection(path: str) -> bool:
         return path != "-" and os.path.isdir(path) and not is_model_folder(path)
     except (ModelError, OSError):  # Opening it as a model reports the same error.
         return False
-
-
-def _models_in(folder: str) -> list[Entry]:
-    try:
-        found = list(_walk(folder))
-    except UnsupportedFileError as error:
-        return [Entry(folder, error)]
-    if not found:
-        reason = "this is a folder with no model in or below it"
-        return [Entry(folder, ModelError(reason, file=folder))]
-    found.sort(key=lambda candidate: candidate.path.split(os.sep))
-    return [Entry(each.path, each.error, in_collection=True) for each in _without_companions(found)]
 
 
 class _Candidate(NamedTuple):
@@ -90,12 +96,13 @@ def _walk(root: str) -> Iterator[_Candidate]:
         if real in entered or leads_back_up:
             continue
         entered.add(real)
-        if folder != root and not _is_collection(folder):
+        is_package = file_names.is_package(os.path.abspath(folder))
+        if not _is_collection(folder):
             yield _Candidate(folder, is_recognized=True)
-            continue
-        if file_names.is_package(os.path.abspath(folder)):
+        elif is_package:
             reason = "its manifest is missing or damaged; download or copy it again"
             yield _Candidate(folder, DamagedFileError(reason, file=folder))
+        if is_package:
             continue
         try:
             with os.scandir(folder) as scan:
@@ -121,7 +128,7 @@ def _examine(path: str) -> _Candidate | None:
     """Return a file as a candidate, or None if it is no model."""
     name = os.path.basename(path)
     if file_names.is_plain(name):
-        return None
+        return _Candidate(path, is_recognized=True) if _is_misnamed_model(path) else None
     by_name = _Candidate(path) if file_names.is_model(name) else None
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe, a socket or a device
         return by_name
@@ -139,6 +146,17 @@ def _examine(path: str) -> _Candidate | None:
     return by_name
 
 
+def _is_misnamed_model(path: str) -> bool:
+    """Return whether a file that is named as a photo or a document is shown to be a model."""
+    try:
+        with closing(FileSource(path)) as source, closing(Bundle(source)) as bundle:
+            # A text that is too long to search is a data set here, rather than C source.
+            may_be_source = source.size <= MAX_TEXT_BYTES
+            return source.size > 0 and _is_model(bundle, may_be_source=may_be_source)
+    except (ModelError, OSError):
+        return False
+
+
 def _is_failed_download(head: bytes) -> bool:
     """Return whether a file is empty, a Git LFS pointer or a web page."""
     try:
@@ -148,44 +166,64 @@ def _is_failed_download(head: bytes) -> bool:
     return not head
 
 
-def _is_model(bundle: Bundle) -> bool:
+def _is_model(bundle: Bundle, *, may_be_source: bool = True) -> bool:
     """Return whether a file holds a model, even one that we only name. A report holds none."""
     if looks_like_container(bundle.head):
         return True
-    format_ = registry.detect(bundle)
+    format_ = None if _PROSE.fullmatch(bundle.head) else registry.detect(bundle)
     if format_ is None:
-        return holds_model_array(bundle.entry)
-    return format_.name not in file_names.GENERIC_FORMATS
+        return may_be_source and holds_model_array(bundle.entry)
+    return not format_.is_generic
+
+
+def _without_training_state(candidates: Sequence[_Candidate]) -> list[_Candidate]:
+    """Drop what a training library left in a model's folder, such as the same weights as pickles.
+
+    Almost every clone has some, and we read none of them. Verifying the model names them.
+    """
+    models = {PurePath(candidate.path) for candidate in candidates if candidate.is_recognized}
+
+    def is_state(candidate: _Candidate) -> bool:
+        path = PurePath(candidate.path)
+        is_unread = not candidate.is_recognized and file_names.is_training_state(path.name)
+        is_named_so = is_unread or file_names.is_training_index(path.name)
+        return is_named_so and not models.isdisjoint(path.parents)
+
+    return [candidate for candidate in candidates if not is_state(candidate)]
 
 
 def _without_companions(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     """Return the candidates that are not among the files of another.
 
     A model that cannot be opened does not say which files are its own. It fails a gate by itself,
-    so the unrecognized files that share its name are dropped too.
+    so the files that are named as its weights are dropped too.
     """
     if len(candidates) == 1:
         return list(candidates)
-    companions: set[str] = set()
-    failed_stems = set()
+    companions: set[PurePath] = set()
+    failed: set[PurePath] = set()
     for path, _, is_recognized in candidates:
-        own_path = os.path.normpath(path)
+        own_path = PurePath(path)
         if not is_recognized or own_path in companions:
             continue
         try:
-            with warnings.catch_warnings(action="ignore"), open_store(path) as store:
-                companions |= set(map(os.path.normpath, store.local_paths())) - {own_path}
+            companions |= _parts_of(path) - {own_path}
         except (ModelError, OSError, MemoryError):
-            failed_stems.update([path, os.path.splitext(path)[0]])
-    return [
-        candidate
-        for candidate in candidates
-        if os.path.normpath(candidate.path) not in companions
-        if candidate.is_recognized or not _is_data_of(candidate.path, failed_stems)
-    ]
+            failed.add(own_path)
+    failed_stems = {path.parent / name for path in failed for name in (path.name, path.stem)}
+
+    def is_companion(candidate: _Candidate) -> bool:
+        path = PurePath(candidate.path)
+        if path in companions or (path.parent in failed and file_names.is_safetensors(path.name)):
+            return True
+        is_raw_data = not candidate.is_recognized and path.suffix in (".bin", ".data")
+        return is_raw_data and path.with_suffix("") in failed_stems
+
+    return [candidate for candidate in candidates if not is_companion(candidate)]
 
 
-def _is_data_of(path: str, stems: set[str]) -> bool:
-    """Return whether a file is named as the weights of a model of one of these names."""
-    stem, suffix = os.path.splitext(path)
-    return suffix in (".bin", ".data") and stem in stems
+def _parts_of(model: str) -> set[PurePath]:
+    """Return the files that a model reads. For a folder, add the subfolders that they lie in."""
+    with warnings.catch_warnings(action="ignore"), open_store(model) as store:
+        files = set(map(PurePath, store.local_paths()))
+    return files | {file.parent for file in files} if os.path.isdir(model) else files

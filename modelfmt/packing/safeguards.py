@@ -14,7 +14,7 @@ from modelfmt.loading.detection import format_name_of, holds_model_array
 from modelfmt.model import dtypes
 from modelfmt.model.model import Model, stated_preprocess
 from modelfmt.model.tensor import Tensor
-from modelfmt.vendors.registry import MODEL_SUFFIXES
+from modelfmt.vendors import file_names
 from modelfmt.wire.source import FileSource
 
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
@@ -37,7 +37,7 @@ def require_replaceable(path: str | os.PathLike[str]) -> None:
             finding = f"is a file of format {format_!r}, not a container"
         elif holds_model_array(source):
             finding = "holds a model as a C array"
-        elif source.name.lower().endswith(MODEL_SUFFIXES) or not _is_placeholder(sample):
+        elif file_names.may_be_part_of_model(source.name) or not _is_placeholder(sample):
             finding = "is not a container, and may be a model or a part of one"
         else:
             return

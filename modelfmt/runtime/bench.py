@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from modelfmt import errors
 from modelfmt.errors import ModelError, UsageError, in_file
+from modelfmt.loading.collection import Entry, models_in
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.store import REPORT, Meter, Progress
 from modelfmt.model.measurements import Layer, Profile
@@ -27,7 +28,7 @@ from modelfmt.runtime.engines.process import EngineError, EngineProcess, start_e
 from modelfmt.runtime.inputs import Shape, input_shapes, sample_inputs
 from modelfmt.runtime.program import Runnable, open_runnable
 from modelfmt.runtime.timing import Timing, check_counts, exceeds_noise, speedup
-from modelfmt.vendors import registry
+from modelfmt.vendors import file_names, registry
 from modelfmt.wire.locations import display_name
 from modelfmt.wording import pluralize
 
@@ -46,7 +47,7 @@ def benchmark(locations: Sequence[str], plan: Plan, progress: Progress | None = 
             if os.path.isdir(location):
                 run.add_folder(location)
             else:
-                run.add_file(location, was_named=True)
+                run.add_model(Entry(location), was_named=True)
         outcome = run.measure(progress)
     if plan.into is not None and outcome.results:
         profiles = [result.to_profile() for result in outcome.results]
@@ -218,21 +219,22 @@ class _BenchRun:
             self._warnings.append(f"--threads is more than the {pluralize(cores, 'core')} here")
 
     def add_folder(self, folder: str) -> None:
-        are_models = [self.add_file(file, was_named=False) for file in _files_under(folder)]
-        if not any(are_models):
+        entries = sorted(filter(_is_visible, models_in(folder)), key=_walk_order)
+        models = {entry.location for entry in entries if self.add_model(entry, was_named=False)}
+        if not models:
             self._skipped.append(Skipped(folder, "the folder holds no model", was_named=True))
-        elif others := are_models.count(False):
+        elif others := sum(file not in models for file in _files_under(folder)):
             self._notes.append(f"{folder}: left out {pluralize(others, 'file')} of no model format")
 
-    def add_file(self, file: str, *, was_named: bool) -> bool:
-        """Load a file's model, or record why it is skipped. Return whether it is a model at all."""
-        with self._skip_on_error(display_name(file), was_named):
+    def add_model(self, entry: Entry, *, was_named: bool) -> bool:
+        """Load a model, or record why it is skipped. Return whether it is a model at all."""
+        with self._skip_on_error(display_name(entry.location), was_named):
             try:
-                store = open_store(file)
+                store = open_store(entry.require())
             except errors.UnknownFormatError:
                 if was_named:
                     raise
-                return False  # Photos and labels usually lie beside models, and so do specs.
+                return False  # Only its name was that of a model.
             with store:
                 if store.format == REPORT and not was_named:
                     return False
@@ -321,9 +323,24 @@ def _format_shapes(shapes: Mapping[str, Shape], names: Iterable[str]) -> str:
     return " ".join(f"{name}={','.join(map(str, shapes[name]))}" for name in names)
 
 
+def _is_visible(entry: Entry) -> bool:
+    """Return whether an entry is anything but a hidden file, such as an editor's backup."""
+    path = str(entry.location)
+    return os.path.isdir(path) or not os.path.basename(path).startswith(".")
+
+
+def _walk_order(entry: Entry) -> tuple[list[str], str]:
+    """Put a folder's own files before its subfolders, since the first model is the baseline."""
+    folder, name = os.path.split(str(entry.location))
+    return folder.split(os.sep), name
+
+
 def _files_under(root: str) -> Iterator[str]:
-    """Yield the files in and below a folder in order of name, except hidden and empty ones."""
+    """Yield the files in and below a folder, except hidden and empty ones, and shards."""
     for folder, folders, names in os.walk(root):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (os.path.join(folder, name) for name in sorted(names) if not name.startswith("."))
-        yield from (path for path in paths if os.path.isfile(path) and os.path.getsize(path))
+        folders[:] = [name for name in folders if not file_names.is_cache(name)]
+        for name in names:
+            path = os.path.join(folder, name)
+            is_counted = not name.startswith(".") and not file_names.is_safetensors(name)
+            if is_counted and os.path.isfile(path) and os.path.getsize(path):
+                yield path

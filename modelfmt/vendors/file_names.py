@@ -9,26 +9,32 @@ from __future__ import annotations
 import os
 import re
 
-GENERIC_FORMATS = ("zip", "hdf5", "gzip", "elf")
-"""The formats that we name, but whose files are seldom models."""
+from modelfmt.vendors.registry import FORMATS
 
 PICKLE_REFUSAL = (
     "PyTorch's pickles can run code, so modelfmt does not read them; save the weights as "
     "safetensors"
 )
 
-_PACKAGE_SUFFIXES = (".mlmodelc", ".mlpackage")
+_PACKAGE_SUFFIXES = tuple(format_.folder_suffix for format_ in FORMATS if format_.folder_suffix)
 _MODEL_SUFFIXES = (
-    ".axmodel", ".bmodel", ".caffemodel", ".ckpt", ".cvimodel", ".dlc", ".engine", ".espdl",
-    ".gguf", ".hef", ".hmm", ".hmms", ".keras", ".kmodel", ".litertlm", ".mlmodel",
-    ".mnn", ".nbg", ".om", ".onnx", ".onnx.data", ".onnx_data", ".ort", ".param",
-    ".pdmodel", ".ptd", ".pte", ".rkllm", ".rknn", ".safetensors", ".safetensors.index.json",
-    ".task", ".tflite", ".trt", ".weight", ".weights", ".xmodel", *_PACKAGE_SUFFIXES,
-)  # fmt: skip
+    *(
+        suffix
+        for format_ in FORMATS
+        if not format_.is_generic
+        for suffix in format_.file_suffixes()
+    ),
+    *_PACKAGE_SUFFIXES,
+    # The registry has no line for these formats, nor for a model's files of raw weights.
+    *(".axmodel", ".caffemodel", ".ckpt", ".hmm", ".hmms", ".keras", ".pdmodel"),
+    *(".onnx.data", ".onnx_data", ".safetensors.index.json", ".weight", ".weights"),
+)
 # Test vectors and firmware have these suffixes too, but their names usually say so.
 _SHARED_SUFFIXES = (".bin", ".h5", ".msgpack", ".nb", ".ot", ".pb", ".plan", ".pt", ".pth")
 _DATA_NAME = r"input|output|calib|golden|label|sample|firmware|tokenizer|vocab|_args|^\d+\."
 _PICKLE_NAME = r"pytorch_model.*\.bin$|\.(ckpt|pt|pth)$"
+_TRAINING_NAME = r"\.(bin|ckpt|h5|msgpack|ot|pb|pt|pth)$"
+_TRAINING_INDEX_NAME = r"\.(bin|h5|msgpack)\.index(\.\w+)?\.json$"
 _PLAIN_SUFFIXES = (
     ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".svg", ".tif", ".tiff", ".webp",
     ".avi", ".flac", ".mkv", ".mov", ".mp3", ".mp4", ".ogg", ".wav",
@@ -43,13 +49,23 @@ def is_model(name: str) -> bool:
     name = name.lower().removesuffix(".gz")
     if name.endswith(_SHARED_SUFFIXES):
         return "model" in name or not re.search(_DATA_NAME, name)
-    return name.endswith(_MODEL_SUFFIXES)
+    return name.endswith(_MODEL_SUFFIXES) and not name.endswith(".xml")  # Most XML is no model.
 
 
 def may_be_model(name: str) -> bool:
     """Return whether a name leaves doubt, which is enough for a file that has lost its content."""
     has_doubtful_suffix = name.lower().endswith((*_SHARED_SUFFIXES, ".data", ".xml"))
     return is_model(name) or has_doubtful_suffix or "model" in name.lower()
+
+
+def may_be_part_of_model(name: str) -> bool:
+    """Return whether a file is named as a model's are, even if it holds only text or zeros.
+
+    A container has no suffix of its own, and is usually a `.bin`. So the shared ones do not count.
+    """
+    name = name.lower()
+    suffixes = (*_MODEL_SUFFIXES, ".data", ".json")
+    return name.endswith(suffixes) and not name.endswith(_SHARED_SUFFIXES)
 
 
 def is_package(name: str) -> bool:
@@ -62,8 +78,23 @@ def is_pickle(name: str) -> bool:
     return is_model(name) and re.search(_PICKLE_NAME, name.lower()) is not None
 
 
+def is_training_state(name: str) -> bool:
+    """Return whether a file is named as the weights or the state that a training library saves."""
+    return re.search(_TRAINING_NAME, name.lower()) is not None
+
+
+def is_training_index(name: str) -> bool:
+    """Return whether a file is named as the index of shards that are not safetensors."""
+    return re.search(_TRAINING_INDEX_NAME, name.lower()) is not None
+
+
+def is_safetensors(name: str) -> bool:
+    """Return whether a file is named as safetensors, or as an index of them."""
+    return ".safetensors" in name.lower()
+
+
 def is_plain(name: str) -> bool:
-    """Return whether a file is named as media, a data set or a document, and so is no model."""
+    """Return whether a file is named as media, a data set or a document."""
     return name.lower().endswith(_PLAIN_SUFFIXES) or name.startswith("._")  # macOS's attributes
 
 

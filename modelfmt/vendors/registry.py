@@ -40,10 +40,14 @@ class Format(NamedTuple):
     magic_offset: int = 0
     has_reader: bool = True
     """False for a format that we only name, with the advice to wrap it."""
+    is_generic: bool = False
+    """Its files are seldom models, as with ZIP. A collection passes over them."""
     confirmed_by: str | None = None
     """The function of `signatures` that a file must also pass, in place of a reader's `matches`."""
     folder_entry: str | None = None
     """For a model that is a folder: the file in it that the reader starts from."""
+    folder_suffix: str | None = None
+    """For a model that is a folder: how that folder's name ends, if there is a convention."""
     suffixes: tuple[str, ...] = ()
     """How its files' names usually end, if that is not a dot and its `name`."""
     weights_suffix: str | None = None
@@ -74,6 +78,10 @@ class Format(NamedTuple):
     def reader(self) -> ModuleType:
         return import_module(f"{__package__}.{self.name}")
 
+    def file_suffixes(self) -> tuple[str, ...]:
+        """Return how its files' names usually end, with the commonest first."""
+        return self.suffixes or (f".{self.name}",)
+
     def has_magic_of(self, head: bytes) -> bool:
         return self.magic is not None and head.startswith(self.magic, self.magic_offset)
 
@@ -99,7 +107,7 @@ FORMATS = (
     Format("cvimodel", "cvimodel", b"CviModel", chip="a CVITEK TPU", always_has_digests=True),
     Format("espdl", "ESP-DL", (b"EDL1", b"EDL2", b"PDL1", b"PDL2", b"PDL3"),
            chip="an Espressif ESP32", lists_all_weights=True),
-    Format("nbg", "VeriSilicon NBG", b"VPMN", suffixes=(".nb",), chip="a VeriSilicon NPU"),
+    Format("nbg", "VeriSilicon NBG", b"VPMN", suffixes=(".nb", ".nbg"), chip="a VeriSilicon NPU"),
     Format("gguf", "GGUF", b"GGUF", lists_all_weights=True),
     Format("ort", "ORT", b"ORTM", 4, lists_all_weights=True),
     Format("ptd", "ExecuTorch .ptd", b"FT01", 4, lists_all_weights=True),
@@ -107,7 +115,8 @@ FORMATS = (
     Format("task", "MediaPipe .task", _ZIP_STARTS, lists_all_weights=True, holds_models=True),
     # An ONNX file starts with the same byte, and should not pay for importing this reader.
     Format("coreml", "Core ML", (b"\x08", b"{", *_TEXT_STARTS), confirmed_by="is_coreml",
-           folder_entry="Manifest.json", suffixes=(".mlmodel",), lists_all_weights=True),
+           folder_entry="Manifest.json", folder_suffix=".mlpackage", suffixes=(".mlmodel",),
+           lists_all_weights=True),
     Format("openvino", "OpenVINO IR", (b"<", b"\0<", *_TEXT_STARTS), suffixes=(".xml",),
            weights_suffix=".bin", lists_all_weights=True),
     Format("ncnn", "ncnn", (b"\xdd\x85\x76\0", b"7767517", b"7\0", b"\x007", *_TEXT_STARTS),
@@ -126,24 +135,20 @@ FORMATS = (
     Format("rknn3", "an RKNN3", b"RKNX", has_reader=False),
     Format("om", "an Ascend .om", b"IMOD", has_reader=False, confirmed_by="is_binary"),
     Format("om", "a HiSilicon .om", b"PICO", has_reader=False, confirmed_by="is_binary"),
-    Format("tensorrt", "a TensorRT engine", (b"ptrt", b"ftrt"), has_reader=False),
+    Format("tensorrt", "a TensorRT engine", (b"ptrt", b"ftrt"), has_reader=False,
+           suffixes=(".engine", ".plan", ".trt")),
     Format("tensorrt", "a TensorRT engine", b"\0{", 3, has_reader=False,
            confirmed_by="is_tensorrt_after_json"),
     Format("rkllm", "an RKLLM", b"\xda\xee\xb3\x36", has_reader=False),
-    Format("mlmodelc", "a compiled Core ML", (), has_reader=False, folder_entry="coremldata.bin"),
+    Format("mlmodelc", "a compiled Core ML", (), has_reader=False, folder_entry="coremldata.bin",
+           folder_suffix=".mlmodelc"),
     Format("dlc", "a Qualcomm DLC", b"PK\x03\x04", has_reader=False, confirmed_by="is_dlc"),
-    Format("zip", "a ZIP", (b"PK\x03\x04", b"PK\x05\x06"), has_reader=False),
-    Format("hdf5", "an HDF5", b"\x89HDF\r\n\x1a\n", has_reader=False),
-    Format("gzip", "a gzip", b"\x1f\x8b\x08", has_reader=False),
-    Format("elf", "an ELF", b"\x7fELF", has_reader=False),
+    Format("zip", "a ZIP", (b"PK\x03\x04", b"PK\x05\x06"), has_reader=False, is_generic=True),
+    Format("hdf5", "an HDF5", b"\x89HDF\r\n\x1a\n", has_reader=False, is_generic=True),
+    Format("gzip", "a gzip", b"\x1f\x8b\x08", has_reader=False, is_generic=True),
+    Format("elf", "an ELF", b"\x7fELF", has_reader=False, is_generic=True),
 )
 # fmt: on
-
-# A file of such a name is taken for a model or a part of one, even if its content tells us nothing.
-MODEL_SUFFIXES = (
-    *(".bmodel", ".data", ".hmm", ".json", ".mlmodel", ".mnn", ".onnx", ".onnx_data"),
-    *(".param", ".ptd", ".pte", ".rknn", ".safetensors", ".tflite", ".weight", ".xml"),
-)
 
 _UNKNOWN = Format("", "", has_reader=False)
 

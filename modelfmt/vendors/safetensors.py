@@ -145,6 +145,8 @@ def _starts_with_header(source: Source) -> bool:
 def _parse_index(bundle: Bundle) -> Any:
     """Return the JSON of a sharded model's index, or None if the entry is not one."""
     source = bundle.entry
+    if text.peek(bundle.head).lstrip()[:1] not in ("{", ""):  # A photo is spared the larger read.
+        return None
     opening = text.peek(source.head(_SAMPLE_BYTES))
     if not opening.lstrip().startswith("{") or '"weight_map"' not in opening:
         return None

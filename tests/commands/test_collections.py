@@ -11,6 +11,7 @@ import pytest
 
 import modelfmt
 from modelfmt.loading import collection
+from modelfmt.vendors import file_names
 from tests.support import FIXTURES, assert_refused, modelfmt_cli, readmodel, shared
 from tests.vendors.builders import huggingface, safetensors
 from tests.vendors.test_huggingface import LFS_POINTER, write
@@ -30,6 +31,8 @@ NO_MODELS = {
     "photo.JPG": LFS_POINTER,
     "labels.txt": b"",
     "README": b"# Models\n",
+    "notes.md": "GGUF 文件 and others are kept here.\n".encode(),
+    "NOTES": b"GGUF files and others are kept here.\n",
     "settings.json": b'{"threshold": 0.5}',
     "broken.json": b'{"threshold',
     "saved.json": (FIXTURES / "birds.json").read_bytes(),
@@ -87,6 +90,32 @@ def test_a_corpus_lists_no_companion_and_misses_no_model(corpus):
     assert set(listed(folder)) == expected
 
 
+@pytest.mark.parametrize("format_", READ_FORMATS, ids=lambda format_: format_.name)
+def test_a_model_is_listed_even_under_the_name_of_a_document(tmp_path, format_):
+    for number, files in enumerate(samples(format_.name).values()):
+        if len(files) == 1:
+            [data] = files.values()
+            folder = write(tmp_path / str(number), {"x.txt": data, "x.zip": data})
+            assert list(listed(folder)) == ["x.txt", "x.zip"]
+    assert all(map(file_names.may_be_model, (f"x{end}" for end in format_.file_suffixes())))
+
+
+def test_other_models_in_a_models_folder_are_listed(tmp_path):
+    pickled_index = json.dumps({"weight_map": {"w": "pytorch_model-1.bin"}}).encode()
+    unlisted = {"pytorch_model.bin.index.json": pickled_index, "pytorch_model-1.bin": archive()}
+    unlisted |= {"tf_model.h5": LFS_POINTER, "original/consolidated.00.pth": archive()}
+    unlisted |= {"2_Dense/config.json": b"{}", "2_Dense/pytorch_model.bin": archive()}
+    others = {"model.bin": CONTAINER, "tflite/deep/m.tflite": TFLITE}
+    folder = write(tmp_path / "hf", huggingface.sharded() | unlisted | others)
+    write(folder / "3_Dense", huggingface.single())
+    write(folder / "checkpoint-5", huggingface.single() | {"optimizer.pt": archive()})
+    expected = ["hf", "hf/checkpoint-5", "hf/model.bin", "hf/tflite/deep/m.tflite"]
+    assert list(listed(tmp_path)) == expected
+    assert modelfmt.check(tmp_path)
+    (folder / "config.json").write_bytes(b"")
+    assert set(listed(tmp_path, code=3)) >= set(expected)
+
+
 def test_a_collection_of_one_is_still_json_lines(tmp_path):
     write(tmp_path, {"a.tflite": TFLITE})
     assert list(listed(tmp_path, "--all")) == ["a.tflite"]
@@ -128,6 +157,10 @@ def test_pretty_gives_a_row_for_each_model(tmp_path):
         ("pytorch_model.bin", archive(), "save the weights as safetensors"),
         ("lost.mlpackage/Data/notes.txt", b"", "manifest"),
         ("hf/config.json", b"", "truncated"),
+        ("hf/model.safetensors", huggingface.single()["model.safetensors"][:-1], "truncated"),
+        ("hf/model.gguf", b"GGUF\3\0\0\0", "truncated"),
+        ("hf/onnx/model.onnx", LFS_POINTER, "git lfs pull"),
+        ("cut.txt", TFLITE[:99], "truncated"),
     ],
 )
 def test_no_gate_passes_over_what_may_be_a_model(tmp_path, name, data, words):

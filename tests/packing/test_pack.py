@@ -123,6 +123,7 @@ def test_an_input_is_never_overwritten_unless_it_is_a_container(tmp_path):
         ("cut.bin", ONNX.read_bytes()[:200]),
         ("named_only", b"GGUF"),
         ("opaque.HMM", b"a program"),
+        ("unfinished.hef", bytes(64)),
         ("kernel.bin", (FIXTURES / "birds.hmm").read_bytes()),
         ("weights.bin", np.arange(16, dtype=np.float32).tobytes()),
         ("m.onnx.data", bytes(64)),

@@ -9,6 +9,8 @@ from modelfmt.runtime.engines.process import EngineProcess
 from modelfmt.runtime.inputs import input_shapes, sample_inputs
 from tests.runtime.models import PHOTOS, assert_one_line, mixer_mnn, mixer_onnx, save_onnx
 from tests.support import FIXTURES, modelfmt_cli, report, shared
+from tests.vendors.builders import huggingface
+from tests.vendors.test_huggingface import write
 
 ONNX, TFLITE = FIXTURES / "colors.onnx", FIXTURES / "colors.tflite"
 
@@ -61,6 +63,19 @@ def test_a_folder_means_its_models_by_content(tmp_path):
     assert "xh2" in npu["reason"]
     assert "truncated" in cut["reason"]
     assert_one_line(bench(PHOTOS), 3, "holds no model")
+
+
+def test_a_folders_models_are_found_as_a_collections_are(tmp_path):
+    others = {"vocab.json": b'{"file": 1, "input": 2}', "training_args.bin": b"\1\2"}
+    models = {"z.onnx": ONNX, "a/m.onnx": ONNX, ".old.onnx": ONNX}
+    models = {name: path.read_bytes() for name, path in models.items()}
+    write(tmp_path, huggingface.sharded() | others | models)
+    outcome = bench(tmp_path, "--json")
+    assert (outcome.code, outcome.stderr) == (0, "")
+    timed = [result["file"] for result in outcome.json["results"]]
+    assert timed == [str(tmp_path / "z.onnx"), str(tmp_path / "a/m.onnx")]
+    assert [skipped["file"] for skipped in outcome.json["skipped"]] == [str(tmp_path)]
+    assert outcome.json["notes"] == [f"{tmp_path}: left out 3 files of no model format"]
 
 
 def test_a_named_file_that_fails_does_not_cost_the_others_their_times(tmp_path):
