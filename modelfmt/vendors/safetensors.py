@@ -73,6 +73,8 @@ def read_neighbour(bundle: Bundle, name: str) -> ReadResult:
         index = read_json(source)
         if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
             raise errors.DamagedFileError("the index of its shards has no weight_map")
+        if not index["weight_map"]:
+            raise errors.DamagedFileError("the index of its shards lists no weights")
         return _read_sharded(bundle, index)._replace(other_files=[name])
 
 

@@ -135,6 +135,7 @@ def test_any_other_link_out_of_the_folder_is_not_followed(tmp_path):
         (sharded(), "model-00002-of-00002.safetensors", None, "model-00002-of-00002.safetensors"),
         (sharded(), "model.safetensors.index.json", None, "index.json, is missing"),
         (sharded(), "model.safetensors.index.json", b"{}", "no weight_map"),
+        (sharded(), "model.safetensors.index.json", b'{"weight_map": {}}', "lists no weights"),
     ],
 )
 def test_what_is_wrong_is_named(tmp_path, files, name, data, words):
@@ -214,6 +215,7 @@ def test_windows_in_configs_without_layer_types(tmp_path, changes, windows, is_u
         {"model_type": "qwen2", "num_hidden_layers": None},
         {"num_hidden_layers": 10**9},
         {"head_dim": 2**62},
+        {"hidden_size": 2},
     ],
 )
 def test_a_cache_that_is_not_understood_has_no_figure(tmp_path, changes):

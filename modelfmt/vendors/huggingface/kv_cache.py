@@ -290,7 +290,10 @@ def _token_elements(layer: _Config, layer_type: object) -> int:
         return 2 * heads * layer.size("global_head_dim")
     if layer.stated("head_dim"):
         return 2 * _kv_heads(layer) * layer.size("head_dim")
-    return 2 * _kv_heads(layer) * (layer.size(*_WIDTH) // layer.size(*_HEADS))
+    width, heads = layer.size(*_WIDTH), layer.size(*_HEADS)
+    if width < heads:
+        raise SpecError(_WIDTH[0], "expected at least one element for each head")
+    return 2 * _kv_heads(layer) * (width // heads)
 
 
 def _kv_heads(layer: _Config) -> int:
