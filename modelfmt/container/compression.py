@@ -4,8 +4,9 @@ Plane k of a chunk holds byte k of each of its elements. The exponent bytes of t
 few values, while the mantissa bytes are noise. In separate planes, the former get a short entropy
 code, and the latter are stored as they are and cost no time. `Codec` in the schema has the layout.
 
-Floats are first *rotated* left by one bit. That moves the sign, which is noise too, from the top
-byte to the bottom one, and leaves the top byte to the exponent.
+Floats of 16 bits are first *rotated* left by one bit. That moves the sign, which is noise too, from
+the top byte to the bottom one, and leaves the top byte to the exponent. For float32 it would save
+0.2% of the size, and add a quarter to the time of decoding.
 """
 
 from __future__ import annotations
@@ -74,13 +75,13 @@ def choose_encoding(dtype: str | None, size: int) -> Encoding:
     if count > 1:
         count += count % 2
     chunk_size = ceil(size / (count * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
-    codec = ZSTD_ROTATED_PLANES if width > 1 and dtypes.is_float(dtype) else ZSTD_PLANES
+    codec = ZSTD_ROTATED_PLANES if width == 2 and dtypes.is_float(dtype) else ZSTD_PLANES
     return Encoding(codec, chunk_size=chunk_size, element_width=width)
 
 
-def encode_chunk(data: Buffer, encoding: Encoding) -> bytes:
+def encode_chunk(data: Buffer, dtype: str | None, encoding: Encoding) -> bytes:
     rotated = encoding.codec == ZSTD_ROTATED_PLANES
-    compressor = _contexts.floats if rotated else _contexts.others
+    compressor = _contexts.floats if dtypes.is_wide_float(dtype) else _contexts.others
     parts: list[Buffer] = []
     for plane in _split_planes(np.frombuffer(data, f"<u{encoding.element_width}"), rotated):
         frame = compressor.compress(plane.data)

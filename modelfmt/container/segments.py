@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import BinaryIO
 
 from blake3 import blake3
@@ -127,15 +128,16 @@ class SegmentWriter:
         from modelfmt.container.compression import choose_encoding, encode_chunk
 
         encoding = choose_encoding(dtype, size)
+        encode = partial(encode_chunk, dtype=dtype, encoding=encoding)
         step = encoding.chunk_size
         lengths = (min(step, size - done) for done in range(0, size, step))
         chunks = workers.hashed(map(stream.take, lengths), hasher)
         encoded: Iterable[Buffer]
         if size > step:
-            encoded = workers.parallel_map(lambda chunk: encode_chunk(chunk, encoding), chunks)
+            encoded = workers.parallel_map(encode, chunks)
         else:
             (raw,) = chunks
-            encoded = [compressed := encode_chunk(raw, encoding)]
+            encoded = [compressed := encode(raw)]
             # A raw weight is read as a view, with no decoding. To be worth giving that up,
             # compression must save `_MIN_BYTES_SAVED`, or a third of a small segment.
             if size - len(compressed) < min(_MIN_BYTES_SAVED, size // 3):
