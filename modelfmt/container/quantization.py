@@ -26,6 +26,7 @@ from modelfmt.container.reader import MISMATCH, Container
 from modelfmt.container.workers import digest, digest_of_blocks
 from modelfmt.errors import DamagedFileError, at_json_path, json_step
 from modelfmt.limits import MAX_QUANT_BYTES, MAX_QUANT_RATIO
+from modelfmt.model import dtypes
 from modelfmt.model.model import Model, changed
 from modelfmt.model.quant import Quant
 from modelfmt.model.values import EMPTY, ceil_div, integer, text
@@ -156,8 +157,8 @@ class _NumberWriter:
             width = _WIDTHS[dtype]
             yield from (bytes(data[byte::width]) for byte in range(width))
 
-    def _place(self, values: Sequence[float], dtypes: Mapping[str, str]) -> dict[str, Any]:
-        forms = _exact_forms(values, dtypes)
+    def _place(self, values: Sequence[float], types: Mapping[str, str]) -> dict[str, Any]:
+        forms = _exact_forms(values, types)
         narrowest = next(forms)
         if len(values) >= _BORROW_FROM_VALUES:
             for dtype, data in chain([narrowest], forms):
@@ -175,13 +176,13 @@ class _NumberWriter:
         return self._row_by_digest.get(digest(data))
 
 
-def _exact_forms(values: Sequence[float], dtypes: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
+def _exact_forms(values: Sequence[float], types: Mapping[str, str]) -> Iterator[tuple[str, bytes]]:
     """Yield the values as each type that holds them exactly. The last of the types always does."""
     import numpy as np
 
-    *_, widest = dtypes.values()
+    *_, widest = types.values()
     exact = np.array(values, widest)
-    for dtype, code in dtypes.items():
+    for dtype, code in types.items():
         with np.errstate(all="ignore"):
             if dtype == "BFLOAT16":
                 narrow = exact.astype("<f").view("<H")[1::2]
@@ -350,11 +351,7 @@ def _unpack(data: Buffer, dtype: str) -> tuple[Any, ...]:
     count, rest = divmod(len(data), _WIDTHS[dtype])
     if rest:
         raise DamagedFileError(f"a weight of {len(data)} bytes cannot hold numbers of {dtype}")
-    if dtype == "BFLOAT16":  # It is the upper half of a float32.
-        widened = bytearray(4 * count)
-        widened[2::4], widened[3::4] = bytes(data[0::2]), bytes(data[1::2])
-        data, dtype = widened, "FLOAT32"
-    return struct.unpack(f"<{count}{_CODES[dtype]}", data)
+    return tuple(dtypes.decode(dtype, bytes(data), count) or ())
 
 
 def _quant(name: str, entry: Mapping[str, Any]) -> Quant:

@@ -8,7 +8,6 @@ Which operand is which is listed for each operator at the end of this module.
 from __future__ import annotations
 
 import math
-import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -33,10 +32,6 @@ from modelfmt.wire.bundle import Bundle
 _FREE_VALUES = 4 * MAX_INLINE_SCALES
 _VALUE_COST = 8
 _NAME_CHARS_PER_VALUE = 128
-_STRUCT_CODES = {
-    "FLOAT16": "e", "FLOAT32": "f", "FLOAT64": "d", "INT8": "b", "UINT8": "B", "INT16": "h",
-    "UINT16": "H", "INT32": "i", "UINT32": "I", "INT64": "q",
-}  # fmt: skip
 
 
 class QuantSearch:
@@ -397,20 +392,7 @@ def _decode_repeated(constant: Constant, elements: pb.Repeated) -> Sequence[Any]
 
 def _decode_bytes(constant: Constant, data: bytes) -> Sequence[Any] | None:
     """Return the elements in plain bytes, or None for a type that scales do not have."""
-    dtype, count = constant.dtype or "", math.prod(constant.shape)
-    if dtype in _STRUCT_CODES:
-        return struct.unpack(f"<{count}{_STRUCT_CODES[dtype]}", data)
-    if dtype == "BFLOAT16":  # the upper half of a float32
-        widened = bytearray(4 * count)
-        widened[2::4], widened[3::4] = data[0::2], data[1::2]
-        return struct.unpack(f"<{count}f", widened)
-    if dtype == "FLOAT8_E8M0FNU":
-        return [math.nan if byte == 255 else 2.0 ** (byte - 127) for byte in data]
-    if dtype in ("UINT2", "UINT4", "INT2", "INT4"):
-        sign = 0 if dtype.startswith("U") else 1 << dtypes.BITS[dtype] - 1
-        return [(code ^ sign) - sign for code in _unpack(data, dtypes.BITS[dtype])[:count]]
-    # The zero points of 8-bit and 4-bit floats have to be zero.
-    return [0] * count if dtypes.is_float(dtype) and not any(data) else None
+    return dtypes.decode(constant.dtype, data, math.prod(constant.shape))
 
 
 def _unpack(data: Iterable[int], bits: int) -> list[int]:
