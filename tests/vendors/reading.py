@@ -6,8 +6,9 @@ from modelfmt.wire.source import MemorySource
 
 
 def program(data):
-    format_ = next(format_ for format_ in registry.FORMATS if format_.has_magic_of(bytes(data)))
-    return registry.read(format_, Bundle(MemorySource(data)))
+    bundle = Bundle(MemorySource(data))
+    by_magic = (format_ for format_ in registry.FORMATS if format_.has_magic_of(bundle.head))
+    return registry.read(registry.detect(bundle) or next(by_magic), bundle)
 
 
 def models(data):

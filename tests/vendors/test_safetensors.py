@@ -154,3 +154,12 @@ def test_a_header_over_the_limit_is_named(tmp_path, length):
         safetensors.deserialize(data)
     (tmp_path / "m").write_bytes(data)
     assert_refused(readmodel(tmp_path / "m"), "safetensors header", f"{length:,}", "100,000,000")
+
+
+def test_no_length_of_header_is_taken_for_the_start_of_another_format():
+    """Several formats are first tried by one or two bytes, such as `<`, `{` or a space."""
+    header = b'{"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    for length in [*range(len(header), 1024), 0x3C00, 0x3700, 0xFEFF, 0xFFFE, 0xBFBBEF]:
+        data = length.to_bytes(8, "little") + header.ljust(length) + b"!"
+        with modelfmt.open(data) as file:
+            assert (file.format, bytes(file.weights()["w"])) == ("safetensors", b"!")
