@@ -117,7 +117,7 @@ def with_cache_of_config(
         cache = cache._replace(is_upper_bound=True)
     origin = decoder.stated(*_CONTEXT)
     context = decoder.size(origin) if origin else None
-    if cache.size(context or 1) + cache.state_bytes > MAX_INT64:
+    if cache.size(context or 1) + (cache.state_bytes or 0) > MAX_INT64:
         raise SpecError("", "its sizes are impossibly large")
     return with_kv_cache(model, cache, context, origin or "")
 
