@@ -470,7 +470,9 @@ def _shared_workspace(entries: Sequence[_Entry]) -> int:
     largest = kept = 0
     for _, model, _ in entries:
         size, sized = part_bytes(model.mem_usage, "workspace") or 0, described_cache(model)
-        state = min(sized.cache.state_bytes, size) if sized and sized.cache.workspace_peaks else 0
+        state = 0
+        if sized and sized.cache.workspace_peaks:
+            state = min(sized.cache.state_bytes or 0, size)
         largest, kept = max(largest, size - state), kept + state
     return largest + kept
 

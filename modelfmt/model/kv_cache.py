@@ -52,8 +52,8 @@ class KVCache(NamedTuple):
     dtype: str
     token_multiple: int = 1
     """The engine rounds a layer's tokens up to a multiple of this."""
-    state_bytes: int = 0
-    """The state of recurrent layers, which does not grow with the context."""
+    state_bytes: int | None = 0
+    """The state of recurrent layers, which does not grow with the context. None if unknown."""
     is_upper_bound: bool = False
     """Whether some layers may keep less than is counted for them."""
     workspace_peaks: Sequence[WorkspacePeak] = ()
@@ -74,7 +74,7 @@ class KVCache(NamedTuple):
         """
         basis = "estimated" if self.is_upper_bound else "computed"
         if not self.workspace_peaks:
-            return memory_with_basis(inout=(self.size(context) + self.state_bytes, basis))
+            return memory_with_basis(inout=(self.size(context) + (self.state_bytes or 0), basis))
         tokens = round_up(context, self.token_multiple)
         areas = [max(peak.bytes + tokens * peak.bytes_per_token for peak in self.workspace_peaks)]
         if self.state_bytes:
@@ -134,7 +134,10 @@ class SizedCache(NamedTuple):
             return self.context_phrase()
         subject = "an upper bound on the" if self.cache.is_upper_bound else "the"
         kind = f"of one sequence in {self.cache.dtype}"
-        return f"inout is {subject} KV cache {kind}, {self.context_phrase()}"
+        clause = f"inout is {subject} KV cache {kind}, {self.context_phrase()}"
+        if self.cache.is_upper_bound and self.cache.workspace_peaks:
+            return f"its architecture is unknown, and counts as a usual transformer; {clause}"
+        return clause
 
 
 def with_kv_cache(model: Model, cache: KVCache, context: int | None, origin: str) -> Model:
@@ -186,11 +189,12 @@ def described_cache(model: Model) -> SizedCache | None:
     if not isinstance(described, Mapping):
         return None
     try:
+        state = described["state_bytes"]
         cache = KVCache(
             groups=[_group(row) for row in described["groups"]],
             dtype=text("dtype", described["dtype"]),
             token_multiple=integer("token_multiple", described["token_multiple"], 1),
-            state_bytes=integer("state_bytes", described["state_bytes"]),
+            state_bytes=None if state is None else integer("state_bytes", state),
             is_upper_bound=bool(described["is_upper_bound"]),
             workspace_peaks=[_peak(row) for row in described["workspace_peaks"]],
         )

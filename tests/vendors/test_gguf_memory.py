@@ -172,12 +172,42 @@ def test_without_a_cache_that_we_understand_there_is_no_figure(data):
 def test_an_unknown_architecture_has_an_upper_bound_that_never_decides_against_it():
     data = language_model("novel", **window(16))
     model = reading.model(data)
-    assert (model.mem_usage.inout, model.mem_usage.workspace) == (256 * 1024, None)
+    assert (model.mem_usage.inout, model.mem_usage.basis["inout"]) == (256 * 1024, "estimated")
     assert model.info["kv_cache"]["is_upper_bound"]
     verdicts = [modelfmt.fit(data, memory=n, parts="weights,inout") for n in (1000, 9000, MIB)]
     assert [verdict.fits for verdict in verdicts] == [False, None, True]
     assert "upper bound" in verdicts[1].problems[0]
-    assert modelfmt.fit(data, memory="1TiB").fits is None
+    verdict = modelfmt.fit(data, memory="1GiB")
+    assert verdict.fits
+    assert any("its architecture is unknown" in line for line in verdict.assumptions)
+
+
+@pytest.mark.parametrize(("pattern", "full_layers"), [([True, True, False], 1), (3, 1), (2, 2)])
+def test_an_unknown_architecture_slides_as_its_pattern_says(pattern, full_layers):
+    sizes = {"block_count": 3, "attention__sliding_window_pattern": pattern, **window(100)}
+    tokens = full_layers * 1024 + (3 - full_layers) * 768
+    assert reading.model(language_model("novel", **sizes)).mem_usage.inout == tokens * 128
+
+
+def test_a_vocabulary_that_is_not_stated_is_bounded_by_the_matrices():
+    weights = [made.Stored("head", (4, 5000)), made.Stored("vector", (9000,))]
+    unstated, stated = (build(made.model_keys(vocab_size=size), weights) for size in (None, 5000))
+    assert reading.model(unstated).mem_usage == reading.model(stated).mem_usage
+    assert [modelfmt.fit(unstated, memory=size).fits for size in ("1MiB", "1GiB")] == [False, True]
+
+
+def test_the_cache_needs_no_count_of_the_heads_of_queries():
+    lengths = {"attention__key_length": 8, "attention__value_length": 4}
+    model = reading.model(language_model(attention__head_count=None, **lengths))
+    assert model.mem_usage.inout == 2 * 1024 * 2 * (8 + 4) * 2
+
+
+def test_without_the_size_of_its_state_a_hybrid_has_a_cache_but_no_workspace(tmp_path):
+    path = saved(tmp_path, language_model("lfm2", attention__head_count_kv=[0, 2]))
+    found = report(path, "--all", "--context", "512")
+    assert found["info"]["kv_cache"]["state_bytes"] is None
+    assert (found["mem_usage"]["inout"], found["mem_usage"]["workspace"]) == (512 * 128, None)
+    assert [modelfmt.fit(path, memory=size).fits for size in ("64KiB", "1TiB")] == [False, None]
 
 
 def test_without_a_context_length_the_flag_is_asked_for(tmp_path):

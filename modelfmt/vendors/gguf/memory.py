@@ -5,8 +5,8 @@ The figures are for the defaults of its programs: one sequence, a cache of 16-bi
 `llama-hparams.cpp` in github.com/ggml-org/llama.cpp, and were compared with the log of build 9222.
 
 Much is decided by the engine's code for an architecture, and not by the file. So a figure is exact
-only for an architecture that is listed here. Another one gets an upper bound for its cache and no
-workspace, or no figure at all if its keys hint at something other than plain attention.
+only for an architecture that is listed here. Another one gets an upper bound for its cache and the
+usual workspace, or no figure at all if its keys hint at something other than plain attention.
 """
 
 from __future__ import annotations
@@ -62,6 +62,9 @@ _SLIDING = {
     "smallthinker": _Sliding(4, fixed_window=4096, starts_with_full_layer=True),
     "step35": _Sliding(None),
 }
+# In an unknown architecture, layers slide only by a stated pattern. If that is a period, starting
+# with the full layer gives the larger cache.
+_UNKNOWN_SLIDING = _Sliding(1, starts_with_full_layer=True)
 # fmt: off
 _FULL_ATTENTION = {
     "apertus", "arcee", "arctic", "baichuan", "bailingmoe", "bailingmoe2", "bitnet", "bloom",
@@ -114,9 +117,9 @@ class _Keys:
     def size(self, key: str, default: int | None = None) -> int:
         return _plausible(self.values.get(key, default))
 
-    def per_layer(self, key: str, default: Sequence[int] | None = None) -> list[int]:
+    def per_layer(self, key: str) -> list[int]:
         """Return a size for each layer. A key holds either those, or one size for all."""
-        value = self.values.get(key, default)
+        value = self.values.get(key)
         sizes = value if isinstance(value, list) else [value] * self.layer_count
         if len(sizes) != self.layer_count:
             raise _UnusableKeyError
@@ -157,17 +160,18 @@ def with_engine_memory(
             groups=_layer_groups(keys),
             dtype="FLOAT16",
             token_multiple=_TOKEN_MULTIPLE,
-            state_bytes=_state_bytes(keys),
+            state_bytes=None,
             is_upper_bound=architecture not in _KNOWN,
         )
     except _UnusableKeyError:
         return model
-    if not (cache.groups or cache.state_bytes):  # Its layers must keep something that we miss.
-        return model
-    if architecture in _KNOWN - _WITHOUT_FLASH_ATTENTION:
-        with suppress(_UnusableKeyError):
+    with suppress(_UnusableKeyError):  # The cache stays known without these.
+        cache = cache._replace(state_bytes=_state_bytes(keys))
+        if architecture not in _WITHOUT_FLASH_ATTENTION:
             peaks = _workspace_peaks(keys, cache, _vocabulary_size(keys, metadata, weights))
             cache = cache._replace(workspace_peaks=peaks)
+    if not (cache.groups or cache.state_bytes):  # Its layers must keep something that we miss.
+        return model
     context = keys.values.get("context_length")
     is_stated = type(context) is int and 0 < context <= _MAX_CONTEXT
     origin = f"{architecture}.context_length"
@@ -202,7 +206,8 @@ def _kv_heads(keys: _Keys) -> list[int]:
     """
     if keys.architecture in _STATE_SPACE:
         return [0] * keys.layer_count
-    heads = keys.per_layer("attention.head_count_kv", keys.per_layer("attention.head_count"))
+    is_grouped = "attention.head_count_kv" in keys.values
+    heads = keys.per_layer("attention.head_count_kv" if is_grouped else "attention.head_count")
     heads = heads[: max(keys.layer_count - _layers_without_state(keys), 0)]
     if keys.architecture in _DELTA_NET:
         interval = max(keys.size("full_attention_interval", 4), 1)
@@ -221,7 +226,7 @@ def _layers_without_state(keys: _Keys) -> int:
 
 def _windows(keys: _Keys) -> list[int]:
     """Return each layer's sliding window, with 0 for a layer that keeps the whole context."""
-    rule = _SLIDING.get(keys.architecture)
+    rule = _SLIDING.get(keys.architecture) if keys.architecture in _KNOWN else _UNKNOWN_SLIDING
     if rule is None or (keys.architecture == "exaone4" and keys.layer_count != 64):
         return [0] * keys.layer_count
     window = keys.size("attention.sliding_window", rule.default_window)
@@ -316,8 +321,12 @@ def _live_floats(keys: _Keys) -> tuple[int, int]:
 
 
 def _vocabulary_size(keys: _Keys, metadata: Mapping[str, Any], weights: Sequence[Weight]) -> int:
-    for weight in weights:
-        if weight.tensor.name == "token_embd.weight" and weight.tensor.shape:
-            return _plausible(weight.tensor.shape[0])
-    tokens = metadata.get(TOKENS)
-    return _plausible(tokens["length"]) if isinstance(tokens, dict) else keys.size("vocab_size")
+    """Return how many logits a token has. If the file does not say, return the most it can have."""
+    shapes = {weight.tensor.name: weight.tensor.shape or () for weight in weights}
+    if embedding := shapes.get("token_embd.weight"):
+        return _plausible(embedding[0])
+    if isinstance(tokens := metadata.get(TOKENS), dict):
+        return _plausible(tokens["length"])
+    # The logits are a product with one of the file's matrices.
+    longest_side = max((max(shape) for shape in shapes.values() if len(shape) > 1), default=0)
+    return keys.size("vocab_size", longest_side)
