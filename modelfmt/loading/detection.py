@@ -1,10 +1,14 @@
-"""From what a user names to the `Store` that serves it. A format is found by content alone."""
+"""From what a user names to the `Store` that serves it. A format is found by content alone.
+
+`open_store` tells three cases apart, and each has a section below: a folder that is one model, C
+source that holds models as arrays, and any other file. An array is opened as such a file is.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -73,22 +77,15 @@ def open_store(
         bundle = folder.bundle if folder else Bundle(open_source(location))
         bundle.entry.may_map = may_map and isinstance(bundle.entry, LocalSource)
         try:
-            if folder and not folder.format.has_reader:
-                raise UnknownFormatError(
-                    f"this is {folder.format.title} folder, which modelfmt does not read"
-                )
             if folder:
-                return _read(folder.format, bundle, outline=outline)
-            open_file = partial(_open, verify=verify, may_wrap=may_wrap, outline=outline)
-            if attached and (format_ := registry.detect(bundle)) and format_.weights_suffix:
+                return _open_folder(folder, outline=outline)
+            if attached and _may_attach_weights(bundle):
                 bundle.stand_ins = attached
             if may_wrap and not spec_needs_model:
-                _warn_of_wrapped_source(bundle)
+                _warn_of_wrapped_arrays(bundle)
             elif arrays := _model_arrays(bundle):
-                from modelfmt.loading.c_arrays import open_models
-
-                return open_models(bundle, arrays, partial(open_file, may_wrap=False))
-            return open_file(bundle)
+                return _open_arrays(bundle, arrays, verify=verify, outline=outline)
+            return _open_file(bundle, verify=verify, may_wrap=may_wrap, outline=outline)
         except BaseException:
             bundle.close()
             raise
@@ -124,6 +121,9 @@ def is_model_folder(path: PathLike) -> bool:
     return found is not None
 
 
+# Folders.
+
+
 class _FolderModel(NamedTuple):
     format: Format
     bundle: Bundle
@@ -145,17 +145,40 @@ def _find_folder_model(location: Location) -> _FolderModel | None:
     return None
 
 
+def _open_folder(folder: _FolderModel, *, outline: bool) -> Store:
+    format_ = folder.format
+    if not format_.has_reader:
+        raise UnknownFormatError(f"this is {format_.title} folder, which modelfmt does not read")
+    return _read(format_, folder.bundle, outline=outline)
+
+
+# C arrays.
+
+
+def _is_c_source(head: bytes) -> bool:
+    opening = text.peek(head)
+    return "\0" not in opening and re.match(_C_OPENING, opening) is not None
+
+
 def _model_arrays(bundle: Bundle) -> list[ArraySource]:
     """Return the models that a file holds as C arrays. Other files pay only for a glance."""
-    opening = text.peek(bundle.head)
-    if "\0" in opening or not re.match(_C_OPENING, opening):
+    if not _is_c_source(bundle.head):
         return []
     from modelfmt.loading.c_arrays import find_models
 
     return find_models(bundle.entry)
 
 
-def _warn_of_wrapped_source(bundle: Bundle) -> None:
+def _open_arrays(
+    bundle: Bundle, arrays: Sequence[ArraySource], *, verify: bool, outline: bool
+) -> Store:
+    from modelfmt.loading.c_arrays import open_models
+
+    open_array = partial(_open_file, verify=verify, may_wrap=False, outline=outline)
+    return open_models(bundle, arrays, open_array)
+
+
+def _warn_of_wrapped_arrays(bundle: Bundle) -> None:
     with suppress(ModelError):
         if _model_arrays(bundle):
             warn(
@@ -164,7 +187,16 @@ def _warn_of_wrapped_source(bundle: Bundle) -> None:
             )
 
 
-def _open(bundle: Bundle, *, verify: bool, may_wrap: bool, outline: bool) -> Store:
+# Files.
+
+
+def _may_attach_weights(bundle: Bundle) -> bool:
+    """Whether a file is of a format that does not name the file of its weights."""
+    format_ = registry.detect(bundle)
+    return format_ is not None and format_.weights_suffix is not None
+
+
+def _open_file(bundle: Bundle, *, verify: bool, may_wrap: bool, outline: bool) -> Store:
     if not bundle.head:
         raise DamagedFileError("the file is empty; download or copy it again")
     if header.looks_like_container(bundle.head):
