@@ -354,6 +354,25 @@ def test_without_its_bin_it_reads_and_packs_but_does_not_verify(tmp_path):
     assert (packed.code, "'m.bin' is missing" in packed.stderr) == (0, True)
 
 
+@pytest.mark.parametrize("is_beside", [False, True], ids=["alone", "beside another"])
+@pytest.mark.parametrize(
+    "files",
+    [bundles()["classifier"], bundles()["binary"], openvino.bundles()["classifier"]],
+    ids=["param", "param.bin", "xml"],
+)
+def test_an_attached_bin_is_packed_as_the_weights(tmp_path, files, is_beside):
+    whole = save(files, tmp_path / "other")
+    beside = {"m.bin": b"stale"} if is_beside else {}
+    path = save({whole.name: files[whole.name], **beside}, tmp_path)
+    outcome = modelfmt_cli("pack", path, "--attach", whole.parent / "m.bin", "-o", tmp_path / "a")
+    assert (outcome.code, "is packed in place of" in outcome.stderr) == (0, is_beside)
+    modelfmt.pack(whole, tmp_path / "b")
+    attached, plain = (report(tmp_path / name, "--all", "--weights") for name in "ab")
+    assert attached == plain
+    assert attached["weights"]
+    assert [(file["name"], file["role"]) for file in attached["files"][1:]] == [("m.bin", "data")]
+
+
 def test_a_model_without_weights_needs_no_bin(tmp_path):
     files = {"m.param": text_param(INPUT, "ReLU r 1 1 x y")}
     assert modelfmt.verify(save(files, tmp_path)).ok

@@ -121,9 +121,8 @@ def quant_from(
         return Quant(dtype="INT8")
     if count == 1:
         return Quant(dtype="INT8", scale=scales, zero_point=[0])
-    if (
-        len(multipliers.tensor.shape or ()) > 1
-    ):  # A recurrent layer has one for each row of each direction.
+    if len(multipliers.tensor.shape or ()) > 1:
+        # A recurrent layer has one for each row of each direction.
         last = len(shape) - 1
         return Quant(dtype="INT8", scale=scales, zero_point=[0], axis=last, block_size=shape[last])
     scales = [scale for scale in scales for _ in range(shape[axis] // count)]  # one for each group
