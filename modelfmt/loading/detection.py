@@ -40,9 +40,11 @@ if TYPE_CHECKING:
 _JSON_OBJECT = re.compile(r'\{\s*("|\}|\Z)')
 # C source starts with a comment, a directive, a declaration, or the values of an array.
 _C_OPENING = (
-    r"\s*(/[/*]|#\s*(include|if|ifn?def|define|undef|pragma)\b|0[xX]\w\w?\s*,|[\w\s(),.:\"[\]]*?"
-    r"\b(const|constexpr|static|extern|namespace|using|typedef|char|int|void|u?int8_t|byte)\b)"
+    r"\s*(/[/*]|#\s*(include|if|ifn?def|define|undef|pragma|warning|line)\b|0[xX]\w\w?\s*,"
+    r"|(\w[\w:]*<)?[\w\s(),.:\"[\]]*?"
+    r"\b(const|constexpr|static|extern|namespace|using|typedef|char|int|void|u?int(8|32)_t|byte)\b)"
 )
+_C_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".ino")
 _OPENING_BYTES = 4096
 _SAMPLE_BYTES = 1 << 18
 
@@ -278,6 +280,8 @@ def _why_unread(format_: Format | None, bundle: Bundle) -> str:
         return f"unknown format; {advice}"
     if format_:
         finding = f"this is {format_.title} file, which modelfmt does not read"
+    elif source.base_name.lower().endswith(_C_SUFFIXES) and _is_c_source(bundle.head):
+        finding = "unknown format: it seems to be C source, but no model was found in its arrays"
     elif stray := text.text_before_json(text.peek(source.head(_OPENING_BYTES))):
         return f"unknown format; if it is a report, {stray}"
     else:

@@ -2,15 +2,16 @@
 
 Nothing is compiled, and the preprocessor's conditions are ignored, so an array in any branch is
 found. The comments are removed first. Each initializer is then decoded if the words before it
-declare bytes. The text is cut only by regular expressions and `str.split`, and never character by
-character, since one array often takes tens of megabytes.
+declare bytes, or 32-bit words that are written out in hexadecimal. The text is cut only by regular
+expressions and `str.split`, and never character by character, since one array often takes tens of
+megabytes.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,6 +24,9 @@ _CHARACTER = r"'(?:[^'\\\n]|\\[^\n]\w{0,3})'"
 _COMMENT = r"//[^\n]*+|/\*.*?(?:\*/|\Z)"
 _NUMBER = r"(?:0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|[0-9]{1,20})[uUlL]{0,3}"
 _BYTE_TYPE = re.compile(r"char|byte|int8|[us]8\b", re.IGNORECASE)
+_WORD_TYPE = re.compile(r"uint32|u32\b", re.IGNORECASE)
+_WORD = re.compile(r"0[xX]([0-9a-fA-F]{8})[uUlL]{0,3}\b")
+_WORD_BYTES = 4
 
 _TO_SIMPLIFY = re.compile(f"{_STRING}|{_CHARACTER}|{_COMMENT}", re.DOTALL)
 _DEFINITION = re.compile(
@@ -46,11 +50,14 @@ _ODD_ESCAPE = re.compile(
 _ESCAPES = {"\\\\": "\\\\", "\\?": "?", "\\\n": "", "\\e": "\\x1b"}
 
 _TRUNCATED = "is truncated: it breaks off after {} bytes"
-_LENGTH_SUFFIXES = ("_len", "_length", "_size", "Len", "Length", "Size")
+_LENGTH_SUFFIXES = ("_len", "_length", "Len", "Length")
 _DECLARATION_CHARS = 400  # how far before its initializer a declaration is looked for
 _CHUNK_CHARS = 1 << 20
 _CACHED_ELEMENTS = 1 << 12
 _LONGEST_ELEMENT_SHOWN = 40
+
+_Decoder = Callable[[str], bytes]
+"""Returns the bytes of one element of a list, or raises `ValueError`."""
 
 
 class ByteArray(NamedTuple):
@@ -70,14 +77,15 @@ class _Definition(NamedTuple):
     array: ByteArray
     bound: str
     """The text between its brackets."""
-    is_string: bool
+    fitting_lengths: Collection[int]
+    """The lengths that the source may rightly state for it."""
 
 
 def byte_arrays(source: str, unnamed: str) -> list[ByteArray]:
     """Return the arrays in their order. A source that is only a list of values is `unnamed`."""
     code = _TO_SIMPLIFY.sub(_simplified, source.replace("\r\n", "\n").replace("\r", "\n"))
     if re.match(r"\s*+0[xX]", code):  # as `xxd -i < FILE` writes it, for an `#include`
-        return [ByteArray(unnamed, *_decode_list(code, 0, len(code)))]
+        return [ByteArray(unnamed, *_decode_list(code, 0, len(code), _byte))]
     constants: dict[str, set[int]] = defaultdict(set)
     definitions = list(_definitions(code, constants))
     return [_with_lengths_checked(definition, constants) for definition in definitions]
@@ -114,11 +122,18 @@ def _definitions(code: str, constants: dict[str, set[int]]) -> Iterator[_Definit
             if name and match["value"]:
                 if value := _integer(match["value"]):  # A length of 0 is filled in at run time.
                     constants[name].add(value)
+            elif name and _WORD_TYPE.search(declaration) and _WORD.match(code, position):
+                array, position = _decode_braces(name, code, position, _word)
+                size = len(array.data)  # The last word may be filled up with zeros.
+                fitting = (size // _WORD_BYTES, *range(size, size - _WORD_BYTES, -1))
+                yield _Definition(array, bound, fitting)
+            elif name and _BYTE_TYPE.search(declaration) and code.startswith('"', position):
+                array, position = _decode_strings(name, code, position)
+                size = len(array.data)  # C ends a string with a zero.
+                yield _Definition(array, bound, (size, size + 1))
             elif name and _BYTE_TYPE.search(declaration):
-                is_string = code.startswith('"', position)
-                decode = _decode_strings if is_string else _decode_braces
-                array, position = decode(name, code, position)
-                yield _Definition(array, bound, is_string)
+                array, position = _decode_braces(name, code, position, _byte)
+                yield _Definition(array, bound, (len(array.data),))
             previous_end = position
 
 
@@ -131,19 +146,19 @@ def _declared(declaration: str) -> tuple[str, str]:
     return (word[0] if word else ""), ""
 
 
-def _decode_braces(name: str, code: str, start: int) -> tuple[ByteArray, int]:
+def _decode_braces(name: str, code: str, start: int, decode: _Decoder) -> tuple[ByteArray, int]:
     """Return the array whose first value is at `start`, and the position after its last."""
     stop = _END_OF_LIST.search(code, start)
     end = stop.start() if stop else len(code)
-    data, problem = _decode_list(code, start, end)
+    data, problem = _decode_list(code, start, end, decode)
     if stop is None or (stop[0] != "}" and not problem):
         problem = _TRUNCATED.format(len(data))
     return ByteArray(name, data, problem, is_cut=stop is None), end
 
 
-def _decode_list(code: str, start: int, end: int) -> tuple[bytes, str | None]:
-    """Return the bytes up to the first element that is not one, and what is wrong with that."""
-    byte_of = lru_cache(_CACHED_ELEMENTS)(_byte)  # An array has few distinct spellings.
+def _decode_list(code: str, start: int, end: int, decode: _Decoder) -> tuple[bytes, str | None]:
+    """Return the bytes up to the first element that `decode` refuses, and what is wrong with it."""
+    bytes_of = lru_cache(_CACHED_ELEMENTS)(decode)  # Bytes have few distinct spellings.
     data = bytearray()
     while start < end:
         comma = code.find(",", start + _CHUNK_CHARS, end)
@@ -152,23 +167,30 @@ def _decode_list(code: str, start: int, end: int) -> tuple[bytes, str | None]:
         if stop == end and not elements[-1].strip():  # after a trailing comma
             elements.pop()
         try:
-            data += bytes(map(byte_of, elements))
+            data += b"".join(map(bytes_of, elements))
         except ValueError as error:
             with suppress(ValueError):
                 for element in elements:
-                    data.append(byte_of(element))
+                    data += bytes_of(element)
             return bytes(data), f"has {error} after {len(data)} bytes"
         start = stop + 1
     return bytes(data), None
 
 
-def _byte(element: str) -> int:
+def _byte(element: str) -> bytes:
     """Return the value of an element such as `0x1c`, `28`, `-100` or `(char)0x9c`."""
     if match := _ELEMENT.fullmatch(element.strip(" \t\n\\")):
         value = -_integer(match[3]) if match[2] else _integer(match[3])
         if -128 <= value <= 255:
-            return value & 0xFF
+            return bytes([value & 0xFF])
     raise _not_a_byte(element.strip())
+
+
+def _word(element: str) -> bytes:
+    """Return an element such as `0x334c4654` as it lies in a little-endian memory."""
+    if match := _WORD.fullmatch(element.strip()):
+        return bytes.fromhex(match[1])[::-1]
+    raise ValueError(f"{shorten(element.strip(), _LONGEST_ELEMENT_SHOWN)!r}, which is not a word,")
 
 
 def _integer(literal: str) -> int:
@@ -218,16 +240,22 @@ def _with_lengths_checked(definition: _Definition, constants: Mapping[str, set[i
 
     A constant has several values if it is defined in several branches. Any of them may fit.
     """
-    array, bound, is_string = definition
+    array, bound, fitting_lengths = definition
     if array.problem:
         return array
-    names = [array.name + suffix for suffix in _LENGTH_SUFFIXES] + [f"{array.name}_len".upper()]
-    statements = {name: constants[name] for name in (*names, bound) if name in constants}
+
+    def constants_named(*names: str) -> dict[str, set[int]]:
+        return {name: constants[name] for name in names if name in constants}
+
+    length_names = [array.name + suffix for suffix in _LENGTH_SUFFIXES]
+    statements = constants_named(*length_names, f"{array.name}_len".upper(), bound)
     if re.fullmatch(_NUMBER, bound):
         statements["its declaration"] = {_integer(bound)}
+    if not statements:  # A size counts only as a last resort, since it may be that of an input.
+        statements = constants_named(f"{array.name}_size", f"{array.name}Size")
     size = len(array.data)
     for subject, lengths in statements.items():
-        if size in lengths or (is_string and size + 1 in lengths):  # C ends a string with a zero.
+        if lengths.intersection(fitting_lengths):
             continue
         if size - 1 in lengths and array.data.find(0) == size - 1:  # `xxd -i -t` ends a text so.
             return array._replace(data=array.data[:-1])

@@ -22,7 +22,7 @@ from tests.support import (
     tool,
 )
 from tests.vendors.builders import ncnn
-from tests.vendors.builders.c_array import hexadecimal, styles, xxd
+from tests.vendors.builders.c_array import hexadecimal, in_words, styles, xxd
 from tests.vendors.test_mutation import mutate_all, samples, save
 
 TFLITE, ONNX = FIXTURES / "colors.tflite", FIXTURES / "colors.onnx"
@@ -87,6 +87,25 @@ def test_source_saved_otherwise(encoding, newline):
 def test_a_length_that_is_filled_in_at_run_time_is_no_statement():
     source = STYLES["signed"] + "\nunsigned g_model_size = 0;"
     assert contents(source.encode()) == {"g_model.tflite": MODEL}
+
+
+def test_a_constant_of_a_like_name_may_mean_something_else():
+    source = "const int g_model_size = 96;\n" + STYLES["xxd"]
+    assert contents(source.encode()) == {"g_model.tflite": MODEL}
+
+
+@pytest.mark.parametrize("opening", ["#warning don't edit\nchar", "std::vector<uint8_t>"])
+def test_other_openings(opening):
+    source = f"{opening} m = {{{hexadecimal(MODEL)}}};"
+    assert contents(source.encode()) == {"m.tflite": MODEL}
+
+
+def test_32_bit_words_are_little_endian(saved):
+    padded = MODEL + bytes(-len(MODEL) % 4)
+    source = in_words("_k7", padded)
+    assert contents(source.encode()) == {"_k7.tflite": padded}
+    assert_refused(readmodel(saved(source[:2000])), "array '_k7' is truncated")
+    assert_refused(readmodel(saved(source.replace("\n};", ", 1};"))), "'1', which is not a word")
 
 
 def test_a_zero_that_ends_a_text_need_not_be_counted():
@@ -275,6 +294,11 @@ def test_damage_is_named(saved, source, cause):
 def test_source_without_a_model_is_of_an_unknown_format(source):
     with pytest.raises(UnknownFormatError, match="unknown format"):
         modelfmt.open(source.encode())
+
+
+def test_a_header_that_only_declares_the_array_is_named_as_c_source(saved):
+    outcome = readmodel(saved("extern const unsigned char g_model[];"))
+    assert_refused(outcome, "C source, but no model was found in its arrays")
 
 
 def test_source_past_the_limit_is_refused(monkeypatch):

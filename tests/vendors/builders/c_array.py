@@ -23,6 +23,11 @@ def xxd(name, data):
     return f"{body}unsigned int {name}_len = {len(data)};\n"
 
 
+def in_words(name, data):
+    words = [f"0x{data[at : at + 4][::-1].hex():0>8}" for at in range(0, len(data), 4)]
+    return f"static const uint32_t {name}[{len(words)}] = {{\n  {rows(words)}\n}};\n"
+
+
 def character(byte):
     named = {0: r"\0", 9: r"\t", 10: r"\n", 34: '"', 39: r"\'", 92: r"\\"}
     spelling = named.get(byte) or (chr(byte) if 32 <= byte < 127 else f"\\x{byte:x}")
@@ -85,5 +90,6 @@ def samples():
     model = min(tflite.samples().values(), key=len)
     param = xxd("m_param_bin", ncnn.binary_param(*ncnn.QUANTIZED))
     sources = styles(model)
+    sources["words"] = in_words("m", model)
     sources["several"] = xxd("m_tflite", model) + param + xxd("m_bin", ncnn.QUANTIZED_BIN)
     return {f"{number}.cc": text.encode() for number, text in enumerate(sources.values())}
