@@ -36,7 +36,7 @@ from modelfmt.model.computation import (
     uncounted_operators,
 )
 from modelfmt.model.dtypes import is_wide_float, kind
-from modelfmt.model.kv_cache import CONTEXT_FLAG, described_cache
+from modelfmt.model.kv_cache import CONTEXT_FLAG, SizedCache, described_cache
 from modelfmt.model.model import PARTIAL_OPTIONS, Model
 from modelfmt.model.values import freeze, python_literal, thaw
 from modelfmt.report.schemas import conform
@@ -116,7 +116,7 @@ class Policy:
                 if judges_figures and (caveat := shape_caveat(model)):
                     yield f"model {model.name!r}: {caveat}"
                 sized = None if self._fit_options.limit is None else described_cache(model)
-                if sized and sized.tokens and sized.context_from != CONTEXT_FLAG:
+                if sized and _rests_on_assumptions(sized):
                     yield f"model {model.name!r}: {sized.caveat()}"
         if self._fit_options.limit is not None:
             corrected, warnings = correct_memory(store, may_download=True)
@@ -312,6 +312,11 @@ def _quantized(wanted: bool, model: Model, store: Store) -> Iterator[str]:
         yield "the file gives no scales and not every weight's type, so it cannot tell"
     elif found != wanted:
         yield "the model is quantized" if found else "the model is not quantized"
+
+
+def _rests_on_assumptions(sized: SizedCache) -> bool:
+    """Whether a cache is counted for a context that was not asked for, or only as a bound."""
+    return bool(sized.tokens) and (sized.context_from != CONTEXT_FLAG or sized.cache.is_upper_bound)
 
 
 def _is_quantized(model: Model, store: Store) -> bool | None:

@@ -189,6 +189,13 @@ def test_an_unknown_architecture_slides_as_its_pattern_says(pattern, full_layers
     assert reading.model(language_model("novel", **sizes)).mem_usage.inout == tokens * 128
 
 
+def test_check_says_that_it_judged_an_unknown_architecture(tmp_path):
+    (policy := tmp_path / "policy.json").write_text(json.dumps({"max_memory": "1GiB"}))
+    path = saved(tmp_path, language_model("novel"))
+    outcome = modelfmt_cli("check", path, "--policy", policy, "--context", "512")
+    assert (outcome.code, "its architecture is unknown" in outcome.stderr) == (0, True)
+
+
 def test_a_vocabulary_that_is_not_stated_is_bounded_by_the_matrices():
     weights = [made.Stored("head", (4, 5000)), made.Stored("vector", (9000,))]
     unstated, stated = (build(made.model_keys(vocab_size=size), weights) for size in (None, 5000))
