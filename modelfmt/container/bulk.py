@@ -32,12 +32,12 @@ def load_segments(container: Container, indices: Sequence[int], blame: Blame) ->
     """Return the decoded bytes of some segments, checked and writable. `indices` must ascend."""
     columns = container.metadata.segments.columns
     views = _stored_bytes(container, indices)
-    if container.verifies and "checksums" in columns:
+    if container.verifies and container.uses_checksums:
         checksums = columns["checksums"]
         _check(views, indices, xxh3_64_intdigest, [checksums[index] for index in indices], blame)
     if "codec" in columns:
         _decompress(container, views, indices, blame)
-    if container.verifies and "checksums" not in columns:
+    if container.verifies and not container.uses_checksums:
         starts = (index * DIGEST_BYTES for index in indices)
         digests = [columns["digests"][start : start + DIGEST_BYTES] for start in starts]
         _check(views, indices, lambda data: blake3(data).digest(), digests, blame)

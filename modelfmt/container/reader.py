@@ -40,6 +40,8 @@ class Container:
         with in_part(METADATA):
             self.metadata = Metadata(data)
         self.verifies = verify
+        self.uses_checksums = "checksums" in self.metadata.segments.columns
+        """Whether a segment that is read whole is checked by its checksum, not by its digest."""
         self._verified_segments: set[int] = set()
         self._last_segment = (-1, memoryview(b""))  # The index and the bytes of the last one kept.
 
@@ -178,7 +180,7 @@ class Container:
         data = memoryview(read(segment.offset, segment.stored_size))
         # Only a local file gives the same bytes again. Whatever is fetched anew is checked anew.
         must_check = self.verifies and not (index in self._verified_segments and self.source.path)
-        if must_check and segment.checksum is not None:
+        if must_check and self.uses_checksums:
             from xxhash import xxh3_64_intdigest
 
             _require_equal(xxh3_64_intdigest(data), segment.checksum)
@@ -186,7 +188,7 @@ class Container:
             from modelfmt.container.compression import decode_segment
 
             data = decode_segment(segment, data)
-        if must_check and segment.checksum is None:
+        if must_check and not self.uses_checksums:
             _require_equal(digest(data), segment.digest)
         self._verified_segments.add(index)
         return data
@@ -207,7 +209,7 @@ def _checksummed(blocks: Iterable[Buffer], expected_checksum: int) -> Iterator[B
     _require_equal(hasher.intdigest(), expected_checksum)
 
 
-def _require_equal(found: bytes | int, expected: bytes | int) -> None:
+def _require_equal(found: bytes | int, expected: bytes | int | None) -> None:
     if found != expected:
         raise DamagedFileError(MISMATCH)
 

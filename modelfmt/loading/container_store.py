@@ -118,6 +118,8 @@ class ContainerStore(Store):
             if to_rewrite:
                 self._container.require_current_version()
             integrity.check_structure(self._container)
+        # Its weights are about to be copied, and a copy would vouch for a forged checksum.
+        self._container.uses_checksums = False
 
     def raw_metadata(self) -> Buffer:
         return self._metadata.data

@@ -86,7 +86,7 @@ def test_the_checksums_are_the_xxh3_of_the_stored_bytes(tmp_path):
     assert (segments["checksums"], data[10]) == (expected, 1)
 
 
-def test_verify_checks_both_the_checksum_and_the_digest(tmp_path):
+def test_only_loading_is_content_with_a_checksum(tmp_path):
     modelfmt.numpy.save_file({"w": np.arange(1 << 16, dtype=np.uint8)}, tmp_path / "m")
     data = (tmp_path / "m").read_bytes()
 
@@ -100,6 +100,14 @@ def test_verify_checks_both_the_checksum_and_the_digest(tmp_path):
     altered = data[:128] + b"!" + data[129:]
     matching = with_checksum(altered, xxhash.xxh3_64_intdigest(altered[128 : 128 + (1 << 16)]))
     assert "weight 'w' is damaged" in modelfmt.verify(matching).problems[0]
+    assert modelfmt.numpy.load_file(matching)["w"][0] == ord("!")
+    for command in (
+        lambda: modelfmt.pack(matching, tmp_path / "again"),
+        lambda: modelfmt.extract(matching, tmp_path, weights=True),
+        lambda: modelfmt.diff(data, matching),
+    ):
+        with pytest.raises(DamagedFileError, match="weight 'w' is damaged"):
+            command()
 
 
 def one_by_one(location):
