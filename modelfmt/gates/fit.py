@@ -255,9 +255,8 @@ def correct_memory(store: Store, *, may_download: bool) -> tuple[Store, list[str
     revisions, warnings = {}, []
     for name in store.names:
         if name in read:
-            if changes := _memory_changes(
-                store.outline(name).mem_usage, read[name].model.mem_usage
-            ):
+            stored = store.outline(name).mem_usage
+            if changes := _memory_changes(stored, read[name].model.mem_usage):
                 revisions[name] = Revision(read[name].model)
                 warnings.append(
                     f"the memory stored for {name!r} is out of date, so its program was read again "
@@ -402,10 +401,13 @@ def _fit_device(
 
 
 def _bounded_bytes(entry: _Entry, options: FitOptions) -> int:
-    """Return the bytes of a model's KV cache that count, if they are only an upper bound."""
+    """Return the counted bytes of a model's KV cache and workspace, if they are only bounds."""
     sized = described_cache(entry.model)
-    is_bound = sized and sized.cache.is_upper_bound and "inout" in options.parts
-    return (entry.model.mem_usage.inout or 0) if is_bound else 0
+    if not (sized and sized.cache.is_upper_bound):
+        return 0
+    bounded = ("inout", "workspace") if sized.cache.workspace_peaks else ("inout",)
+    memory = entry.model.mem_usage
+    return sum(part_bytes(memory, part) or 0 for part in bounded if part in options.parts)
 
 
 def _footprint(memories: list[MemUsage], known: dict[str, int], options: FitOptions) -> Footprint:
@@ -544,6 +546,8 @@ def _problems(
             flag = flag_that_infers(store, model)
             if (sized := described_cache(model)) and sized.tokens is None:
                 flag = f"{CONTEXT_FLAG} N"
+            elif sized and not {"weights", "inout"} & set(parts):
+                flag = "--parts weights,inout"
             advice = f"use {flag}, or state it in a spec" if flag else "state it in a spec"
             yield f"the memory of {label} is unknown ({', '.join(parts)}); {advice}"
         if _device_of(model) is None:

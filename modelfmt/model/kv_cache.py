@@ -136,7 +136,7 @@ class SizedCache(NamedTuple):
         kind = f"of one sequence in {self.cache.dtype}"
         clause = f"inout is {subject} KV cache {kind}, {self.context_phrase()}"
         if self.cache.is_upper_bound and self.cache.workspace_peaks:
-            return f"its architecture is unknown, and counts as a usual transformer; {clause}"
+            return f"its architecture is unknown, so it counts without flash attention; {clause}"
         return clause
 
 

@@ -182,6 +182,15 @@ def test_an_unknown_architecture_has_an_upper_bound_that_never_decides_against_i
     assert any("its architecture is unknown" in line for line in verdict.assumptions)
 
 
+def test_an_unknown_architecture_does_not_pass_on_the_workspace_of_a_known_one():
+    sizes = {"attention__head_count": 4, "context_length": 32768}
+    known, novel = (language_model(name, **sizes) for name in ("llama", "novel"))
+    needed = reading.model(known).mem_usage.total
+    scores = 32768 * 512 * 4 * 4
+    assert reading.model(novel).mem_usage.total == needed + scores
+    assert [modelfmt.fit(novel, memory=needed + more).fits for more in (0, scores)] == [None, True]
+
+
 @pytest.mark.parametrize(("pattern", "full_layers"), [([True, True, False], 1), (3, 1), (2, 2)])
 def test_an_unknown_architecture_slides_as_its_pattern_says(pattern, full_layers):
     sizes = {"block_count": 3, "attention__sliding_window_pattern": pattern, **window(100)}

@@ -262,6 +262,12 @@ def test_what_may_be_an_encoder_has_no_cache_and_no_warning(tmp_path, changes):
     assert (outcome.stderr, outcome.json["info"].get("kv_cache")) == ("", None)
 
 
+def test_fit_says_how_to_judge_a_folder_whose_engine_is_unknown(tmp_path):
+    folder = write(tmp_path, single(LLAMA, WEIGHTS))
+    assert "use --parts weights,inout" in modelfmt.fit(folder, memory="1GiB").problems[0]
+    assert modelfmt.fit(folder, memory="1GiB", parts="weights,inout").fits
+
+
 def test_a_state_space_model_needs_no_context(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 2, "expand": 2, "state_size": 3}
     write(tmp_path, single({"model_type": "mamba", "conv_kernel": 4, **sizes}))

@@ -283,8 +283,11 @@ def _workspace_peaks(keys: _Keys, cache: KVCache, vocabulary: int) -> list[Works
         return WorkspacePeak(batch_bytes + output_bytes + _MARGIN_BYTES, per_token)
 
     in_layer, beside_logits = _live_floats(keys)
+    # An unknown architecture may run without flash attention, and then holds each head's scores.
+    heads = max(keys.largest("attention.head_count"), keys.largest("attention.head_count_kv"))
+    score_bytes = heads * _FLOAT_BYTES if cache.is_upper_bound else 0
     return [
-        peak(in_layer, _FLOAT_BYTES + _HALF_BYTES),
+        peak(in_layer, _FLOAT_BYTES + _HALF_BYTES + score_bytes),
         peak(vocabulary + beside_logits, _FLOAT_BYTES),
     ]
 
