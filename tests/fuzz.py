@@ -17,6 +17,7 @@ from importlib import import_module
 from pathlib import Path
 
 import atheris
+import numpy as np
 
 from tests.support import FIXTURES, ROOT, report
 
@@ -28,7 +29,8 @@ with atheris.instrument_imports(include=["modelfmt"], enable_loader_override=Fal
         for module in pkgutil.walk_packages(folder, f"modelfmt.{package}."):
             import_module(module.name)
 
-from tests.container.samples import with_metadata
+from tests.container.samples import with_metadata, write_quantized
+from tests.vendors.builders import task
 from tests.vendors.test_mutation import READ_FORMATS, samples, try_sample
 
 TARGETS = ("container", "report", "c_array", *(format_.name for format_ in READ_FORMATS))
@@ -39,7 +41,7 @@ LIMITS = ("-timeout=10", "-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-max_le
 def seeds(target):
     if target == "container":
         paths = (FIXTURES / "v1").glob("*.bin")
-        return {path.name: path.read_bytes() for path in paths} | {"layers": packed_with_layers()}
+        return {path.name: path.read_bytes() for path in paths} | newer_containers()
     if target == "report":
         paths = [*FIXTURES.glob("[!v]*/*.json"), FIXTURES / "birds.json"]
         with_layers = json.dumps(report("--all", "--layers", FIXTURES / "colors.tflite")).encode()
@@ -47,11 +49,14 @@ def seeds(target):
     return {name: joined(name, files) for name, files in samples(target).items()}
 
 
-def packed_with_layers():
-    """Release 1.0's containers have no operators or layers. Compression keeps this one small."""
+def newer_containers():
+    """Release 1.0's containers lack the fields of 1.1. Compression keeps these small."""
     with tempfile.TemporaryDirectory() as folder:
-        modelfmt.pack(FIXTURES / "colors.tflite", path := Path(folder, "seed.bin"), compress=True)
-        return path.read_bytes()
+        write_quantized(Path(folder, "quantized"))
+        modelfmt.pack(FIXTURES / "colors.tflite", Path(folder, "layers"), compress=True)
+        modelfmt.pack(next(iter(task.samples().values())), Path(folder, "members"), compress=True)
+        modelfmt.numpy.save_file({"w": np.zeros(1 << 16)}, Path(folder, "checksums"), compress=True)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def joined(name, files):

@@ -51,6 +51,8 @@ def use_fully(location):
             for name in weights:
                 with suppress(modelfmt.ModelError):
                     weights[name]
+            with suppress(modelfmt.ModelError):
+                weights.load()
 
 
 def try_sample(files):
