@@ -12,7 +12,7 @@ from modelfmt.collector import collector_paused
 from modelfmt.errors import ModelError, in_file, in_part, warn
 from modelfmt.loading.store import Store
 from modelfmt.model import dtypes
-from modelfmt.model.tensor import BIG_ENDIAN, INTERLEAVED_AXIS, STRIDED_FORMATS, Tensor, dense_bytes
+from modelfmt.model.tensor import STRIDED_FORMATS, Tensor, dense_bytes, has_known_layout
 from modelfmt.wording import join_names
 
 
@@ -49,11 +49,6 @@ def load_arrays(store: Store, model: str) -> dict[str, Array]:
         left_out = join_names([repr(name) for name in table if name not in arrays])
         warn(f"{store.name}: left out {left_out}, which it does not store as plain arrays")
     return arrays
-
-
-def has_known_layout(tensor: Tensor) -> bool:
-    """Whether we can find a weight's elements. A device may keep them in an order of its own."""
-    return tensor.format in (*STRIDED_FORMATS, *INTERLEAVED_AXIS, BIG_ENDIAN) or bool(tensor.stride)
 
 
 def _dense_type(tensor: Tensor) -> _DenseType | None:

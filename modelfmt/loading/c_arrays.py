@@ -102,7 +102,7 @@ def _model_suffixes(array: ByteArray) -> Sequence[str]:
     if looks_like_container(bundle.head):
         return (".bin",)
     format_ = registry.detect(bundle)
-    return (format_.suffixes or [f".{format_.name}"]) if format_ and format_.has_reader else ()
+    return format_.file_suffixes() if format_ and format_.has_reader else ()
 
 
 def _stem_and_suffix(identifier: str, suffixes: Sequence[str]) -> tuple[str, str]:

@@ -317,6 +317,11 @@ def element_count(shape: Sequence[int] | None) -> int | None:
     return None if shape is None or min(shape, default=0) < 0 else math.prod(shape)
 
 
+def has_known_layout(tensor: Tensor) -> bool:
+    """Whether we can find a weight's elements. A device may keep them in an order of its own."""
+    return tensor.format in (*STRIDED_FORMATS, *INTERLEAVED_AXIS, BIG_ENDIAN) or bool(tensor.stride)
+
+
 def dense_bytes(dtype: str | None, shape: Sequence[int] | None) -> int | None:
     """Return the bytes of the elements without any padding, or None if that is unknown."""
     count = element_count(shape)

@@ -26,7 +26,7 @@ from modelfmt.loading.model_file import Weights
 from modelfmt.loading.store import Meter, Progress, Store
 from modelfmt.model.contents import Weight
 from modelfmt.model.names import check_file_names, folders_of, name_on_disk
-from modelfmt.model.tensor import Tensor, dense_bytes
+from modelfmt.model.tensor import Tensor, dense_bytes, has_known_layout
 from modelfmt.model.values import result_to_json
 from modelfmt.vendors import safetensors
 from modelfmt.wire.atomic import atomic_write
@@ -171,8 +171,6 @@ def _choose_weights(store: Store, names: list[str]) -> tuple[dict[str, list[str]
 
 def _is_array(weight: Weight) -> bool:
     """Return whether a weight is stored plainly, and in a layout that we can follow."""
-    from modelfmt.loading.arrays import has_known_layout  # it imports numpy
-
     return weight.offset is not None and has_known_layout(weight.tensor)
 
 
