@@ -7,7 +7,9 @@ maps the file anew, and so its result shares nothing with that of another.
 from __future__ import annotations
 
 import mmap
+import sys
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 
 from modelfmt.errors import UnsupportedFileError
 from modelfmt.limits import repeats_too_much
@@ -34,7 +36,11 @@ def private_views(source: Source, offsets: Sequence[int], sizes: Sequence[int]) 
 
 def _map(source: LocalSource, size: int) -> memoryview:
     source.read(size - 1, 1)  # This raises the right error if the file has been truncated.
-    return memoryview(mmap.mmap(source.fileno(), size, access=mmap.ACCESS_COPY))
+    mapping = mmap.mmap(source.fileno(), size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with suppress(OSError):  # Not every kernel has huge pages. They make a cold read quicker.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
 
 
 def _copies(source: Source, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
