@@ -42,8 +42,8 @@ def _rows(label, original, path, peers_path):
 
     frame, target = peers_path.read_bytes(), SIZE_TARGETS[label]
     ratio = modelfmt.pack(original, path, compress=True, sync=False).size / original.stat().st_size
-    work, detail = f"compressed size of {label}, {dtype}", f"ZipNN {len(frame) / len(joined):.3f}"
-    yield Row(work, f"≤ {target} of the original", f"{ratio:.3f}", ratio <= target, detail)
+    work, detail = f"compressed size of {label}, {dtype}", f"ZipNN {len(frame) / len(joined):.4f}"
+    yield Row(work, f"≤ {target} of the original", f"{ratio:.4f}", ratio <= target, detail)
 
     contenders = {
         "modelfmt": partial(modelfmt.numpy.load_file, path),
