@@ -24,6 +24,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 # These set up the environment in which the tests run. `.ci/run` runs them itself.
 SET_UP = re.compile(r"(?m)^(make|pip install|git clone) ")
 
+DOWNLOAD = re.compile(r'snapshot_download\(\s*"([^"]+)"')
+
 # Blocks share their variables. So that files appear in the page's order, one
 # Python process runs both kinds.
 RUNNER = r"""
@@ -49,8 +51,19 @@ def examples(page):
             yield kind, code, None
 
 
+def skip_unless_on_the_hub(repository):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(repository, "config.json")
+    except OSError as error:
+        pytest.skip(f"needs {repository} from Hugging Face: {type(error).__name__}")
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda page: page.stem)
 def test_the_examples_run(tmp_path, page):
+    for repository in DOWNLOAD.findall(page.read_text("utf-8")):
+        skip_unless_on_the_hub(repository)
     shutil.copytree(FIXTURES, tmp_path / "fixtures")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
