@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from modelfmt.errors import ModelError, UsageError
-from modelfmt.loading.context import ContextLength
-from modelfmt.loading.revision import Reviser
 from modelfmt.terminal import print_json
 from modelfmt.wire.text import parse_json
+
+if TYPE_CHECKING:
+    from modelfmt.loading.revision import Reviser
 
 # `--set` reads the values of these keys as integers, and all others as text.
 _INTEGER_KEYS = ("device", "core_num", "args_num", "batch_num", "tile_num")
@@ -47,12 +48,16 @@ def add_model(parser: ArgumentParser, purpose: str) -> None:
 
 def reviser(args: Namespace, file_count: int, *, keep_dynamic: bool = False) -> Reviser | None:
     """Return what the flags of `terminal.add_sizing_flags` ask for, or None if none is given."""
-    infer = None
+    revise: Reviser | None = None
     if args.infer or args.shape:
         from modelfmt.runtime.inference import Inference, parse_shapes  # it imports numpy
 
-        infer = Inference(parse_shapes(args.shape), file_count, keep_dynamic=keep_dynamic)
-    return ContextLength(args.context, file_count, infer) if args.context else infer
+        revise = Inference(parse_shapes(args.shape), file_count, keep_dynamic=keep_dynamic)
+    if args.context:
+        from modelfmt.loading.context import ContextLength
+
+        revise = ContextLength(args.context, file_count, revise)
+    return revise
 
 
 def add_set(parser: ArgumentParser) -> None:

@@ -57,7 +57,7 @@ class Segment(NamedTuple):
         return self.encoding.stored_size if self.encoding else self.size
 
 
-SegmentRow = tuple[int, int, bytes, Encoding | None, int | None]
+SegmentRow = tuple[int, int, bytes, Encoding | None, int]
 """The fields of a `Segment`. A plain tuple is quicker to make."""
 
 
@@ -89,7 +89,7 @@ class SegmentIndex:
             *numbers, stored_digests = zip(*rows, strict=True)
             columns |= zip(_ENCODING_COLUMNS, numbers, strict=True)
             columns["stored_digests"] = b"".join(stored_digests)
-        if sum(sizes) >= _CHECKSUMS_FROM_BYTES and None not in checksums:
+        if sum(sizes) >= _CHECKSUMS_FROM_BYTES:
             columns["checksums"] = checksums
         return cls(columns)
 

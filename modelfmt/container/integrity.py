@@ -55,10 +55,8 @@ def check_structure(
 def _check_layout(container: Container) -> None:
     """Raise unless the segments and metadata are in order and aligned, with zeros between them."""
     metadata, header, segments = container.metadata, container.header, container.metadata.segments
-    is_compressed = "codec" in segments.columns
-    sizes = [segment.stored_size for segment in segments] if is_compressed else segments.sizes
     ranges = [
-        *zip(segments.columns.get("offset", ()), sizes, strict=True),
+        *zip(segments.columns.get("offset", ()), segments.stored_sizes(), strict=True),
         *((old.offset, old.size) for old in metadata.superseded),
         (header.metadata_offset, header.metadata_length),
     ]

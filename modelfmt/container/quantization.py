@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import zstandard
 
 from modelfmt.container.indexes import WeightIndex
-from modelfmt.container.reader import MISMATCH, Container
+from modelfmt.container.reader import Container, verified
 from modelfmt.container.workers import digest, digest_of_blocks
 from modelfmt.errors import DamagedFileError, at_json_path, json_step
-from modelfmt.limits import MAX_QUANT_BYTES, MAX_QUANT_RATIO
+from modelfmt.limits import MAX_QUANT_BYTES, MAX_QUANT_RATIO, WorkBudget
 from modelfmt.model import dtypes
 from modelfmt.model.model import Model, changed
 from modelfmt.model.quant import Quant
@@ -214,8 +214,8 @@ class QuantReader:
         # Lists that repeat a segment could have the same few bytes decoded without end.
         metadata = container.metadata
         listed = chain.from_iterable(set(map(metadata.inner_quant, metadata.names)))
-        if sum(metadata.segments.sizes[index] for index in listed) > 2 * container.source.size:
-            raise DamagedFileError("it describes far more than its size can hold")
+        budget = WorkBudget(container.source.size, per_byte=2, free=0)
+        budget.charge(sum(metadata.segments.sizes[index] for index in listed))
 
     def read(self, model: str) -> InnerQuants:
         segments = self._container.metadata.inner_quant(model)
@@ -273,11 +273,7 @@ def _places(entries: Mapping[str, Mapping[str, Any] | None]) -> list[Mapping[str
 
 def _decompress(container: Container, segments: Sequence[int]) -> tuple[bytes, int]:
     """Return the frame's content, and the bytes to which it and the borrowed lists may add up."""
-    pieces = [b"".join(container.segment_blocks(index)) for index in segments]
-    # Like the metadata, it is checked even if the caller has waived the checks of the payload.
-    if list(map(digest, pieces)) != [container.segment(index).digest for index in segments]:
-        raise DamagedFileError(MISMATCH)
-    frame = b"".join(pieces)
+    frame = b"".join(chain.from_iterable(_checked_blocks(container, index) for index in segments))
     allowed_bytes = min(len(frame) * MAX_QUANT_RATIO, MAX_QUANT_BYTES)
     try:
         if not 0 < zstandard.frame_content_size(frame) <= allowed_bytes:
@@ -285,6 +281,12 @@ def _decompress(container: Container, segments: Sequence[int]) -> tuple[bytes, i
         return zstandard.ZstdDecompressor().decompress(frame), allowed_bytes
     except zstandard.ZstdError as error:
         raise DamagedFileError("it is not a zstd frame of its declared size") from error
+
+
+def _checked_blocks(container: Container, index: int) -> Iterator[Buffer]:
+    """Return a segment's bytes. Like the metadata, they are checked even with `verify=False`."""
+    blocks = container.segment_blocks(index)
+    return blocks if container.verifies else verified(blocks, container.segment(index).digest)
 
 
 def _checked_entries(document: Any) -> dict[str, dict[str, Any] | None]:

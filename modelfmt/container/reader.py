@@ -127,9 +127,8 @@ class Container:
         self.check_file_size(file)
         segments = (self.segment_blocks(index, thorough=thorough) for index in file.segments)
         blocks = chain.from_iterable(segments)
-        return (
-            verified(blocks, file.digest) if self.verifies and len(file.segments) != 1 else blocks
-        )
+        is_cut = len(file.segments) != 1
+        return verified(blocks, file.digest) if self.verifies and is_cut else blocks
 
     def range_blocks(self, file: FileRecord, extent: Extent) -> Iterator[Buffer]:
         """Return a range of a file as `file_blocks` would. Only its own segments are read."""

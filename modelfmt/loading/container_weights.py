@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import compress
-from typing import Any
 
 from modelfmt.container.indexes import METADATA, NO_INDEX, WeightIndex, WeightLocation
 from modelfmt.container.reader import Container
@@ -48,13 +47,15 @@ class ContainerWeights(WeightTable):
         from modelfmt.container.bulk import load_segments
         from modelfmt.wire.private import unshare
 
-        columns: list[Sequence[Any]] = [list(self._index.rows())]
-        columns += map(self._index.column, ("kind", "segment", "offset", "size"))
-        if NO_INDEX in columns[2]:
-            is_plain = [segment != NO_INDEX for segment in columns[2]]
-            columns = [list(compress(column, is_plain)) for column in columns]
-        names, type_indices, segments, offsets, sizes = columns
-
+        names, segments = list(self._index.rows()), self._index.column("segment")
+        type_indices, offsets, sizes = map(self._index.column, ("kind", "offset", "size"))
+        if NO_INDEX in segments:
+            is_plain = [segment != NO_INDEX for segment in segments]
+            names = list(compress(names, is_plain))
+            segments, type_indices, offsets, sizes = (
+                list(compress(column, is_plain))
+                for column in (segments, type_indices, offsets, sizes)
+            )
         name_by_segment = dict(zip(segments, names, strict=True))
 
         def blame(segment: int) -> AbstractContextManager[object]:

@@ -59,26 +59,23 @@ class VendorStore(Store):
     def __init__(
         self, bundle: Bundle, format_: str, found: ReadResult, overview: Overview | None = None
     ) -> None:
-        self._bundle = bundle
+        self._bundle, self._found = bundle, found
         self.name, self.source = bundle.name, bundle.entry
         self.format = format_
         self.overview = overview
         self._submodels = {submodel.model.name: submodel for submodel in found.submodels}
         self.names = tuple(self._submodels)
         self._warnings = tuple(dict.fromkeys(found.warnings))
-        self._problems = found.problems
         self._digests: dict[str, list[Digest]] = defaultdict(list)
         for digest in found.digests:
             self._digests[digest.file or self.source.base_name].append(digest)
-        self._members, self._data_format = found.members, found.data_format
         self._other_files = frozenset(found.other_files)
-        self._left_out = found.left_out
         self._files = _Files(bundle.name)
         if format_ != REPORT:
             self._files[self.source.base_name] = self.source
             self._open_data_files(found)
         bundle.forget_parsing()
-        for warning in (*self._warnings, *self._problems):
+        for warning in (*self._warnings, *found.problems):
             warn(f"{self.name}: {warning}")
 
     def model(self, name: str) -> Model:
@@ -124,10 +121,10 @@ class VendorStore(Store):
     def _format_of(self, file: str) -> str | None:
         if file in self._other_files:
             return registry.format_by_extension(file)
-        return self.format if self._files[file] is self.source else self._data_format
+        return self.format if self._files[file] is self.source else self._found.data_format
 
     def members(self, file: str) -> Sequence[Member]:
-        return self._members if self._files[file] is self.source else ()
+        return self._found.members if self._files[file] is self.source else ()
 
     def range_blocks(self, file: str, extent: Extent) -> Iterator[Buffer]:
         with in_file(self.name):
@@ -149,7 +146,7 @@ class VendorStore(Store):
         result = Verification(file=self.name, format=self.format, warnings=warnings)
         sizes = {name: source.size for name, source in self._files.items() if source}
         problems = [f"its data file {name!r} is missing" for name in self._files.missing()]
-        problems += self._problems
+        problems += self._found.problems
         is_complete = not problems
         try:
             digests = self._check_digests(sizes, progress)
@@ -165,7 +162,7 @@ class VendorStore(Store):
         return self._warnings
 
     def left_out(self) -> Sequence[str]:
-        return self._left_out
+        return self._found.left_out
 
     def regions(self) -> list[Region]:
         program = self.source.base_name
@@ -188,7 +185,7 @@ class VendorStore(Store):
         """Yield a warning if a model's folder also holds what may be other models."""
         from modelfmt.vendors import file_names  # Inspection should not pay for it.
 
-        names = [name for name in self._left_out if name.endswith("/") or file_names.is_model(name)]
+        names = [n for n in self.left_out() if n.endswith("/") or file_names.is_model(n)]
         if names:
             yield f"not checked as part of this model: {join_names(names)}"
 

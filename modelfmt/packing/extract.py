@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path, PureWindowsPath
@@ -123,7 +123,7 @@ def _plan(store: Store, names: list[str], weights: bool, metadata: bool) -> list
         targets = _weight_file_names(store.names)
         outputs += [_safetensors(store, m, own, targets[m]) for m, own in chosen.items()]
     files, members = files_and_members(store), located_members(store)
-    chosen_files = _choose_files(store, names) if names or weights or metadata else files
+    chosen_files = _choose_files(store, files, names) if names or weights or metadata else files
     store.check_stated_digests({members[name].file for name in chosen_files if name in members})
     for name in chosen_files:
         blocks = store.range_blocks(*members[name]) if name in members else store.file_blocks(name)
@@ -134,9 +134,8 @@ def _plan(store: Store, names: list[str], weights: bool, metadata: bool) -> list
     return outputs
 
 
-def _choose_files(store: Store, names: list[str]) -> list[str]:
+def _choose_files(store: Store, files: Collection[str], names: list[str]) -> list[str]:
     """Return the files that the names pick. A name is tried as a file, a folder, then a model."""
-    files = files_and_members(store)
     folders = defaultdict(list)
     for file in files:
         for folder in folders_of(file):
