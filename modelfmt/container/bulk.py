@@ -23,7 +23,7 @@ from modelfmt.wire.flatbuffer import checked_index
 from modelfmt.wire.private import private_views
 
 Blame = Callable[[int], AbstractContextManager[object]]
-"""Returns the context that names what a segment holds, for an error in that segment."""
+"""Given a segment's index, returns a context that adds the name of its weight to any error."""
 
 _HOLDS_GIL_UP_TO = 64 << 10  # xxhash lets other threads run only while it hashes more than this.
 
@@ -78,7 +78,8 @@ def _check(
     small = [position for position, size in enumerate(sizes) if size <= _HOLDS_GIL_UP_TO]
     large.sort(key=sizes.__getitem__, reverse=True)
     groups = [[position] for position in large]
-    groups.insert(1, small)  # It runs while another core has the largest, and needs no GIL.
+    # The small ones hold the GIL, so they are hashed while another core is busy with the largest.
+    groups.insert(1, small)
     run_all([partial(check, group) for group in groups])
 
 

@@ -5,8 +5,8 @@ few values, while the mantissa bytes are noise. In separate planes, the former g
 code, and the latter are stored as they are and cost no time. `Codec` in the schema has the layout.
 
 Floats of 16 bits are first *rotated* left by one bit. That moves the sign, which is noise too, from
-the top byte to the bottom one, and leaves the top byte to the exponent. For float32 it would save
-0.2% of the size, and add a quarter to the time of decoding.
+the top byte to the bottom one, and leaves the top byte to the exponent. Wider floats are not
+rotated: for float32, that would save 0.2% of the size and add a quarter to the time of decoding.
 """
 
 from __future__ import annotations
@@ -91,7 +91,11 @@ def encode_chunk(data: Buffer, dtype: str | None, encoding: Encoding) -> bytes:
 
 
 def _split_planes(elements: Any, rotated: bool) -> list[Any]:
-    """Return the planes. Shifting by one bit less takes half the time of rotating first."""
+    """Return the byte planes of some elements, lowest first.
+
+    A rotated plane is taken from one bit lower in each element, which takes half the time of
+    rotating the elements and then splitting them.
+    """
 
     def byte_from(bit: int) -> Any:
         plane = np.empty(len(elements), np.uint8)
@@ -196,8 +200,8 @@ def allocate(size: int) -> memoryview:
 class Slabs:
     """Hands out memory for many segments from a few large allocations.
 
-    numpy asks the system for huge pages only for a large one, and those are three times as quick to
-    fill. A slab is freed with the last of its arrays, so it is kept far smaller than a model.
+    numpy uses huge pages only for large allocations, and they are three times as quick to fill. A
+    slab is freed only when all of its arrays are, so it is much smaller than a model.
     """
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ METADATA = "the metadata"  # The name of this part in error messages.
 RAW, ZSTD_PLANES, ZSTD_ROTATED_PLANES = range(3)  # The schema's `Codec`.
 NO_INDEX = 0xFFFFFFFF  # This marks a weight that has no segment, or lies in no file.
 
-# A smaller payload is hashed in no time, and without checksums it can stay at format 1.0.
+# A smaller payload gets no checksums. BLAKE3 is quick enough, and the file can stay at format 1.0.
 _CHECKSUMS_FROM_BYTES = 64 << 10
 _ENCODING_COLUMNS = ("codec", "chunk_size", "element_width", "stored_size")
 _type_key = attrgetter(*(f.name for f in fields(Tensor) if f.name not in ("name", "quant")))

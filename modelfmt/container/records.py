@@ -257,7 +257,7 @@ def _omitted_defaults(cls: type) -> dict[str, Any]:
 
 
 class Built(NamedTuple):
-    """A table or a vector that an `Encoder` has already. It stands for its value."""
+    """Refers to a table or a vector that is already in an `Encoder`, in place of its value."""
 
     offset: int
 
@@ -272,7 +272,7 @@ class Encoder:
         self.minor_version = 0
 
     def include(self, data: Buffer) -> Callable[[int], Built]:
-        """Copy in a FlatBuffer. Return a function that gives what lies at a position in it."""
+        """Copy in a FlatBuffer, and return a function that turns a position in it into `Built`."""
         padded = bytes(data) + bytes(-len(data) % 8)
         self.builder.Prep(8, len(padded))
         # The builder counts from its end, and puts four bytes of length before the block.

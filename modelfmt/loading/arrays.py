@@ -1,4 +1,4 @@
-"""All of a model's weights as numpy arrays that their receiver owns. This is `Weights.load`."""
+"""`Weights.load`: all of a model's weights, as numpy arrays that the caller may write to."""
 
 from __future__ import annotations
 

@@ -118,7 +118,7 @@ class ContainerStore(Store):
             if to_rewrite:
                 self._container.require_current_version()
             integrity.check_structure(self._container)
-        # Its weights are about to be copied, and a copy would vouch for a forged checksum.
+        # A checksum is easy to forge, and a copy of a forged weight would get a valid digest.
         self._container.uses_checksums = False
 
     def raw_metadata(self) -> Buffer:

@@ -284,10 +284,13 @@ class Store(ABC):
         return None
 
     def check_structure(self, *, to_rewrite: bool = False) -> None:  # noqa: B027
-        """Raise unless the file is consistent. A vendor's file was checked as it was read."""
+        """Raise unless the file is consistent. A vendor's file was checked as it was read.
+
+        From then on, a container's weights are checked by their digests and not by their checksums.
+        """
 
     def check_stated_digests(self, files: Collection[str | None]) -> None:  # noqa: B027
-        """Raise if these files fail a digest that reading a weight or a range would not check."""
+        """Raise if these files fail a vendor's digest. Reading only a part of one checks none."""
 
     def raw_metadata(self) -> Buffer:
         """Return a container's FlatBuffer."""
@@ -353,7 +356,7 @@ class Store(ABC):
     def choose(self, name: str | None) -> str:
         """Return the name of the model that was asked for, or of the default.
 
-        A bundle's model that has several signatures also goes by its own name, for the first one.
+        In a bundle, `<name>` also picks the first of the models named `<name>/<signature>`.
         """
         if name is None or self.has_model(name):
             return self.names[0] if name is None else name

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 ROLES = ("other", "program", "data", "labels")
 MEMBER = "member"
-"""The role under which a `Member` is listed, and the key of `info` that names a model's own."""
+"""The role of a `Member` in a listing. As a key of `info`, it says which member a model is."""
 _LONGEST_NAME_SHOWN = 80
 
 
@@ -171,7 +171,7 @@ class ReadResult(NamedTuple):
     left_out: Sequence[str] = ()
     """For a folder: what else lies in it, apart from caches. A subfolder's name ends in `/`."""
     problems: Sequence[str] = ()
-    """What makes it fail `verify`, though it can be read and packed. Each is also warned of."""
+    """Faults that fail `verify`, but do not stop reading or packing. Each is also a warning."""
 
 
 class Repairs:

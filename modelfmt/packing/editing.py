@@ -148,7 +148,8 @@ def require_editable(file: PathLike) -> None:
 
 
 def _revise(file: PathLike, change: Callable[[Container], Changes]) -> None:
-    if not _starts_as_container(file):  # Otherwise all its models would be listed twice.
+    # `revise` opens a container itself, and opening one of many models twice would be slow.
+    if not _starts_as_container(file):
         require_editable(file)
     with in_file(os.fspath(file)):
         revise(file, change)

@@ -51,13 +51,13 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...] = ()
     """How its files' names usually end, if that is not a dot and its `name`."""
     weights_suffix: str | None = None
-    """For a model of two files with one stem: how the name of the one with the weights ends."""
+    """The suffix of its file of weights, if that is found only by having the model's stem."""
     chip: str | None = None
     """The hardware that its programs need, in words, for a file that does not name its chip."""
     weights_only: bool = False
     """Its files hold no program. They are always cut at their weights, and cannot be run."""
     counts_parameters: bool = False
-    """Its reader tells parameters from other weights, so their elements are no fallback."""
+    """Its reader counts the parameters. If it cannot, the weights' elements are not used."""
     lists_all_weights: bool = False
     """Its graph lists every constant with its type, which a compiled program keeps to itself."""
     lists_parts: bool = False

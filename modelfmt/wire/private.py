@@ -1,4 +1,4 @@
-"""Ranges of a file as memory that its receiver may change, without changing the file.
+"""Ranges of a file as memory that the caller may write to, without changing the file.
 
 A large local file is mapped copy-on-write, so a page is copied only if it is written. Each call
 maps the file anew, and so its result shares nothing with that of another.
@@ -15,7 +15,7 @@ from modelfmt.errors import UnsupportedFileError
 from modelfmt.limits import repeats_too_much
 from modelfmt.wire.source import Extent, LocalSource, Source
 
-_MAP_FROM_BYTES = 1 << 20  # Less is quicker to read, and a mapping holds on to a descriptor.
+_MAP_FROM_BYTES = 1 << 20  # A smaller file is read, since a mapping holds on to a descriptor.
 
 
 def private_views(source: Source, offsets: Sequence[int], sizes: Sequence[int]) -> list[memoryview]:
