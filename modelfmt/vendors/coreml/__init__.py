@@ -248,23 +248,26 @@ def _output(feature: Feature, assembly: Assembly) -> Tensor:
 
 
 def _submodel(function: _Function, package: Package, index: BlobIndex) -> Submodel:
-    outline, signature, assembly, graph = function
+    assembly = function.assembly
     # In a package the entry is the manifest, so the model's own file has to be named too.
     inside = [weight._replace(file=package.model_name) for weight in assembly.weights]
     outside = [index.weight(value, blob) for value, blob in assembly.blobs.items()]
     # Core ML takes an image's pixels as they are, so whatever is done to them is compiled in.
     preprocess = {
         name: assembly.preprocess.get(name) or Preprocess(color=image.color, compiled_in=True)
-        for name, image in signature.images().items()
+        for name, image in function.signature.images().items()
     }
     memory = _memory(function, package.model.size, outside)
-    model = changed(outline, quant_info=assembly.quants, preprocess=preprocess, mem_usage=memory)
-    return Submodel(model, inside + outside, lambda: graph)
+    model = changed(
+        function.outline, quant_info=assembly.quants, preprocess=preprocess, mem_usage=memory
+    )
+    return Submodel(model, inside + outside, lambda: function.graph)
 
 
 def _memory(function: _Function, file_size: int, outside: Iterable[Weight]) -> MemUsage:
-    _, signature, assembly, graph = function
-    io_basis = "estimated" if any(each.color for each in signature.features()) else "computed"
+    assembly, graph = function.assembly, function.graph
+    has_image = any(feature.color for feature in function.signature.features())
+    io_basis = "estimated" if has_image else "computed"
     if assembly.is_opaque:
         return graph.mem_usage(kernel=None, weights=None, is_opaque=True, io_basis=io_basis)
     inside = sum(weight.size for weight in assembly.weights)

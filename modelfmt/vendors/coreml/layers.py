@@ -117,16 +117,17 @@ def _pooling(layer: Layer, operands: Sequence[Shape]) -> Shape | None:
     kernel, strides = _pair(stored.kernel_size, DEFAULT_KERNEL), _pair(stored.stride, (1, 1))
     borders, edges = _borders(stored.valid.padding), _pair(stored.complete.padding, (0, 0))
     axes = zip((height, width), kernel, strides, borders, edges, strict=True)
+    lengths = []
     for length, span, stride, border, edge in axes:
         if stored.has(schema.Pooling.same):
-            outer.append(ceil_div(length, stride))
+            lengths.append(ceil_div(length, stride))
         elif stored.has(schema.Pooling.complete):
             steps = ceil_div(length + 2 * edge - span, stride)
             starts_in_padding = any(edges) and steps * stride >= length + edge
-            outer.append(steps if starts_in_padding else steps + 1)
+            lengths.append(steps if starts_in_padding else steps + 1)
         else:
-            outer.append((length + border - span) // stride + 1)
-    return tuple(outer)
+            lengths.append((length + border - span) // stride + 1)
+    return (*outer, *lengths)
 
 
 def _padding(layer: Layer, operands: Sequence[Shape]) -> Shape | None:

@@ -32,6 +32,7 @@ _MATRICES: Mapping[str, type[schema.InnerProduct | schema.BatchedMatMul]] = {
 }
 _RECURRENT = ("simpleRecurrent", "gru", "uniDirectionalLSTM", "biDirectionalLSTM")
 _CONSTANTS = ("loadConstant", "loadConstantND")
+_SCALE_AND_BIAS = "scale_and_bias"
 
 
 def read_network(network: schema.NeuralNetwork, stage: Stage, assembly: Assembly) -> None:
@@ -88,14 +89,15 @@ class _Reader:
         weights = [*filter(None, (self._weight(name, slot) for slot in _slots(layer)))]
         if layer.op in _CONSTANTS and outputs:
             outputs[0].is_constant = True
+        is_custom = layer.op == "custom"
         for weight in weights:
             count = element_count(weight.shape)
-            if layer.op == "custom" and weight.dtype == "UINT8":
+            if is_custom and weight.dtype == "UINT8":
                 count = None  # The application unpacks these bytes in its own way.
-            if count != 1 or layer.op not in _CONSTANTS:  # That would be a constant of a formula.
+            is_part_of_formula = layer.op in _CONSTANTS and count == 1
+            if not is_part_of_formula:
                 assembly.parameters[weight] = count
-        node = Node(layer.op, [*inputs, *weights], outputs, name=name)
-        node.is_custom = layer.op == "custom"
+        node = Node(layer.op, [*inputs, *weights], outputs, name=name, is_custom=is_custom)
         if layer.number in schema.LAYER_TYPES:
             node.products = _products(layer, node)
         else:
@@ -134,7 +136,8 @@ class _Reader:
         # Our narrow types have their first element in a byte's lowest bits, and these do not.
         layout = "FMT_COREML_HIGH_BITS_FIRST" if bits < 8 else "FMT_ND"
         tensor = Tensor(name=value.name, dtype=dtype, shape=value.shape, format=layout)
-        assembly.weights.append(Weight(tensor, size, None if extents[1:] else extents[0].offset))
+        offset = extents[0].offset if len(extents) == 1 else None
+        assembly.weights.append(Weight(tensor, size, offset))
         if slot.stored.has(schema.WeightParams.quantization) and "INT" in dtype:
             assembly.is_compressed = True
             if quant := _quant(slot, tensor):
@@ -173,11 +176,11 @@ def _quant(slot: _Slot, tensor: Tensor) -> Quant | None:
     if axis is not None and tuple(tensor.shape or ())[axis : axis + 1] != (len(scale),):
         return None
     if len(scale) > MAX_INLINE_SCALES:
-        return Quant(dtype=dtype, axis=axis, scheme="scale_and_bias")
+        return Quant(dtype=dtype, axis=axis, scheme=_SCALE_AND_BIAS)
     if any(bias):
         parameters = {"bias": bias}
         return Quant(
-            dtype=dtype, scale=scale, axis=axis, scheme="scale_and_bias", parameters=parameters
+            dtype=dtype, scale=scale, axis=axis, scheme=_SCALE_AND_BIAS, parameters=parameters
         )
     return Quant(dtype=dtype, scale=scale, zero_point=[0], axis=axis)
 

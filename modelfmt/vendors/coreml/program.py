@@ -286,28 +286,32 @@ _NOT_LEARNED = ("attn_mask", "initial_c", "initial_h", "scale", "zero_point")
 
 def _follow_batch(inputs: Sequence[Value], operations: Sequence[_Operation]) -> None:
     """Name a dynamic batch as far as it can be followed, since MIL's dimensions have no names."""
-    if not [value for value in inputs if _name_batch(value)]:
+    for value in inputs:
+        _name_batch(value)
+    if not any(value.dim_names for value in inputs):
         return
     for operation in operations:
         dynamic = [each for each in operation.inputs if each and element_count(each.shape) is None]
+        is_batched = dynamic and all(value.dim_names for value in dynamic)
         output = operation.output
-        if output and dynamic and all(value.dim_names for value in dynamic):
-            if operation.op in _RESHAPES:
-                keeps_batch = _sample_size(output) == _sample_size(dynamic[0])
-            elif operation.op == "concat":
-                keeps_batch = _numbers(operation.argument("axis")) in ([1], [-1])
-            else:
-                keeps_batch = _KEEPS_BATCH.fullmatch(operation.op) is not None
-            if keeps_batch:
-                _name_batch(output)
+        if output and is_batched and _keeps_batch(operation, dynamic[0], output):
+            _name_batch(output)
 
 
-def _name_batch(value: Value) -> bool:
-    """Call a value's first dimension the batch if it alone is dynamic, and return whether it is."""
+def _keeps_batch(operation: _Operation, operand: Value, output: Value) -> bool:
+    """Return whether an output starts with the batch, given an operand that does."""
+    if operation.op in _RESHAPES:
+        return _sample_size(output) == _sample_size(operand)
+    if operation.op == "concat":
+        return _numbers(operation.argument("axis")) in ([1], [-1])
+    return _KEEPS_BATCH.fullmatch(operation.op) is not None
+
+
+def _name_batch(value: Value) -> None:
+    """Name a value's first dimension as the batch, if it is the only dynamic one of several."""
     shape = value.shape or ()
     if len(shape) > 1 and shape[0] < 0 <= min(shape[1:]):
         value.dim_names = [_BATCH, *[""] * (len(shape) - 1)]
-    return value.dim_names is not None
 
 
 def _sample_size(value: Value) -> int:

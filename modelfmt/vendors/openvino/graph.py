@@ -235,9 +235,8 @@ def _has_known_rank(layer: Layer) -> bool:
     if layer.op == "ReadValue" and "variable_shape" in layer.data:
         return parse_shape(layer.data["variable_shape"]).lengths is not None
     if layer.bodies:
-        shapes = [[port.shape for port in body.outputs] for body in layer.bodies]
-        ranks = {tuple(-1 if shape is None else len(shape) for shape in each) for each in shapes}
-        return len(ranks) == 1 and -1 not in ranks.pop()
+        first, *others = map(_output_ranks, layer.bodies)
+        return None not in first and all(ranks == first for ranks in others)
     if layer.domain or any(port and port.shape is None for port in layer.inputs):
         return False
     data, setting = layer.input(0), layer.input(1)
@@ -247,6 +246,10 @@ def _has_known_rank(layer: Layer) -> bool:
     if layer.op == "Squeeze":
         return has_fixed_axes and data is not None and element_count(data.shape) is not None
     return has_fixed_axes if layer.op.startswith(("Reduce", "Unsqueeze")) else True
+
+
+def _output_ranks(body: Body) -> list[int | None]:
+    return [None if port.shape is None else len(port.shape) for port in body.outputs]
 
 
 # Attributes

@@ -76,12 +76,11 @@ class Metadata:
 
 def _tree(element: Element) -> dict[str, Any]:
     """Return the entries, each written as `<KEY value=...>` or as `<info name=KEY value=...>`."""
-    return {
-        child.get("name", child.tag): child.get("value")
-        if "value" in child.attrib
-        else _tree(child)
-        for child in element
-    }
+    tree: dict[str, Any] = {}
+    for child in element:
+        key, value = child.get("name", child.tag), child.get("value")
+        tree[key] = _tree(child) if value is None else value
+    return tree
 
 
 def _pop_group(tree: dict[str, Any], key: str) -> dict[str, Any]:
@@ -139,11 +138,14 @@ def _values_by_input(option: str, inputs: Sequence[Tensor]) -> dict[str, list[fl
     if len(lists) == len(inputs) and not any(name for name, _ in lists):
         lists = [(tensor.name, values) for tensor, (_, values) in zip(inputs, lists, strict=True)]
     by_name = {name: _numbers(values) for name, values in lists}
-    # TensorFlow's input `x` has the tensor `x:0`.
-    names = (
-        (t.name, name) for t in inputs for name in (t.name.removesuffix(":0"), t.alias, t.name)
-    )
-    return {tensor: by_name[name] for tensor, name in names if name in by_name}
+    by_input = {}
+    for tensor in inputs:
+        # TensorFlow's input `x` has the tensor `x:0`.
+        for name in (tensor.name, tensor.alias, tensor.name.removesuffix(":0")):
+            if name in by_name:
+                by_input[tensor.name] = by_name[name]
+                break
+    return by_input
 
 
 def _host_step(model_info: Mapping[str, Any]) -> Preprocess | None:
@@ -158,6 +160,7 @@ def _host_step(model_info: Mapping[str, Any]) -> Preprocess | None:
         color = "BGR" if is_reversed else None
         return Preprocess(color=color, mean=mean, scale=scale, compiled_in=True)
     is_padded = resize in ("letterbox", "letterbox_top_left")
+    pad_value = _numbers(_text(model_info, "pad_value")) if is_padded else []
     return Preprocess(
         # Some tools pass it RGB images, and so leave the flag off. Only a flag that is on tells.
         color="RGB" if is_reversed else None,
@@ -165,7 +168,7 @@ def _host_step(model_info: Mapping[str, Any]) -> Preprocess | None:
         scale=scale,
         compiled_in=False,
         resize=resize,
-        pad_value=_numbers(_text(model_info, "pad_value")) or None if is_padded else None,
+        pad_value=pad_value or None,
     )
 
 

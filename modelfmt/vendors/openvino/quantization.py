@@ -45,7 +45,8 @@ class Rule(NamedTuple):
 def find_quantized(main: Body) -> dict[Port, Rule]:
     """Return the quantized tensors. If one is quantized in several ways, the first counts."""
     rules: dict[Port, Rule] = {}
-    for layer in (layer for body in main.all_graphs() for layer in body.nodes):
+    layers = [layer for body in main.all_graphs() for layer in body.nodes]
+    for layer in layers:
         if match := _MATCHERS.get(layer.op):
             for port, rule in match(layer):
                 rules.setdefault(port, rule)
@@ -222,7 +223,8 @@ def _from_scale(
     port: Port, rule: Rule, operands: Sequence[Sequence[float] | None], count: int
 ) -> dict[str, Any]:
     """Return the fields of a `Quant` for a scale and an optional zero point."""
-    scale, zero_point = operands[0], operands[1] if len(operands) > 1 else [0]
+    scale = operands[0]
+    zero_point = operands[1] if len(operands) > 1 else [0]
     fields: dict[str, Any] = {"dtype": port.dtype}
     if scale:
         fields["scale"] = _repeated(scale, count)
@@ -244,7 +246,8 @@ def _from_limits(
     limits = [_repeated(each, count) for each in operands if each]
     if len(limits) < len(operands):
         return fields if is_float or port.extent else None
-    codes, reals = (limits[2:], limits[:2]) if rule.is_result else (limits[:2], limits[2:])
+    before, after = limits[:2], limits[2:]  # the range of its input, and that of its output
+    codes, reals = (after, before) if rule.is_result else (before, after)
     if is_float:
         lowest_codes: Sequence[float] = [0] * count
     elif all(high - low == levels - 1 for low, high in zip(*codes, strict=True)):
