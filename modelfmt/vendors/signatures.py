@@ -1,4 +1,4 @@
-"""Tests that confirm a format without its reader, where its magic alone would not be enough."""
+"""Tests that confirm a format whose magic alone is not enough, without importing its reader."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _COREML_LEADING_KEYS = (0x08, 0x12, 0x50)
 _COREML_TYPES = range(200, 4096)
 # A version, and a description that starts with the name of an input, an output or a function.
 _COREML_START = rb"(?s)\x08.\x12[\x80-\xff]{,4}.(\x0a|\x52|\xa2\x01)[\x80-\xff]{,4}.\x0a"
+# A JSON object in which only strings come before `itemInfoEntries`. It may be cut off there.
 _COREML_MANIFEST = r'\s*\{(\s*"\w+"\s*:\s*"[^"]*"\s*,)*\s*"itemInfoEntries"\s*(:\s*)?(\{|\Z)'
 
 
@@ -43,11 +44,11 @@ def is_dlc(bundle: Bundle) -> bool:
 
 
 def is_coreml(bundle: Bundle) -> bool:
-    """Recognize a package's manifest, or a model.
+    """Recognize a Core ML model, or the manifest of a package.
 
-    A model starts as ONNX does, with a version and then field 2. That is a description here, and
-    the producer's name there. The next field tells them apart. If the file ends before it, the
-    description's first bytes do.
+    Core ML and ONNX both start with a version and then field 2, which is a description in Core ML
+    and the producer's name in ONNX. The next field tells them apart. If the file ends before that
+    field, we look at the first bytes of field 2 instead.
     """
     if not bundle.head.startswith(b"\x08"):
         opening = text.peek(bundle.head)

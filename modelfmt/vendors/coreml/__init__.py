@@ -2,7 +2,7 @@
 
 The message describes the model's features, and then holds one type of model: an ML Program, an
 older neural network, a pipeline of further models, or one of many classical models, which we only
-name. A program may have several functions, and each is a model for us.
+name. A program may have several functions, and we report each as a model.
 
 No file says where its operators run, since the device chooses that when it loads the model.
 """
@@ -50,7 +50,7 @@ _PRODUCER_VERSION = "com.github.apple.coremltools.version"
 
 
 def matches_folder(bundle: Bundle) -> bool:
-    """A folder with the usual name counts even if its manifest is damaged, so that we say so."""
+    """Recognize a package. Its suffix is enough, so that a damaged manifest gets a clear error."""
     has_suffix = bundle.name.rstrip("/\\").lower().endswith(".mlpackage")
     return has_suffix or signatures.is_coreml(bundle)
 
@@ -239,7 +239,7 @@ def _state(tensor: Tensor) -> dict[str, Any]:
 
 
 def _output(feature: Feature, assembly: Assembly) -> Tensor:
-    """An output's description often has no shape, but the graph may still know it, or its rank."""
+    """Return an output's tensor. If its description has no shape, take that from the graph."""
     tensor = feature.tensor
     if feature.is_array and tensor.shape is None and assembly.has_exact_ranks:
         shape = assembly.features[tensor.name].shape

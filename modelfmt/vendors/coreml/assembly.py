@@ -1,4 +1,4 @@
-"""What the readers of Core ML's types of model fill in: one graph, with its weights.
+"""Collects a Core ML model into one graph with its weights, whatever its type.
 
 The stages of a pipeline run once each and in order, and pass features on by name. So they all add
 to the same `Assembly`, and any other model is read as a pipeline of one stage.
@@ -25,7 +25,7 @@ LOOKUP_TABLE = "lookup_table"
 
 
 class Blob(NamedTuple):
-    """Where a program says that a weight lies: the file as it spells it, and a record's offset."""
+    """A program's reference to a weight: a path as it is written, and the offset of a record."""
 
     path: str
     offset: int
@@ -38,7 +38,7 @@ class Stage(NamedTuple):
     prefix: str = ""
     """What goes before the names of its inner tensors, such as `model0/`."""
     depth: int = 0
-    """The number of pipelines round it."""
+    """The number of pipelines that enclose it."""
 
 
 class Assembly:
@@ -57,7 +57,7 @@ class Assembly:
         self.preprocess: dict[str, Preprocess] = {}
         self.labels: Sequence[str | int] = ()
         self.parameters: dict[object, int | None] = {}
-        """The elements of each learned weight, by its place."""
+        """The elements of each learned weight. The key is its `Blob`, or else its `Value`."""
         self.is_compressed = False
         """Whether Core ML may expand some weights when it loads them."""
         self.is_opaque = False
@@ -127,6 +127,6 @@ class Body:
 
 
 def matrix_product(output: Value | None, left: Value | None, *, is_transposed: bool) -> Product:
-    """Return a product whose left operand may be transposed. That leaves a vector as it is."""
+    """Return a product whose left operand may be transposed. Transposing a vector does nothing."""
     is_matrix = left is not None and len(left.shape or ()) > 1
     return Product(output, left, slice(-2, -1) if is_transposed and is_matrix else slice(-1, None))

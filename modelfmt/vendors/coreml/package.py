@@ -34,7 +34,7 @@ _ODD_BITS = {"UINT1": 1, "UINT3": 3, "UINT6": 6}  # These have no array type.
 
 
 class Package(NamedTuple):
-    """A model and the files round it. A model that was given by itself has no manifest."""
+    """A model and the files beside it. A model that was given by itself has no manifest."""
 
     bundle: Bundle
     model: Source
@@ -49,7 +49,7 @@ class Package(NamedTuple):
         return _name_in(folder, path.removeprefix(_MODEL_FOLDER))
 
     def result(self, submodels: list[Submodel], index: BlobIndex, repairs: Repairs) -> ReadResult:
-        """Return some models with all their files."""
+        """Return the result for these models, which lists every file that belongs to them."""
         data_files = {self.model_name: 0} if self.model_name else {}
         data_files |= index.least_sizes
         taken = {self.bundle.entry.base_name, *data_files}
@@ -66,7 +66,7 @@ def open_package(bundle: Bundle) -> Package:
     model = bundle.find(model_name)
     if model is None:
         raise DamagedFileError(f"its model {model_name!r} is missing")
-    # A server lists no files. The items are folders of weights, and the JSON that Xcode adds.
+    # A server lists no files, so add the JSON files that Xcode names in the manifest.
     names = [*bundle.names(), *(name for name in items if name.endswith(".json"))]
     return Package(bundle, model, model_name, dict.fromkeys(map(data_file_name, names)))
 

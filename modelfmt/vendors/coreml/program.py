@@ -201,7 +201,7 @@ def _tensor_type(stored: bytes) -> tuple[str | None, Shape | None]:
 
 
 def _numbers(value: Value | None, limit: int = 1) -> list[float]:
-    """Return the elements of a constant that holds at most `limit` of them itself, or else none."""
+    """Return a constant's elements, or an empty list if they are in a blob or over `limit`."""
     if not isinstance(value, _Constant) or value.stored is None:
         return []
     count = element_count(value.shape)
@@ -274,7 +274,7 @@ def _bias(value: Value | None, image: Feature) -> list[float]:
 
 _BATCH = "batch"
 _RESHAPES = ("expand_dims", "flatten2d", "reshape", "squeeze", "transpose")
-# If the first dimension of their operands is the batch, so is a dynamic one of their results.
+# For these operations, a dynamic first dimension of the result is the batch of the operands.
 _KEEPS_BATCH = re.compile(
     "conv(_transpose)?|linear|matmul|scaled_dot_product_attention|(de)?quantize|cast|identity|"
     "add|sub|mul|real_div|pow|r?sqrt|exp|erf|clip|m(ax|in)imum|softmax|tanh|sigmoid(_hard)?|"
@@ -285,7 +285,7 @@ _NOT_LEARNED = ("attn_mask", "initial_c", "initial_h", "scale", "zero_point")
 
 
 def _follow_batch(inputs: Sequence[Value], operations: Sequence[_Operation]) -> None:
-    """Name a dynamic batch as far as it can be followed, since MIL's dimensions have no names."""
+    """Follow a dynamic batch from the inputs, and name it. MIL's own dimensions have no names."""
     for value in inputs:
         _name_batch(value)
     if not any(value.dim_names for value in inputs):
@@ -338,7 +338,7 @@ def _products(operation: _Operation) -> Sequence[Product] | None:
 
 
 def _recurrence(operation: _Operation) -> Iterator[Product]:
-    """Each step of each sequence meets every element of each matrix once."""
+    """Yield a product for each matrix. Each step of a sequence uses all of its elements once."""
     sequences = operation.argument("x")
     steps = Value("", shape=sequences.shape[:-1]) if sequences and sequences.shape else None
     for name in operation.arguments:

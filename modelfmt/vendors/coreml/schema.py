@@ -80,7 +80,7 @@ class WrappedPipeline(pb.Message):
 
 
 class Classifier(pb.Message):
-    """The labels, which most types of model that have any keep in these fields."""
+    """Most types of model that have labels keep them in these fields."""
 
     string_labels = pb.message(100, lambda: Strings)
     int64_labels = pb.message(101, lambda: Integers)
@@ -130,7 +130,7 @@ class FeatureType(pb.Message):
     image = pb.message(4, lambda: ImageType)
     array = pb.message(5, lambda: ArrayType)
     dictionary = pb.message(6, lambda: pb.Message)
-    sequence = pb.message(7, lambda: FeatureType)  # It numbers the types of its items as here.
+    sequence = pb.message(7, lambda: FeatureType)  # Its item types have the numbers above.
     state = pb.message(8, lambda: StateType)
     is_optional = pb.integer(1000)
 
@@ -507,7 +507,7 @@ class Scale(pb.Message):
 
 
 class Shaped(pb.Message):
-    """A layer whose first field is the shape of its weights or its result, or only a length."""
+    """A layer whose first field is the shape of its weights or result. It may be one length."""
 
     shape = pb.repeated(1, pb.VARINT)
 

@@ -23,8 +23,9 @@ MAX_DEPTH = 32  # A model without loops has 8 levels, and each nested body adds 
 MAX_ELEMENTS = 1 << 23  # A layer has about 15.
 
 _OPENING_BYTES = 1 << 16  # The root may follow a licence.
-# The declaration and any comments, and then a root with a whole number as its version. SUMO's road
-# networks have a root of the same name. An IR with a DOCTYPE matches, to be refused by name.
+# The declaration and any comments, and then a `<net>` whose version is a whole number. The version
+# rules out SUMO's road networks, whose root is `<net>` too. An IR with a DOCTYPE also matches, so
+# that the error can say why it is refused.
 _OPENING = r"""(?sx)
     (?: \s+ | <\?.*?\?> | <!--.*?--> )*+
     (?: <!DOCTYPE \s++ net [\s[>]
@@ -42,7 +43,7 @@ class Document(NamedTuple):
     root: Element
     version: int
     size: int
-    """Its characters, which do not depend on its encoding or its line ends."""
+    """Its length in characters, which is the same for any encoding and any line ends."""
 
 
 def is_ir(bundle: Bundle) -> bool:

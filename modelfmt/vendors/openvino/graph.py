@@ -186,7 +186,7 @@ def _connect(layers: Mapping[str | None, Layer], edges: Iterable[Element]) -> No
 
 
 def _in_running_order(layers: list[Layer]) -> list[Layer]:
-    """Return the layers, each after those that it reads. The file's order stays if it is such."""
+    """Return the layers, each after those that it reads. Keep the file's order if it will do."""
     position = {layer: index for index, layer in enumerate(layers)}
     sources = {layer: [port.layer for port in layer.inputs if port] for layer in layers}
     if all(position[source] < position[layer] for layer in layers for source in sources[layer]):
@@ -218,7 +218,7 @@ def _complete(layer: Layer) -> None:
 
 
 def _declare(layer: Layer, port: Port) -> None:
-    """The runtime takes the type of a `Parameter` or a `Const` from its data, not from its port."""
+    """Describe a `Parameter` or a `Const` from its `<data>`, as the runtime does."""
     if "element_type" in layer.data:
         port.dtype = dtype_name(layer.data["element_type"])
     if "shape" in layer.data:
@@ -231,7 +231,10 @@ def _declare(layer: Layer, port: Port) -> None:
 
 
 def _has_known_rank(layer: Layer) -> bool:
-    """Whether an output without dimensions is a scalar. One of unknown rank looks the same."""
+    """Return whether a layer's outputs that list no dimensions are scalars.
+
+    The file writes a tensor of unknown rank in the same way, so this follows from the layer.
+    """
     if layer.op == "ReadValue" and "variable_shape" in layer.data:
         return parse_shape(layer.data["variable_shape"]).lengths is not None
     if layer.bodies:

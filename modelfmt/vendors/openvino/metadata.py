@@ -63,7 +63,7 @@ class Metadata:
         return _as_options({**self._options, "nncf": self._nncf})
 
     def preprocess(self, inputs: Sequence[Tensor], repairs: Repairs) -> dict[str, Preprocess]:
-        """Return each input's preprocessing. Of two kinds, that of the host is given."""
+        """Return each input's preprocessing. If it has both kinds, `model_info` wins."""
         try:
             steps = _converter_steps(self._options, inputs)
             if step := _host_step(self._model_info):
@@ -100,7 +100,7 @@ def _is_set(tree: Mapping[str, Any], key: str) -> bool:
 
 
 def _as_options(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a tree with its flags and whole numbers as such, and without paths or empty groups."""
+    """Turn text into booleans and integers where it spells one. Drop paths and empty groups."""
     options: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict):
@@ -118,8 +118,8 @@ def _as_options(tree: Mapping[str, Any]) -> dict[str, Any]:
 def _converter_steps(options: Mapping[str, Any], inputs: Sequence[Tensor]) -> dict[str, Preprocess]:
     """Return what Model Optimizer has built into the graph.
 
-    `reverse_input_channels` only swaps the source model's order, which no file states. So it does
-    not tell the color.
+    The color stays unknown. `reverse_input_channels` only reverses the source model's order of
+    channels, and no file states that order.
     """
     means = _values_by_input(_text(options, "mean_values"), inputs)
     divisors = _values_by_input(_text(options, "scale_values"), inputs)
@@ -133,7 +133,7 @@ def _converter_steps(options: Mapping[str, Any], inputs: Sequence[Tensor]) -> di
 
 
 def _values_by_input(option: str, inputs: Sequence[Tensor]) -> dict[str, list[float]]:
-    """Parse an option whose lists of values have the names of inputs, or else their order."""
+    """Parse an option with a list for each input. Lists without names follow the inputs' order."""
     lists = [(name.strip(), values) for name, values in re.findall(_NAMED_VALUES, option) if values]
     if len(lists) == len(inputs) and not any(name for name, _ in lists):
         lists = [(tensor.name, values) for tensor, (_, values) in zip(inputs, lists, strict=True)]
@@ -162,7 +162,7 @@ def _host_step(model_info: Mapping[str, Any]) -> Preprocess | None:
     is_padded = resize in ("letterbox", "letterbox_top_left")
     pad_value = _numbers(_text(model_info, "pad_value")) if is_padded else []
     return Preprocess(
-        # Some tools pass it RGB images, and so leave the flag off. Only a flag that is on tells.
+        # A flag that is off does not mean BGR: some tools leave it off and pass RGB images.
         color="RGB" if is_reversed else None,
         mean=mean,
         scale=scale,

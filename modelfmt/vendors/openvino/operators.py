@@ -33,7 +33,7 @@ def describe(main: Body, quantized: Container[Port]) -> Body:
 
 # A dynamic batch
 
-# If the first dimension of their result is dynamic, it is that of their dynamic operands.
+# For these operators, a dynamic first dimension of the result is the batch of the operands.
 _KEEPS_BATCH = re.compile(
     r"\w*Convolution\w*|\w*Pool|MatMul|(GRU|LSTM|RNN)(Cell|Sequence)|ScaledDotProductAttention|"
     r"Reduce\w+|Concat|(Variadic)?Split|DepthToSpace|SpaceToDepth|ShuffleChannels|Interpolate|"
@@ -72,7 +72,10 @@ def _assume_batch_of_one(main: Body) -> None:
 
 
 def _dynamic_length(layer: Layer, shape: Sequence[int], batches: set[int]) -> int | None:
-    """Return the one dynamic length of a result, given those that its operands have first."""
+    """Return the length of a result's only dynamic dimension, or None if it is not certain.
+
+    `batches` has the first dimension of each operand in which that dimension was dynamic.
+    """
     data = layer.input(0)
     if layer.domain or data is None:
         return None
@@ -134,7 +137,7 @@ def _rows(port: Port | None) -> Value | None:
 
 # Parameters
 
-# The first of their inputs that holds no data. The rest are limits, scales or thresholds too.
+# From this index on, an operator's inputs are not data but settings, such as limits or scales.
 _FIRST_SETTING = {
     "FakeConvert": 1, "FakeQuantize": 1, "Interpolate": 1, "NonMaxSuppression": 2, "OneHot": 0,
     "Pad": 1, "Power": 1, "Range": 0, "ShapeOf": 0,

@@ -1,6 +1,7 @@
 """Finds the quantization of each tensor.
 
-An IR does not store it with the tensor, but spells out the arithmetic as layers:
+An IR does not store a tensor's scale and zero point with it, but spells out the arithmetic as
+layers:
 
 - An integer tensor goes through `Convert`, perhaps `Subtract`, and `Multiply`. Or else it
   goes through `Convert` and a `FakeQuantize` that maps each integer to a real number.
@@ -24,7 +25,7 @@ from modelfmt.model.tensor import element_count
 from modelfmt.vendors.openvino.graph import REARRANGING, Body, Layer, Port
 from modelfmt.wire.source import Source
 
-# A language model has millions of scales. Those past this number are named, and not listed.
+# A language model has millions of scales. Past this number, we name the weights that hold them.
 MAX_LISTED_SCALES = 4 * MAX_INLINE_SCALES
 _NEVER_QUANTIZED = (None, "BOOL", "INT64", "UINT64", "STRING")
 # A zero point that follows from rounded limits may miss a whole number by this much.
@@ -43,7 +44,7 @@ class Rule(NamedTuple):
 
 
 def find_quantized(main: Body) -> dict[Port, Rule]:
-    """Return the quantized tensors. If one is quantized in several ways, the first counts."""
+    """Return the rule of each quantized tensor. If several apply to one, the first counts."""
     rules: dict[Port, Rule] = {}
     layers = [layer for body in main.all_graphs() for layer in body.nodes]
     for layer in layers:

@@ -193,7 +193,7 @@ def _covered_bytes(extents: Iterable[Extent]) -> int:
 
 
 def _legacy_output_dtype(dtype: str | None) -> str | None:
-    """The runtime converts each output of version 10 to one of two types."""
+    """Return the type to which the runtime converts an output of a file of version 10."""
     if dtype is None:
         return None
     return "INT32" if dtypes.is_integer(dtype) and dtypes.BITS[dtype] >= 32 else "FLOAT32"
@@ -207,7 +207,8 @@ def _io_tensor(port: Port, result_ports: Sequence[Element] = ()) -> Tensor:
     """Describe an input or an output. An output's layout may be on the port of its `Result`."""
     fields: dict[str, Any] = {}
     if other_names := [name for name in port.names if name != port.name]:
-        fields["alias"] = min(other_names, key=str.isdecimal)  # PyTorch numbers its tensors too.
+        # Prefer a real name to the number that PyTorch also gives each tensor.
+        fields["alias"] = min(other_names, key=str.isdecimal)
     axes = _layout([*result_ports, port.element], port.shape)
     if axes in _IMAGE_FORMATS:
         fields["format"] = _IMAGE_FORMATS[axes]
