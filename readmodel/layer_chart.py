@@ -8,11 +8,11 @@ A long graph gets one column for every few layers, which is as tall as the highe
 chart has a bounded size and keeps its peak. Each plot's caption says in words what the plot shows.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from modelfmt.model.computation import CPU, NPU, GraphLayer
+from modelfmt.model.values import ceil_div
 from modelfmt.wording import shorten
 from readmodel.breakdown import LIVE_MEMORY, LIVE_MEMORY_CAVEAT, MACS, Measure
 from readmodel.markup import Html, legend_entry, note, rect, tag
@@ -73,7 +73,7 @@ def _figure(title: str, finding: str, picture: Html | None) -> Html:
 
 
 def _columns(layers: Sequence[GraphLayer]) -> list[_Column]:
-    step = math.ceil(len(layers) / _MAX_COLUMNS)
+    step = ceil_div(len(layers), _MAX_COLUMNS)
     starts = range(0, len(layers), step)
     pitch = 1 / len(starts)
     width = min(pitch * _FILLED, _MAX_WIDTH)

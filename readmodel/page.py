@@ -11,7 +11,6 @@ embedded as JSON, which `assets/page.js` searches, sorts and shows a page at a t
 import base64
 import hashlib
 import json
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import resources
@@ -25,6 +24,7 @@ from modelfmt.model.computation import CPU
 from modelfmt.model.measurements import Profile
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
+from modelfmt.model.values import ceil_div
 from modelfmt.report.sections import SECTIONS
 from modelfmt.runtime.profiles.times import layers_us
 from modelfmt.version import VERSION
@@ -480,7 +480,7 @@ def _time_bars(title: str, timings: Sequence[Timing], total_us: float) -> Html:
 
 def _timeline(layers: Sequence[Timing]) -> Html:
     """Draw a column for each layer. If there are too many, draw the slowest of every few."""
-    step = math.ceil(len(layers) / _MAX_TIMELINE_COLUMNS)
+    step = ceil_div(len(layers), _MAX_TIMELINE_COLUMNS)
     peaks = [viewmodel.slowest_first(layers[i : i + step])[0] for i in range(0, len(layers), step)]
     longest_us, pitch = max(peak.time_us or 0 for peak in peaks), 1 / len(peaks)
     columns = []

@@ -117,24 +117,24 @@ def open_models(
     outer: Bundle, arrays: Sequence[ArraySource], open_file: Callable[[Bundle], Store]
 ) -> Store:
     """Open each array with `open_file`, and return one store for them all. It closes `outer`."""
-    with ExitStack() as unless_opened:
-        stores = [_open_array(array, open_file, unless_opened) for array in arrays]
+    with ExitStack() as on_error:
+        stores = [_open_array(array, open_file, on_error) for array in arrays]
         names = unique_names([source.array.name for source in arrays])
         decoded = stores[0]
         if len(stores) > 1:
             decoded = _JointStore(names, stores)
             listing = join_names([*map(repr, names)])
             warn(f"{outer.name}: the arrays {listing} each hold a model; the first is the default")
-        unless_opened.pop_all()
+        on_error.pop_all()
     return _DecodedStore(decoded, outer)
 
 
 def _open_array(
-    source: ArraySource, open_file: Callable[[Bundle], Store], cleanup: ExitStack
+    source: ArraySource, open_file: Callable[[Bundle], Store], on_error: ExitStack
 ) -> Store:
     source.require_whole()
     try:
-        return open_file(cleanup.enter_context(closing(Bundle(source))))
+        return open_file(on_error.enter_context(closing(Bundle(source))))
     except ModelError as error:
         if error.file in (None, source.name):
             error.part = f"{error.part or 'the model'} in array {source.array.name!r}"
@@ -195,8 +195,8 @@ class _JointStore(Store):
         self.source = MemorySource(b"".join(programs), self.name)
 
     def model(self, name: str) -> Model:
-        place = self._places[name]
-        return changed(place.store.model(place.name), name=name)
+        store, own_name = self._places[name]
+        return changed(store.model(own_name), name=name)
 
     def program_model(self, name: str) -> Model:
         return self.model(name)

@@ -114,7 +114,7 @@ def _definitions(code: str, constants: dict[str, set[int]]) -> Iterator[_Definit
         position = match.end()
         if match["macro"]:
             constants[match["macro"]].add(_integer(match["macro_value"]))
-        elif match.lastgroup:
+        elif match.lastgroup:  # A string that is only skipped matches no group.
             end = match.start() + 1 if match["braces"] else match.start()
             statement = code[max(end - _DECLARATION_CHARS, previous_end) : end]
             declaration = statement[max(map(statement.rfind, ";{}")) + 1 :]
@@ -122,18 +122,9 @@ def _definitions(code: str, constants: dict[str, set[int]]) -> Iterator[_Definit
             if name and match["value"]:
                 if value := _integer(match["value"]):  # A length of 0 is filled in at run time.
                     constants[name].add(value)
-            elif name and _WORD_TYPE.search(declaration) and _WORD.match(code, position):
-                array, position = _decode_braces(name, code, position, _word)
-                size = len(array.data)  # The last word may be filled up with zeros.
-                fitting = (size // _WORD_BYTES, *range(size, size - _WORD_BYTES, -1))
-                yield _Definition(array, bound, fitting)
-            elif name and _BYTE_TYPE.search(declaration) and code.startswith('"', position):
-                array, position = _decode_strings(name, code, position)
-                size = len(array.data)  # C ends a string with a zero.
-                yield _Definition(array, bound, (size, size + 1))
-            elif name and _BYTE_TYPE.search(declaration):
-                array, position = _decode_braces(name, code, position, _byte)
-                yield _Definition(array, bound, (len(array.data),))
+            elif name and (decoded := _decode_array(name, declaration, code, position)):
+                array, fitting_lengths, position = decoded
+                yield _Definition(array, bound, fitting_lengths)
             previous_end = position
 
 
@@ -144,6 +135,27 @@ def _declared(declaration: str) -> tuple[str, str]:
         return declarator[1], declarator[2].strip()
     word = _LAST_WORD.search(declaration)
     return (word[0] if word else ""), ""
+
+
+def _decode_array(
+    name: str, declaration: str, code: str, start: int
+) -> tuple[ByteArray, Collection[int], int] | None:
+    """Return an array, the lengths that may be stated for it, and the position after it.
+
+    Return None if its elements are neither bytes nor words.
+    """
+    if _WORD_TYPE.search(declaration) and _WORD.match(code, start):
+        array, end = _decode_braces(name, code, start, _word)
+        size = len(array.data)  # The last word may be filled up with zeros.
+        return array, (size // _WORD_BYTES, *range(size, size - _WORD_BYTES, -1)), end
+    if not _BYTE_TYPE.search(declaration):
+        return None
+    if code.startswith('"', start):
+        array, end = _decode_strings(name, code, start)
+        size = len(array.data)  # C ends a string with a zero.
+        return array, (size, size + 1), end
+    array, end = _decode_braces(name, code, start, _byte)
+    return array, (len(array.data),), end
 
 
 def _decode_braces(name: str, code: str, start: int, decode: _Decoder) -> tuple[ByteArray, int]:
@@ -205,8 +217,10 @@ def _decode_strings(name: str, code: str, position: int) -> tuple[ByteArray, int
     data, problem = bytearray(), None
     while literal := _NEXT_STRING.match(code, position):
         position = literal.end()
+        if problem:  # The remaining literals are passed over, to find where the array ends.
+            continue
         try:
-            data += b"" if problem else _unescape(literal[1])
+            data += _unescape(literal[1])
         except ValueError as error:
             problem = f"has {error} after {len(data)} bytes"
     if not code.startswith((";", "}", ","), position):

@@ -28,6 +28,7 @@ _TOKEN_MULTIPLE = 256
 _HALF_BYTES, _FLOAT_BYTES = 2, 4
 _MARGIN_BYTES = 1 << 20
 _MAX_LAYERS, _MAX_WIDTH, _MAX_CONTEXT = 4096, 1 << 24, 1 << 32
+_MAX_STATE_ELEMENTS = 1 << 32  # in one layer
 
 
 class _Sliding(NamedTuple):
@@ -258,7 +259,7 @@ def _state_bytes(keys: _Keys) -> int:
         inner, state = keys.size("ssm.inner_size"), keys.size("ssm.state_size")
         channels = inner + 2 * keys.size("ssm.group_count", 0) * state
         elements = (keys.size("ssm.conv_kernel") - 1) * channels + state * inner
-    if layers < 0 or not 0 <= elements <= _MAX_CONTEXT:
+    if layers < 0 or not 0 <= elements <= _MAX_STATE_ELEMENTS:
         raise _UnusableKeyError
     return layers * elements * _FLOAT_BYTES
 

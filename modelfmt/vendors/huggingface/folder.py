@@ -141,7 +141,10 @@ def _add_subfolder(files: Files, bundle: Bundle, folder: str) -> None:
 
 
 def _add_if_companion(files: Files, bundle: Bundle, path: str) -> None:
-    (files.others if _is_companion(bundle, path) else files.left_out).append(path)
+    if _is_companion(bundle, path):
+        files.others.append(path)
+    else:
+        files.left_out.append(path)
 
 
 def _is_companion(bundle: Bundle, path: str) -> bool:

@@ -51,11 +51,12 @@ def read(bundle: Bundle) -> ReadResult:
     if source:
         contents = _read_bin(source, file, graph, loads)
     else:
-        contents = _Contents(is_accounted_for=not any(load.is_custom for load in loads))
-        if any(load.arrays for load in loads):
+        has_arrays = any(load.arrays for load in loads)
+        has_custom = any(load.is_custom for load in loads)
+        size = None if has_arrays or has_custom else 0
+        contents = _Contents(size=size, is_accounted_for=not has_custom)
+        if has_arrays:
             problems.append(f"its data file {file!r} is missing, so it is a graph without weights")
-        elif contents.is_accounted_for:
-            contents = contents._replace(size=0)
     memory = graph.mem_usage(kernel=bundle.entry.size, weights=contents.size, io_basis="estimated")
     model = Model(
         info={"format": "ncnn"},
