@@ -46,7 +46,7 @@ _ByName = Mapping[str, Sequence[ByteArray]]
 
 
 class ArraySource(MemorySource):
-    """An array as a file. Messages name the source, but it is listed under a name of its own."""
+    """An array as a file. Messages name the C file, and lists of files show `file_name`."""
 
     def __init__(self, array: ByteArray, file_name: str, outer: Source, arrays: _ByName) -> None:
         super().__init__(array.data, outer.name)
@@ -142,7 +142,7 @@ def _open_array(
 
 
 class _DecodedStore(RevisedStore):
-    """Serves what was decoded from the `outer` file, which is the one that must not be lost."""
+    """Serves the decoded models, but names the `outer` C file, so that nothing overwrites it."""
 
     def __init__(self, decoded: Store, outer: Bundle) -> None:
         super().__init__(decoded, {})

@@ -27,7 +27,7 @@ from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.locations import Location, is_inside
 from modelfmt.wire.source import FileSource
 
-# Notes may start with a magic, as in "GGUF files". No format of text starts with a letter.
+# Notes may start with a magic, as in "GGUF files". No model in a text format starts with a letter.
 _PROSE = re.compile(rb"[A-Za-z][^\x00-\x08\x0e-\x1a]{16,}")
 
 
@@ -167,7 +167,7 @@ def _is_failed_download(head: bytes) -> bool:
 
 
 def _is_model(bundle: Bundle, *, may_be_source: bool = True) -> bool:
-    """Return whether a file holds a model, even one that we only name. A report holds none."""
+    """Return whether a file holds a model, even in a format without a reader. A report does not."""
     if looks_like_container(bundle.head):
         return True
     format_ = None if _PROSE.fullmatch(bundle.head) else registry.detect(bundle)

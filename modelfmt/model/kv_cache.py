@@ -95,7 +95,7 @@ class SizedCache(NamedTuple):
 
     @property
     def tokens(self) -> int | None:
-        """The tokens that it keeps, if that is known. A model that never attends keeps none."""
+        """The tokens that it keeps, if that is known. A model without attention keeps none."""
         return self.context if self.cache.groups else 0
 
     @property

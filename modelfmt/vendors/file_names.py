@@ -53,7 +53,7 @@ def is_model(name: str) -> bool:
 
 
 def may_be_model(name: str) -> bool:
-    """Return whether a name leaves doubt, which is enough for a file that has lost its content."""
+    """Return whether a name could be a model's. This looser test is for a failed download."""
     has_doubtful_suffix = name.lower().endswith((*_SHARED_SUFFIXES, ".data", ".xml"))
     return is_model(name) or has_doubtful_suffix or "model" in name.lower()
 
@@ -61,7 +61,7 @@ def may_be_model(name: str) -> bool:
 def may_be_part_of_model(name: str) -> bool:
     """Return whether a file is named as a model's are, even if it holds only text or zeros.
 
-    A container has no suffix of its own, and is usually a `.bin`. So the shared ones do not count.
+    Suffixes that other kinds of file share do not count, since a container is usually a `.bin` too.
     """
     name = name.lower()
     suffixes = (*_MODEL_SUFFIXES, ".data", ".json")

@@ -68,7 +68,7 @@ class ByteArray(NamedTuple):
     problem: str | None = None
     """Why `data` is not the whole array, as a clause that follows the array's name."""
     stated_length: int = 0
-    """The length that the source gives it, if that differs."""
+    """The length that the source states for it, if `data` has another. Otherwise 0."""
     is_cut: bool = False
     """Whether the file ends inside it."""
 
@@ -82,7 +82,7 @@ class _Definition(NamedTuple):
 
 
 def byte_arrays(source: str, unnamed: str) -> list[ByteArray]:
-    """Return the arrays in their order. A source that is only a list of values is `unnamed`."""
+    """Return the arrays in their order. A bare list of values is one array, named `unnamed`."""
     code = _TO_SIMPLIFY.sub(_simplified, source.replace("\r\n", "\n").replace("\r", "\n"))
     if re.match(r"\s*+0[xX]", code):  # as `xxd -i < FILE` writes it, for an `#include`
         return [ByteArray(unnamed, *_decode_list(code, 0, len(code), _byte))]

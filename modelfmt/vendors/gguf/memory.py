@@ -35,13 +35,13 @@ class _Sliding(NamedTuple):
     """How an architecture chooses its sliding layers, where its keys do not say."""
 
     period: int | None
-    """One layer in this many keeps the whole context, or none if it is 0.
+    """One layer in this many keeps the whole context, and the others slide.
 
-    It is None if the file must give a flag for each layer.
+    With 0, every layer slides. With None, the file must give a flag for each layer.
     """
     default_window: int = 0
     fixed_window: int | None = None
-    """The window that replaces any other but 0."""
+    """The window that the engine uses whatever the file states, unless the file states 0."""
     starts_with_full_layer: bool = False
 
 
@@ -270,7 +270,7 @@ def _state_bytes(keys: _Keys) -> int:
 def _workspace_peaks(keys: _Keys, cache: KVCache, vocabulary: int) -> list[WorkspacePeak]:
     """Return the two moments at which the compute buffer may be fullest, with the output buffer.
 
-    For each token of a batch, the mask of attention has an entry for each token of the cache. It is
+    For each token of a batch, the attention mask has an entry for each token of the cache. It is
     made in 32 bits and converted to 16. The first peak is within a layer, where both copies take
     room. The second comes with the logits, which may not fit into the gap that the wider copy left.
     """

@@ -50,7 +50,7 @@ class Files:
         added_weights: The safetensors of its modules and its adapter.
         others: Its tokenizer, and its other small files.
         left_out: The rest, which still includes the shards. A subfolder's name ends in `/`.
-        has_unread_weights: Whether `others` has a module's weights, since they are pickled.
+        has_unread_weights: Whether a module's weights are a pickle, which is listed in `others`.
     """
 
     weights: str

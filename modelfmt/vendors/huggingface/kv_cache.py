@@ -135,6 +135,7 @@ class _Config:
         return next((key for key in keys if self.values.get(key) is not None), None)
 
     def size(self, *keys: str, default: int | None = None) -> int:
+        """Return the positive integer under the first of these keys that has a value."""
         if key := self.stated(*keys):
             return integer(key, self.values[key], 1)
         if default is None:
@@ -179,8 +180,9 @@ def _has_cache(
 def _has_sizes_of_decoder(config: _Config, *, is_minimal: bool) -> bool:
     """Return whether a config that names no task looks like that of a language model.
 
-    An encoder has layers and heads too. A library would have named a language model's task, so its
-    config counts only if it has heads for keys and values, which exist to make a cache smaller.
+    Layers and heads are weak evidence, since an encoder has them too. They are enough only in a
+    minimal config, which no library saved. A library would have named a language model's task, so
+    its config must also state `num_key_value_heads`, which exists to make a cache smaller.
     """
     if any(map(_ENCODER_HINT.search, [config.model_type, *config.values])):
         return False

@@ -16,7 +16,7 @@ from modelfmt.model.values import ceil_div
 from modelfmt.vendors.ncnn.param import LAYER_TYPES, Layer
 
 INPUT, OUTPUT = "input", "output"
-"""What scales may apply to, apart from another array."""
+"""The values of `Array.scales_of` that stand for the layer's input and output blobs."""
 
 _SHAPE_HINTS = 30
 _DIMENSIONS = (2, 11, 1, 0)  # the parameters c, d, h and w of Input and MemoryData
@@ -40,7 +40,10 @@ class Array(NamedTuple):
     """The bits of an element, if each row is packed into bytes."""
     is_learned: bool = True
     scales_of: str | None = None
-    """For multipliers, as in `q = real * multiplier`: an array's role, `INPUT` or `OUTPUT`."""
+    """If it holds INT8 multipliers, what they quantize: another array's role, `INPUT` or `OUTPUT`.
+
+    A multiplier is the inverse of a scale: `q = real * multiplier`.
+    """
     axis: int = 0
     """For multipliers: the axis of that array along which they vary."""
 

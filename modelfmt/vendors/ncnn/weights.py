@@ -49,8 +49,9 @@ class Load(NamedTuple):
 def walk(source: Source, file: str, loads: Sequence[Load]) -> list[dict[str, Weight]] | None:
     """Return each layer's weights by role, or None if the walk does not end on the last byte.
 
-    A custom layer is taken to load nothing, as most do. After one, or after a strange tag, the walk
-    may have lost its way. It then proves a truncation only once it has found known tags again.
+    A custom layer is taken to load nothing, as most do. After such a layer, or after an unknown
+    tag, the position may be wrong. It is trusted again once two known tags have followed. Until
+    then, passing the end of the file does not prove that the file is truncated.
     """
     found: list[dict[str, Weight]] = []
     position = tags_needed = 0
@@ -77,7 +78,10 @@ def walk(source: Source, file: str, loads: Sequence[Load]) -> list[dict[str, Wei
 
 
 def _tag_at(source: Source, position: int) -> str | None:
-    """Return the dtype that a tag gives, or None for a codebook. Past the end, assume the least."""
+    """Return the dtype that a tag gives, or None for a codebook.
+
+    A tag beyond the end of the file counts as INT8, the smallest type.
+    """
     if position + _WORD_BYTES > source.size:
         return "INT8"
     return _DTYPES_BY_TAG.get(int.from_bytes(source.read(position, _WORD_BYTES), "little"))
