@@ -14,13 +14,12 @@ from modelfmt.loading.store import Store
 from modelfmt.model.contents import StoredFile, role_of
 from modelfmt.model.model import Model
 from modelfmt.wire import text
-from modelfmt.wire.archive import ZipArchive
+from modelfmt.wire.archive import END_MAGIC, ZipArchive, read_tail
 from modelfmt.wire.source import Source
 
 MAX_LABELS_BYTES = 1 << 22
 _MAX_LABEL_FILES = 16
 _NUMBERED_LABEL = re.compile(r"(\d{1,9})(?:\s*[:,]\s*|\s+)(.+)", re.A)
-_ZIP_END, _ZIP_END_SIZE, _LONGEST_ZIP_COMMENT = b"PK\x05\x06", 22, 0xFFFF
 _OF_SCORES, _OF_VALUES = "TENSOR_AXIS_LABELS", "TENSOR_VALUE_LABELS"
 
 
@@ -71,8 +70,7 @@ def appended_labels(program: Source, associated: Collection[AssociatedFile]) -> 
 
     If the ZIP has none that the metadata calls labels, they are told by their names.
     """
-    tail_size = min(program.size, _ZIP_END_SIZE + _LONGEST_ZIP_COMMENT)
-    if _ZIP_END not in program.read(program.size - tail_size, tail_size):
+    if END_MAGIC not in read_tail(program):
         return {}
     archive = ZipArchive(program)
     members = dict.fromkeys(archive.names())

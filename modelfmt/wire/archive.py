@@ -25,6 +25,8 @@ _LOCAL_MAGIC = b"PK\x03\x04"
 _STORED, _DEFLATED = 0, 8
 _ENCRYPTED = 1  # A bit of an entry's flags.
 _SIZE_IN_ZIP64 = 0xFFFFFFFF
+END_MAGIC, END_SIZE = b"PK\x05\x06", 22  # The record that ends an archive. A comment may follow it.
+_LONGEST_COMMENT = 0xFFFF
 
 
 class ZipArchive:
@@ -63,6 +65,12 @@ class ZipArchive:
         if local.extent.offset + entry.file_size > self._source.size:
             raise DamagedFileError("it goes on after the end of the archive")
         return Extent(local.extent.offset, entry.file_size)
+
+
+def read_tail(source: Source, start: int = 0) -> bytes:
+    """Return the last bytes of a file, where an archive that begins at `start` has its end."""
+    size = min(source.size - start, END_SIZE + _LONGEST_COMMENT)
+    return source.read(source.size - size, size)
 
 
 def is_stored(entry: ZipInfo) -> bool:

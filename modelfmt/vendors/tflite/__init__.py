@@ -45,9 +45,7 @@ from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.cursor import c_string
 from modelfmt.wire.source import Bytes, Extent, Source
 
-_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
-_ZIP_END_SIZE, _LONGEST_ZIP_COMMENT = 22, 0xFFFF
-
+_ZIP_START = b"PK\x03\x04"
 _VELA_DESCRIPTION = re.compile(r"Vela (?:(\d[\w.]*)|Optimised)")
 _STAMP_FIELD = 125  # LiteRtStamp is two C strings of this size: the chip's maker and its model
 _LONGEST_C_STRING = 256
@@ -319,9 +317,10 @@ class _Reader:
         size, buffers = self._source.size, filter(None, self._shared.buffers)
         end = max([self._flatbuffer.reached, *(buffer.end for buffer in buffers)])
         if _ZIP_START in self._source.read(end, min(size - end, 256)):
-            tail_size = min(size - end, _ZIP_END_SIZE + _LONGEST_ZIP_COMMENT)
-            tail = self._source.read(size - tail_size, tail_size)
-            if tail.rfind(_ZIP_END, 0, tail_size - _ZIP_END_SIZE + len(_ZIP_END)) < 0:
+            from modelfmt.wire.archive import END_MAGIC, END_SIZE, read_tail  # few files need it
+
+            tail = read_tail(self._source, end)
+            if END_MAGIC not in tail[: len(tail) - END_SIZE + len(END_MAGIC)]:
                 raise TruncatedFileError(size, size + 1, at_least=True)
 
 
