@@ -9,11 +9,11 @@ An engine may print, abort or leave files behind, so it is only ever imported in
 - The values that pass between the two are defined here and in `calibration`.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from modelfmt.model.graph import Value
+from modelfmt.model.tensor import element_count
 
 DEFAULT_BACKEND = "cpu"
 # Indices and masks may be as long as a sequence. Other numbers only scale or bound a few axes.
@@ -62,7 +62,8 @@ class InferredNode(NamedTuple):
 
 def may_steer_shapes(dtype: str | None, shape: Sequence[int] | None) -> bool:
     """Whether a tensor is so small that another's shape may be computed from its values."""
-    if dtype is None or shape is None or -1 in shape:
+    count = element_count(shape)
+    if dtype is None or count is None:
         return False
     is_index = dtype in ("BOOL", "INT32", "INT64")
-    return math.prod(shape) <= (_MAX_STEERING_INDICES if is_index else _MAX_STEERING_NUMBERS)
+    return count <= (_MAX_STEERING_INDICES if is_index else _MAX_STEERING_NUMBERS)

@@ -21,6 +21,7 @@ from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.engines import Settings
 from modelfmt.runtime.engines.worker import Session, no_such_backend
+from modelfmt.vendors import registry
 
 VERSION = onnxruntime.__version__
 
@@ -40,7 +41,7 @@ class OnnxSession(Session):
     def __init__(self, path: str, model: Model, settings: Settings) -> None:
         super().__init__(path, model, settings)
         with open(path, "rb") as file:
-            self._format = "ORT" if file.read(8)[4:] == b"ORTM" else "ONNX"
+            self._format = "ORT" if registry.by_name("ort").has_magic_of(file.read(8)) else "ONNX"
         self._session = self._load(profiling=False)
         self._feeds: dict[str, Any] = {}
         self._results: list[Any] = []

@@ -386,8 +386,7 @@ def _decode_repeated(constant: Constant, elements: pb.Repeated) -> Sequence[Any]
     width = max(bits // 8, 1)
     words = (word % (1 << 8 * width) for word in islice(elements, count))
     data = b"".join(word.to_bytes(width, "little") for word in words)
-    is_whole = len(data) == dtypes.byte_size(constant.dtype, count)
-    return _decode_bytes(constant, data) if is_whole else None
+    return dtypes.decode(constant.dtype, data, count)
 
 
 def _decode_bytes(constant: Constant, data: bytes) -> Sequence[Any] | None:

@@ -262,18 +262,19 @@ class _Reader:
         parameter_bytes = sum(package.parameter_bytes for package in packages if package)
         kernel = self._source.size - self._constant_bytes - parameter_bytes
         weights = None if is_opaque else weight_bytes + parameter_bytes
+        workspace = (None, "unknown") if is_opaque else self._workspace(graph, indices, packages)
         return memory_with_basis(
             kernel=(kernel if kernel >= 0 else None, "computed"),  # weights may overlap
             weights=(weights, "declared" if packages else "computed"),
             inout=(graph.io_bytes(), "estimated" if is_dynamic else "computed"),
-            workspace=(None, "unknown") if is_opaque else self._workspace(graph, indices),
+            workspace=workspace,
         )
 
     def _workspace(
-        self, graph: Subgraph, indices: Sequence[int]
+        self, graph: Subgraph, indices: Sequence[int], packages: Sequence[EdgeTpuPackage | None]
     ) -> tuple[Sequence[int] | None, str]:
         """Return the Edge TPU's scratch if there is one, then the CPU's arena, and their basis."""
-        scratch = [each.scratch_bytes for each in self._edge_tpu_packages(graph) if each]
+        scratch = [package.scratch_bytes for package in packages if package]
         declared = [sum(scratch)] if scratch else []
         if declared and sum(len(each.nodes) for each in graph.all_graphs()) == 1:
             return declared, "declared"
