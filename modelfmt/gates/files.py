@@ -40,7 +40,7 @@ _ENCODINGS, _LINE_ENDS = ("utf-8", "utf-8-sig", "utf-16", "gb18030"), ("\n", "\r
 
 
 def with_listed_files(store: Store) -> Store:
-    """Return a saved report as a store that has the files it lists, and any other as it is."""
+    """If the store is a saved report, give it the files that it lists. Otherwise return it."""
     if store.format != REPORT:
         return store
     document = text.parse_json(text.decode(store.source.read(0, store.source.size)))
@@ -113,10 +113,10 @@ def _has_digest(store: Store, name: str) -> bool:
 def without_unseen_preprocess(
     old: Store, new: Store, before: Model, after: Model
 ) -> tuple[Model, Model]:
-    """Return two models, without the preprocessing from metadata that one of them has not read.
+    """Return both models, but drop one's preprocessing if it comes from metadata the other lacks.
 
-    Release 1.0 read no metadata, so its containers and reports have only a spec's preprocessing. If
-    that differs from the metadata of what may be the same program, nothing has changed.
+    Release 1.0 read no metadata, so its containers and reports have only a spec's preprocessing.
+    That may differ from what the metadata says, which is no change unless the programs differ.
     """
 
     def is_unseen(model: Model, by: Model) -> bool:
@@ -174,7 +174,7 @@ class LabelFinder:
         return found
 
     def appended(self, model: str) -> dict[str, _LabelFile] | None:
-        """Return the labels that follow a model's program, or None if there may be some unseen."""
+        """Return the labels that follow a model's program, or None if they cannot be seen."""
         program, is_report = self.store.program(model), self.store.format == REPORT
         if program is None:
             return None if is_report else {}
@@ -199,7 +199,7 @@ def compare_labels(
     """Yield the changes to a model's labels, wherever each file keeps them."""
     before, after = old.listed(old_model), new.listed(new_model)
     shows_old = shows_new = True
-    # Equal programs have the same labels, which matter only if they replace a file.
+    # Equal programs have equal labels appended. Those matter only if a listed file came or went.
     has_same_names = before.keys() == after.keys()
     if not (has_same_names and _same_program(old.store, new.store, old_model, new_model)):
         old_appended, new_appended = old.appended(old_model), new.appended(new_model)
@@ -226,7 +226,7 @@ def _same_program(old: Store, new: Store, old_model: str, new_model: str) -> boo
 
 
 def _read_appended(store: Store, program: StoredFile, member: Member | None) -> dict[str, str]:
-    """Return the labels that follow a program, or else this member of it."""
+    """Return the labels appended to a program, or to its `member` if one is given."""
     try:
         with closing(StoredSource(store, {}, program)) as whole:
             source: Source = whole
@@ -278,7 +278,7 @@ def _compare_label_files(at: Address, old: _LabelFile, new: _LabelFile) -> Itera
 def _digest_shows_all_kept(old: _LabelFile, new: _LabelFile) -> bool:
     """Return whether one side's digest is that of the other's text, saved in some usual way.
 
-    The old digest may be that of a start of the new text, to which labels were then appended.
+    The old digest need only match the start of the new text, since labels may have been appended.
     """
     if new.source is not None and old.listing:
         starts = (data[: old.listing.size] for data in _ways_to_save(new.source))
@@ -296,7 +296,7 @@ def _ways_to_save(source: str) -> Iterator[bytes]:
 
 
 def _compare_names(at: Address, old: Mapping[int, str], new: Mapping[int, str]) -> Iterator[Change]:
-    """Yield a change for each kind that occurs. It has the old and new names by their indices."""
+    """Yield one change for each kind of difference, with the old and new names by index."""
     differing = [index for index in sorted({*old, *new}) if old.get(index) != new.get(index)]
     # A name may stand for two classes, so it has moved only if it has come to a new index.
     arrivals = {

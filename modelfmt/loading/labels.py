@@ -68,7 +68,7 @@ def stored_labels(files: Iterable[StoredFile]) -> list[tuple[str, str]]:
 def appended_labels(program: Source, associated: Collection[AssociatedFile]) -> dict[str, str]:
     """Return the text of each file of labels in the ZIP that may follow a program, by its name.
 
-    If the ZIP has none that the metadata calls labels, they are told by their names.
+    The metadata says which files are labels. If the ZIP has none of those, the files' names decide.
     """
     if END_MAGIC not in read_tail(program):
         return {}

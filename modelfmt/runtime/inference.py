@@ -192,8 +192,8 @@ def _choose_shapes(
 ) -> dict[str, Shape] | None:
     """Return the shape at which to infer each input of `model`, the program's own description.
 
-    If no shape is given, those that a container recorded in `stated` are used. If an input is still
-    dynamic, this warns and returns None, or raises if the user gave any shape.
+    If `given` is empty, the shapes that a container recorded in `stated` are used. If an input is
+    still dynamic, this warns and returns None, or raises if the user gave any shape.
     """
     known = dict(given) or inferred_shapes(stated)
     lengths: dict[str | None, int] = {}  # A named dimension has one length in all the inputs.
@@ -367,9 +367,9 @@ class _Job:
                 return
 
     def _generalized(self, runnable: Runnable, found: Mapping[str, Value]) -> dict[str, Value]:
-        """Return the outputs for which the program states no shape, with -1 where theirs varies.
+        """Return the outputs for which the program states no shape, with -1 for what varies.
 
-        A second inference, with the inputs' dynamic dimensions doubled, shows where that is.
+        To see which dimensions vary, it infers again with the inputs' dynamic dimensions doubled.
         """
         unstated = {tensor.name for tensor in self.model.outputs if tensor.shape is None}
         lacking = {name: value for name, value in found.items() if name in unstated}

@@ -1,8 +1,8 @@
 """Preparing a model to run: this puts its program on disk, and chooses its engine.
 
 An engine opens a program by its path. A vendor's file is used where it lies, if it can be. Any
-other program is copied to a temporary folder, with its data files. So is a model that is a member
-of a bundle, without the rest of the bundle.
+other program is copied to a temporary folder, with its data files. From a bundle, only the model's
+own member and its data files are copied.
 """
 
 from __future__ import annotations

@@ -242,7 +242,10 @@ def _first_row_of_scores(values: Array) -> Array | None:
 
 
 def _find_labels(wanted: str | None, store: Store, name: str, runnable: Runnable) -> list[Labels]:
-    """Return the labels of a path or a locale, or else the container's and then the program's."""
+    """Return the labels that `wanted` selects, which is a path or a locale.
+
+    Without it, return the container's labels and then the program's.
+    """
     may_append = registry.by_name(runnable.engine.format).may_append_labels
     associated = associated_files(runnable.program_model) if may_append else []
     named = [file for file in associated if file.names_scores]

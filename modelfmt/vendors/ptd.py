@@ -127,7 +127,7 @@ _DTYPES = {
 
 
 class TensorLayout(fb.Table):
-    """Other tables, here and in a `.pte`, have these three fields in other slots."""
+    """A tensor's type and shape. Its subclasses, here and in a `.pte`, use other slots for them."""
 
     type_code = fb.u8(0)
     sizes = fb.vector(1, fb.i32)

@@ -1,8 +1,8 @@
 """MediaPipe's `.task`: a ZIP of TFLite models, of the files that they need, and of other bundles.
 
 It has no manifest, so members are told apart by their content. MediaPipe maps them in place, and
-refuses an archive with a compressed one. So here too, such an archive is no bundle, and nothing is
-ever inflated. Up to three zero bytes may come before the archive, to align its members.
+refuses an archive with a compressed member. This reader refuses it too, and so never inflates
+anything. Up to three zero bytes may come before the archive, to align its members.
 
 There is no schema. This follows `mediapipe/tasks/cc/metadata/utils/zip_utils.cc` of
 github.com/google-ai-edge/mediapipe.
@@ -111,7 +111,7 @@ def _outer_archive(bundle: Bundle) -> ZipArchive | None:
 def _whole_archive(source: Source) -> ZipArchive | None:
     """Return the archive that fills a file, or None if its directory is lost.
 
-    A truncated file may well end in a directory, which is that of one of its members.
+    Finding a directory is not enough: a truncated file may end in that of one of its members.
     """
     with suppress(DamagedFileError):
         archive = ZipArchive(source)
@@ -136,8 +136,8 @@ def _leading_zeros(head: bytes) -> int:
 def matches(bundle: Bundle) -> bool:
     """Whether a ZIP has only stored files, among which is a TFLite model or another bundle.
 
-    An archive may have very many files, so only the first few are told by their content. Any ZIP
-    that is named as a bundle matches too, so that `read` can say what is wrong with it.
+    An archive may have very many files, so only the first few are checked for a magic. Any ZIP
+    whose name ends in `.task` matches too, so that `read` can say what is wrong with it.
     """
     source = bundle.entry
     if source.base_name.lower().endswith(_SUFFIX):

@@ -184,7 +184,7 @@ def _lay_out(buffers: Sequence[_Buffer], budget: WorkBudget) -> int:
 
     Buffers with an offline offset are placed first, and then the others from largest to smallest.
     Those of equal size are placed in reverse order. If the budget runs out, the remaining buffers
-    are stacked on top. That is an upper bound, which serves only if it is close to a lower one.
+    are stacked on top. That gives an upper bound, which is used only if a lower bound is close.
     """
     order = sorted(buffers, key=lambda buffer: (buffer.offset is not None, buffer.size))[::-1]
     live_at: dict[int, list[tuple[int, int]]] = defaultdict(list)
