@@ -43,7 +43,7 @@ def with_listed_files(store: Store) -> Store:
     """If the store is a saved report, give it the files that it lists. Otherwise return it."""
     if store.format != REPORT:
         return store
-    document = text.parse_json(text.decode(store.source.read(0, store.source.size)))
+    document = text.parse_json(text.decode_source(store.source))
     try:
         return _ListingStore(store, listed_files(document))
     except SpecError as error:  # Release 1.0 ignored this key, so a spec may use it otherwise.

@@ -257,8 +257,7 @@ def _read_or_wrap(format_: Format, bundle: Bundle) -> Store:
 def _read_report(bundle: Bundle) -> Store:
     from modelfmt.report.spec import Spec, looks_like_report
 
-    text.check_text_size(bundle.entry.size)
-    document = text.parse_json(text.decode(bundle.entry.read(0, bundle.entry.size)))
+    document = text.parse_json(text.decode_source(bundle.entry))
     if not looks_like_report(document):
         raise UnknownFormatError(
             "this JSON is not a report: it has no info, input, output or models"

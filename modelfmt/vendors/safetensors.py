@@ -120,8 +120,7 @@ def encode_header(tensors: Sequence[tuple[Tensor, int]]) -> bytes:
 def read_json(source: Source) -> Any:
     """Parse an index or a config as Python does. NaN and Infinity are allowed, and become text."""
     text.refuse_failed_download(source.head(HEAD_BYTES))
-    text.check_text_size(source.size)
-    document = text.decode(source.read(0, source.size))
+    document = text.decode_source(source)
     try:
         return json.loads(document, parse_constant=str)
     except (ValueError, RecursionError):

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from modelfmt.errors import DamagedFileError, SpecError, UnsupportedFileError, in_file, warn
 from modelfmt.limits import MAX_TEXT_BYTES
 from modelfmt.wire.locations import STDIN, PathLike, display_name, is_url, open_stream
-from modelfmt.wire.source import HEAD_BYTES
+from modelfmt.wire.source import HEAD_BYTES, Source
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030"]  # The last includes GBK.
 _LFS_POINTER = r"version https://git-lfs\.github\.com/spec/"
@@ -43,6 +43,12 @@ def decode(data: bytes, *, lenient: bool = False, name: str = "") -> str:
         raise DamagedFileError(f"{problem}; save the file as UTF-8")
     warn(f"{name or 'a file'}: {problem}; such bytes are shown as U+FFFD")
     return text
+
+
+def decode_source(source: Source, *, lenient: bool = False, name: str = "") -> str:
+    """Do as `decode` does for all of an open file. Raise first if it is too long to be text."""
+    check_text_size(source.size)
+    return decode(source.read(0, source.size), lenient=lenient, name=name)
 
 
 def peek(head: bytes) -> str:

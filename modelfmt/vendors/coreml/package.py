@@ -73,8 +73,7 @@ def open_package(bundle: Bundle) -> Package:
 
 def _read_manifest(source: Source) -> tuple[str, list[str]]:
     """Return the name of the model, and the names of all the items."""
-    text.check_text_size(source.size)
-    manifest = text.parse_json(text.decode(source.read(0, source.size)))
+    manifest = text.parse_json(text.decode_source(source))
     paths = {}
     match manifest:
         case {"itemInfoEntries": dict(entries), "rootModelIdentifier": str(root)}:

@@ -98,8 +98,7 @@ def matches(bundle: Bundle) -> bool:
 def parse(bundle: Bundle) -> Network:
     if bundle.head.startswith(_BINARY_MAGIC):
         return _parse_binary(Cursor(bundle.data))
-    text.check_text_size(bundle.entry.size)
-    source = text.decode(bundle.entry.read(0, bundle.entry.size), lenient=True, name=bundle.name)
+    source = text.decode_source(bundle.entry, lenient=True, name=bundle.name)
     return _parse_text(source.rstrip("\0"))  # A text that is loaded from memory ends with a zero.
 
 

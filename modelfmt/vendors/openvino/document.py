@@ -56,8 +56,7 @@ def is_ir(bundle: Bundle) -> bool:
 def load(bundle: Bundle) -> Document:
     """Parse the entry, and raise unless it is an IR of a version that we read."""
     entry = bundle.entry
-    text.check_text_size(entry.size)
-    source = text.decode(entry.read(0, entry.size), lenient=True, name=entry.name)
+    source = text.decode_source(entry, lenient=True, name=entry.name)
     source = re.sub(_CONTROL_CHARACTER, lambda match: f"\\x{int(match[1]):02x}", source)
     root = _parse(source.lstrip(), entry.size)
     version = root.get("version", "")
