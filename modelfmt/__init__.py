@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         DamagedFileError as DamagedFileError,
         ModelError as ModelError,
         ModelWarning as ModelWarning,
+        SignatureError as SignatureError,
         SpecError as SpecError,
         UnsupportedFileError as UnsupportedFileError,
     )
@@ -33,7 +34,11 @@ if TYPE_CHECKING:
     from modelfmt.gates.verify import verify as verify
     from modelfmt.loading.model_file import ModelFile as ModelFile, Weights as Weights, open as open
     from modelfmt.loading.reporting import from_report as from_report, to_report as to_report
-    from modelfmt.loading.store import CheckedDigest as CheckedDigest, Verification as Verification
+    from modelfmt.loading.store import (
+        CheckedDigest as CheckedDigest,
+        Signer as Signer,
+        Verification as Verification,
+    )
     from modelfmt.model.computation import GraphLayer as GraphLayer, Operator as Operator
     from modelfmt.model.contents import StoredFile as StoredFile
     from modelfmt.model.measurements import (
@@ -50,13 +55,16 @@ if TYPE_CHECKING:
     from modelfmt.packing.extract import Extracted as Extracted, extract as extract
     from modelfmt.packing.pack import Packed as Packed, pack as pack
     from modelfmt.packing.parts import Part as Part
+    from modelfmt.packing.signing import Signed as Signed, sign as sign
     from modelfmt.packing.writer import Writer as Writer
     from modelfmt.runtime.timing import Timing as Timing, measure as measure
 
 __version__ = VERSION
 
 _NAMES_BY_MODULE = {
-    "errors": "DamagedFileError ModelError ModelWarning SpecError UnsupportedFileError",
+    "errors": (
+        "DamagedFileError ModelError ModelWarning SignatureError SpecError UnsupportedFileError"
+    ),
     "gates.changes": "Change",
     "gates.check": "Check FileCheck check",
     "gates.diff": "Diff diff",
@@ -65,7 +73,7 @@ _NAMES_BY_MODULE = {
     "gates.verify": "verify",
     "loading.model_file": "ModelFile Weights open",
     "loading.reporting": "from_report to_report",
-    "loading.store": "CheckedDigest Verification",
+    "loading.store": "CheckedDigest Signer Verification",
     "model.computation": "GraphLayer Operator",
     "model.contents": "StoredFile",
     "model.measurements": "Calibration Layer Profile",
@@ -78,6 +86,7 @@ _NAMES_BY_MODULE = {
     "packing.extract": "Extracted extract",
     "packing.pack": "Packed pack",
     "packing.parts": "Part",
+    "packing.signing": "Signed sign",
     "packing.writer": "Writer",
     "runtime.timing": "Timing measure",
 }

@@ -60,6 +60,10 @@ class TruncatedFileError(DamagedFileError):
         return type(self), self._arguments, vars(self)
 
 
+class SignatureError(DamagedFileError):
+    """A key was given, and the file is unsigned, is signed by other keys, or was changed since."""
+
+
 class UnsupportedFileError(ModelError):
     """A file may be intact, but this release cannot do what was asked with it."""
 

@@ -10,6 +10,7 @@ MAX_MODELS = 1 << 16  # The models in one file.
 MAX_FILES = 1 << 20  # The files in one container.
 MAX_WEIGHTS = 1 << 24  # The weights of one model in a container.
 MAX_SEGMENTS = 1 << 24  # The segments of one container: its distinct weights and pieces of files.
+MAX_SIGNATURES = 64  # The signatures of one container.
 MAX_METADATA_BYTES = 1 << 30  # A container's metadata, which is held in memory.
 MAX_CHUNK_BYTES = 1 << 24  # One chunk of a compressed segment, once it is decoded.
 MAX_FILE_NAME_BYTES = 1024  # The name of a stored file or a data file, in UTF-8.

@@ -2,8 +2,9 @@
 
 A rule on something that a file does not state fails. --target and --max-memory
 must hold as well as the policy. The exit code is 1 if a rule fails, and 3 if a
-file is damaged or cannot be read, or if the policy is not valid. A folder
-that is not one model stands for all the models in and below it.
+file is damaged, cannot be read or is not signed by --key, or if the policy is
+not valid. A folder that is not one model stands for all the models in and below
+it.
 
 examples:
   modelfmt check model.rknn --target rk3588 --max-memory 64MiB
@@ -18,6 +19,7 @@ from argparse import ArgumentParser, Namespace
 from modelfmt import terminal
 from modelfmt.cli import options
 from modelfmt.cli.verify import warn_once
+from modelfmt.container.keys import trusted_keys
 from modelfmt.gates.check import FileCheck, check_files
 from modelfmt.gates.policy import RULES, Policy
 from modelfmt.loading.collection import expand
@@ -31,6 +33,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--policy", metavar="JSON", help=f"the path of a policy, which may have the keys {keys}")
     options.add_repeatable(parser, "--target", "CHIP", "a chip that the models may be built for")
     add("--max-memory", metavar="SIZE", help="a device's limit, as in `fit`: bytes, 512MB, 2GiB")
+    options.add_key(parser)
     terminal.add_sizing_flags(parser)
     options.add_json(parser)
 
@@ -38,8 +41,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     with warnings.catch_warnings(record=True) as raised, terminal.progress_bar("check") as progress:
         policy = Policy(args.policy, args.target or None, args.max_memory)
-        entries = expand(args.files)
-        result = check_files(entries, policy, progress, options.reviser(args, len(entries)))
+        keys, entries = trusted_keys(args.key), expand(args.files)
+        result = check_files(entries, policy, keys, progress, options.reviser(args, len(entries)))
     warn_once(raised, [f"{file.file}: {text}" for file in result.files for text in file.warnings])
     for file in result.files:
         for problem in file.problems:

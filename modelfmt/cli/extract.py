@@ -25,6 +25,7 @@ def configure(parser: ArgumentParser) -> None:
     add("-o", "--output", required=True, metavar="DIR", help="the folder to write into")
     add("--weights", action="store_true", help="write the weights instead, as safetensors")
     add("--metadata", action="store_true", help=f"write the FlatBuffer instead, as {METADATA_NAME}")
+    options.add_key(parser)
     options.add_json(parser)
 
 
@@ -36,6 +37,7 @@ def run(args: Namespace) -> int:
             names=args.names or (),
             weights=args.weights,
             metadata=args.metadata,
+            key=args.key,
             progress=progress,
         )
     if args.json:

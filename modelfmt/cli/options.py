@@ -41,6 +41,12 @@ def add_repeatable(parser: ArgumentParser, flag: str, metavar: str, summary: str
     parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
 
 
+def add_key(parser: ArgumentParser) -> None:
+    """Add `--key`. Its value is None, and not an empty list, if it is not given."""
+    summary = "refuse a file unless this key signed it; if it is repeated, any one key will do"
+    parser.add_argument("--key", action="append", metavar="PUBLIC.pem", help=summary)
+
+
 def add_model(parser: ArgumentParser, purpose: str) -> None:
     """Add `--model`. `purpose` continues the words "the model" in its help."""
     parser.add_argument("--model", metavar="NAME", help=f"the model {purpose} (default: the first)")

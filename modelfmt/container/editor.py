@@ -1,29 +1,41 @@
-"""Replacing a container's metadata in place.
+"""Changing a container in place: replacing its metadata, or adding a signature to it.
 
-`revise` appends new metadata and syncs it. One write then points the header at it. Until that
-write, readers see the old content and ignore what was appended. No other byte is ever overwritten,
-so a reader that has the file open keeps the content that it opened.
+What is new is appended and synced. One write then points the header at it. Until that write,
+readers see the old content and ignore what was appended. No other byte is ever overwritten, so a
+reader that has the file open keeps the content that it opened.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from typing import BinaryIO, NamedTuple
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from modelfmt.container.header import ALIGNMENT, MAX_LENGTH, Header, encode_header
-from modelfmt.container.integrity import SUPERSEDED, check_structure
+from modelfmt.container.integrity import SUPERSEDED, check_structure, find_false_signatures
 from modelfmt.container.metadata import Superseded, revise_metadata
 from modelfmt.container.reader import Container, verified
+from modelfmt.container.signatures import ED25519, SINCE_MINOR, Signature, signed_message
 from modelfmt.container.workers import digest_of_blocks
 from modelfmt.container.writer import header_for
-from modelfmt.errors import ModelError, TruncatedFileError, in_part
+from modelfmt.errors import (
+    ModelError,
+    SignatureError,
+    TruncatedFileError,
+    UnsupportedFileError,
+    in_part,
+    warn,
+)
+from modelfmt.limits import MAX_METADATA_BYTES, MAX_SIGNATURES
 from modelfmt.model.contents import Overview
 from modelfmt.model.model import Model
 from modelfmt.wire.atomic import blaming_disk, locked
 from modelfmt.wire.locations import Buffer, PathLike
 from modelfmt.wire.source import FileSource, Source
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 _SIZE_STEP = 16  # Each entry of `superseded` is at least so many times as large as the next.
 
@@ -39,22 +51,75 @@ class Changes(NamedTuple):
 
 def revise(path: PathLike, change: Callable[[Container], Changes]) -> None:
     """Lock a container, call `change` with it, and store the changes that it returns."""
-    with locked(path), open(path, "r+b", buffering=0) as file, blaming_disk(path):
-        with closing(FileSource(path)) as source:
-            if not os.path.samestat(os.fstat(file.fileno()), os.fstat(source.fileno())):
-                raise ModelError("it was replaced as it was being opened; try again")
-            container = Container(source, source.head(MAX_LENGTH))
-            container.require_current_version()
-            changes = change(container)
-            check_structure(container, changes.outlines)
-            revised = _revised_metadata(container, changes)
-        size, stated_size = os.fstat(file.fileno()).st_size, container.header.file_length
-        if size < stated_size:  # It was truncated in the meantime.
-            raise TruncatedFileError(size, stated_size)
-        if size > stated_size:  # An interrupted edit left a tail.
-            file.truncate(stated_size)
+    with _open_locked(path) as (file, container):
+        changes = change(container)
+        check_structure(container, changes.outlines)
+        revised = _revised_metadata(container, changes)
+        old = container.header
+        _cut_tail(file, old)
         if revised:
-            _commit(file, container.header, *revised)
+            if container.signature_bytes:
+                warn(f"{container.source.name}: the edit drops its signatures; sign it again")
+            metadata, minor = revised
+            padding = bytes(-old.file_length % ALIGNMENT)
+            header = header_for(metadata, old.file_length + len(padding), minor)
+            _commit(file, old, padding + metadata, header._replace(length=old.length))
+
+
+def add_signature(path: PathLike, key: Ed25519PrivateKey) -> bytes:
+    """Lock a container, sign it unless this key has, and return the digest that is signed."""
+    with _open_locked(path) as (file, container):
+        check_structure(container, models=())
+        if problem := next(find_false_signatures(container), None):
+            raise SignatureError(problem)
+        old, public_key = container.header, key.public_key().public_bytes_raw()
+        _cut_tail(file, old)
+        if all(signature.public_key != public_key for signature in container.signatures):
+            header = old._replace(minor=max(old.minor, SINCE_MINOR))
+            value = key.sign(signed_message(header, container.content_digest))
+            appended = Signature(ED25519, public_key, value).encode()
+            _commit(file, old, appended, _with_signature(container, header, appended))
+        return container.content_digest
+
+
+@contextmanager
+def _open_locked(path: PathLike) -> Iterator[tuple[BinaryIO, Container]]:
+    """Lock a container, and open it both to write and to read."""
+    with (
+        locked(path),
+        open(path, "r+b", buffering=0) as file,
+        blaming_disk(path),
+        closing(FileSource(path)) as source,
+    ):
+        if not os.path.samestat(os.fstat(file.fileno()), os.fstat(source.fileno())):
+            raise ModelError("it was replaced as it was being opened; try again")
+        container = Container(source, source.head(MAX_LENGTH))
+        container.require_current_version()
+        yield file, container
+
+
+def _cut_tail(file: BinaryIO, header: Header) -> None:
+    """Remove what an interrupted edit left after the stated end of the file."""
+    size = os.fstat(file.fileno()).st_size
+    if size < header.file_length:  # It was truncated after it was opened.
+        raise TruncatedFileError(size, header.file_length)
+    if size > header.file_length:
+        file.truncate(header.file_length)
+
+
+def _with_signature(container: Container, header: Header, appended: bytes) -> Header:
+    """Return the header that takes an appended signature into the metadata."""
+    if len(container.signatures) == MAX_SIGNATURES:
+        raise UnsupportedFileError(f"it has {MAX_SIGNATURES} signatures, which is the limit")
+    if header.metadata_length + len(appended) > MAX_METADATA_BYTES:
+        raise UnsupportedFileError("its metadata is at the limit, and has no room for a signature")
+    metadata = (container.metadata.data, container.signature_bytes, appended)
+    return header._replace(
+        file_length=header.file_length + len(appended),
+        metadata_length=header.metadata_length + len(appended),
+        metadata_digest=digest_of_blocks(metadata),
+        signatures_offset=header.signatures_offset or header.file_length,
+    )
 
 
 def _revised_metadata(container: Container, changes: Changes) -> tuple[memoryview, int] | None:
@@ -101,16 +166,14 @@ def _checked_blocks(source: Source, entries: Sequence[Superseded]) -> Iterator[B
         end = offset + size
 
 
-def _commit(file: BinaryIO, old: Header, metadata: memoryview, minor: int) -> None:
-    padding = bytes(-old.file_length % ALIGNMENT)
+def _commit(file: BinaryIO, old: Header, appended: bytes, new: Header) -> None:
     try:
-        _write_and_sync(file, old.file_length, padding + metadata)
+        _write_and_sync(file, old.file_length, appended)
     except BaseException:
         with suppress(OSError):
             file.truncate(old.file_length)
         raise
-    header = header_for(metadata, old.file_length + len(padding), minor)
-    _write_and_sync(file, 0, encode_header(header._replace(length=old.length)))
+    _write_and_sync(file, 0, encode_header(new))
 
 
 def _write_and_sync(file: BinaryIO, offset: int, data: bytes) -> None:

@@ -24,7 +24,7 @@ TEXT_MODE = (
     "copy it again as binary (in Git, mark it 'binary' in .gitattributes)"
 )
 
-_LAYOUT = struct.Struct("<8sHHIIIQQQQ32s")  # It has the fields of `Header`.
+_LAYOUT = struct.Struct("<8sHHIIIQQQQ32sQ")  # It has the fields of `Header`.
 _MAGIC_AS_TEXT = rb"(?s).{0,5}M\0?F\0?T[\0\r\n]+(\x1a[\0\r\n]+|\Z)"
 
 
@@ -42,6 +42,12 @@ class Header(NamedTuple):
     metadata_offset: int = 0
     metadata_length: int = 0
     metadata_digest: bytes = b""
+    signatures_offset: int = 0  # This is 0 if the file is not signed.
+
+    @property
+    def flatbuffer_length(self) -> int:
+        """The length of the metadata without its signatures."""
+        return (self.signatures_offset or self.file_length) - self.metadata_offset
 
 
 def encode_header(header: Header) -> bytes:
@@ -82,6 +88,10 @@ def decode_header(head: bytes, file_size: int) -> Header:
         or header.metadata_length > MAX_METADATA_BYTES
     ):
         raise DamagedFileError("the metadata cannot lie where it says", part="the header")
+    if header.minor == 0:  # Version 1.0 reserves these bytes, and its readers ignore them.
+        return header._replace(signatures_offset=0)
+    if header.signatures_offset and not 0 < header.flatbuffer_length < header.metadata_length:
+        raise DamagedFileError("the signatures cannot lie where it says", part="the header")
     return header
 
 

@@ -14,6 +14,7 @@ from modelfmt.container.header import ALIGNMENT
 from modelfmt.container.indexes import METADATA, NO_INDEX
 from modelfmt.container.metadata import FileRecord, Metadata
 from modelfmt.container.reader import Container, verified
+from modelfmt.container.signatures import ED25519
 from modelfmt.errors import DamagedFileError, in_part
 from modelfmt.model import dtypes
 from modelfmt.model.names import check_file_names
@@ -145,6 +146,13 @@ def find_damage(container: Container, advance: Callable[[int], None]) -> Iterato
     for old in metadata.superseded:
         if cause := damage_in(verified(container.source.blocks(old.offset, old.size), old.digest)):
             yield f"{SUPERSEDED} is damaged: {cause}"
+
+
+def find_false_signatures(container: Container) -> Iterator[str]:
+    """Yield a sentence for each signature that its own key did not make for this content."""
+    for signature in container.signatures:
+        if signature.algorithm == ED25519 and not signature.signs(container.signed_message):
+            yield signature.describe_mismatch()
 
 
 def bytes_to_check(metadata: Metadata) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
@@ -17,6 +19,9 @@ from modelfmt.limits import repeats_too_much
 from modelfmt.wire.locations import Buffer
 from modelfmt.wire.source import Extent, LocalSource, Source
 
+if TYPE_CHECKING:
+    from modelfmt.container.signatures import Signature
+
 MISMATCH = "its bytes do not match their digest"
 _HEADER_TRIES = 4
 _MAP_METADATA_FROM = 1 << 20  # Smaller metadata is quicker to read than to map.
@@ -27,23 +32,61 @@ _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
 class Container:
     """Reads a container from `source`, whose first bytes are `head`.
 
-    Inspection reads no payload, so `compression` and xxhash are imported on demand.
+    With `keys`, one of those public keys must have signed it. Whoever can write to the file is then
+    not trusted either, so all that is returned is a copy that was checked by its digest. The caller
+    must leave `verify` on, and must not let `source` map the file.
+
+    Inspection reads no payload, so `compression`, `signatures` and xxhash are imported on demand.
     """
 
-    def __init__(self, source: Source, head: bytes, *, verify: bool = True) -> None:
+    def __init__(
+        self,
+        source: Source,
+        head: bytes,
+        *,
+        verify: bool = True,
+        keys: Collection[bytes] | None = None,
+    ) -> None:
         self.source = source
+        self.keys = keys
         self.header = header = _read_header(source, head)
         read = source.view if header.metadata_length >= _MAP_METADATA_FROM else source.read
         data = read(header.metadata_offset, header.metadata_length)
         if digest(data) != header.metadata_digest:
             raise DamagedFileError("it does not match its digest", part=METADATA)
+        self._flatbuffer = data[: header.flatbuffer_length]
+        self.signature_bytes = data[header.flatbuffer_length :]
+        if keys is not None:  # This comes first, so that no stranger's FlatBuffer is parsed.
+            from modelfmt.container.signatures import require_signer
+
+            require_signer(self.signatures, self.signed_message, keys)
         with in_part(METADATA):
-            self.metadata = Metadata(data)
+            self.metadata = Metadata(self._flatbuffer)
         self.verifies = verify
-        self.uses_checksums = "checksums" in self.metadata.segments.columns
+        self.uses_checksums = keys is None and "checksums" in self.metadata.segments.columns
         """Whether a segment that is read whole is checked by its checksum, not by its digest."""
+        # Only a local file gives the same bytes again. Whatever is fetched anew is checked anew.
+        self._trusts_rereads = source.path is not None and keys is None
         self._verified_segments: set[int] = set()
         self._last_segment = (-1, memoryview(b""))  # The index and the bytes of the last one kept.
+
+    @cached_property
+    def content_digest(self) -> bytes:
+        """The digest of the FlatBuffer. It stands for all the content, and signing leaves it."""
+        return digest(self._flatbuffer) if self.signature_bytes else self.header.metadata_digest
+
+    @cached_property
+    def signatures(self) -> list[Signature]:
+        """The signatures as they are stored. Nothing here says that they are valid."""
+        from modelfmt.container.signatures import decode_signatures
+
+        return decode_signatures(self.signature_bytes)
+
+    @property
+    def signed_message(self) -> bytes:
+        from modelfmt.container.signatures import signed_message
+
+        return signed_message(self.header, self.content_digest)
 
     def require_current_version(self) -> None:
         if self.header.minor > NEWEST_MINOR:
@@ -84,7 +127,7 @@ class Container:
         if size == segment.size:
             return self._read_segment(index, segment)
         would_copy = isinstance(self.source, LocalSource) and not self.source.may_map
-        if not segment.encoding and (would_copy or not self.verifies):
+        if not segment.encoding and self.keys is None and (would_copy or not self.verifies):
             # A copy of the whole segment may not fit in memory, so it is checked block by block.
             self._check_once(index)
             return self.source.view(segment.offset + offset, size)
@@ -142,7 +185,7 @@ class Container:
             position += segment.size
 
     def _blocks_within(self, index: int, segment: Segment, extent: Extent) -> Iterator[Buffer]:
-        if self.source.path and not segment.encoding:  # Other ranges of it may follow.
+        if self._trusts_rereads and not segment.encoding:  # Other ranges of it may follow.
             self._check_once(index)
             yield from self.source.blocks(segment.offset + extent.offset, extent.size)
             return
@@ -177,8 +220,8 @@ class Container:
         """Return the decoded bytes. They are a view of the file itself where that is allowed."""
         read = self.source.read if segment.encoding else self.source.view
         data = memoryview(read(segment.offset, segment.stored_size))
-        # Only a local file gives the same bytes again. Whatever is fetched anew is checked anew.
-        must_check = self.verifies and not (index in self._verified_segments and self.source.path)
+        is_verified = self._trusts_rereads and index in self._verified_segments
+        must_check = self.verifies and not is_verified
         if must_check and self.uses_checksums:
             from xxhash import xxh3_64_intdigest
 

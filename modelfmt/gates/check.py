@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from modelfmt.container.keys import Keys, trusted_keys
 from modelfmt.errors import ModelError, describe_error, in_file
 from modelfmt.gates.policy import Failure, Policy, PolicyLike
 from modelfmt.gates.verify import locations
@@ -24,6 +25,7 @@ def check(
     policy: PolicyLike | None = None,
     target: str | Iterable[str] | None = None,
     max_memory: int | str | None = None,
+    key: Keys | None = None,
     progress: Progress | None = None,
 ) -> Check:
     """Verify each file, and hold each of its models against a policy.
@@ -38,28 +40,33 @@ def check(
         target: The chip that the models must be built for, or several of which any will do.
         max_memory: The most that one file's models may need on a device, as `fit` counts it. It is
             a number of bytes, or a size such as `"512MB"` or `"2GiB"`.
+        key: A public key, or several, of which one must have signed each file. Each is the path of
+            a PEM file, or the PEM itself.
         progress: Called with the bytes of a file that are checked so far, and its bytes in all.
 
     Returns:
-        The findings for every file. A file that is damaged or cannot be read is listed there, and
-        does not raise.
+        The findings for every file. A file that is damaged, cannot be read or lacks its signature
+        is listed there, and does not raise.
 
     Raises:
-        ModelError: The policy is not valid. A `SpecError` gives the JSON path of the wrong value.
-        OSError: The policy's file cannot be read.
-        ValueError: `files` or `target` is empty, or `max_memory` is not a size.
+        ModelError: The policy or a key is not valid. A `SpecError` gives the JSON path of the
+            wrong value.
+        OSError: The policy's file or a key's cannot be read.
+        ValueError: `files`, `target` or `key` is empty, or `max_memory` is not a size.
     """
-    return check_files(expand(locations(files)), Policy(policy, target, max_memory), progress)
+    entries, rules = expand(locations(files)), Policy(policy, target, max_memory)
+    return check_files(entries, rules, trusted_keys(key), progress)
 
 
 def check_files(
     entries: Iterable[Entry],
     policy: Policy,
+    keys: Collection[bytes] | None,
     progress: Progress | None,
     revise: Reviser | None = None,
 ) -> Check:
     """Do the work of `check`, and judge each file's models as `revise` describes them."""
-    checks = (_check_file(entry, policy, progress, revise) for entry in entries)
+    checks = (_check_file(entry, policy, keys, progress, revise) for entry in entries)
     return Check(files=tuple(checks))
 
 
@@ -122,7 +129,11 @@ class FileCheck:
 
 
 def _check_file(
-    entry: Entry, policy: Policy, progress: Progress | None, revise: Reviser | None
+    entry: Entry,
+    policy: Policy,
+    keys: Collection[bytes] | None,
+    progress: Progress | None,
+    revise: Reviser | None,
 ) -> FileCheck:
     name = display_name(entry.location)
     verification = Verification(file=name, format=None, checked="nothing")
@@ -130,7 +141,7 @@ def _check_file(
     errors = []
     try:
         with ExitStack() as cleanup, in_file(name):
-            store = cleanup.enter_context(open_store(entry.require()))
+            store = cleanup.enter_context(open_store(entry.require(), keys=keys))
             verification = store.verify(progress)
             if revise and not verification.problems:
                 store = cleanup.enter_context(revise(store))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from modelfmt.errors import DamagedFileError, UsageError, describe_error, in_file
+from modelfmt.container.keys import Keys, trusted_keys
+from modelfmt.errors import DamagedFileError, SignatureError, UsageError, describe_error, in_file
 from modelfmt.loading.detection import open_store
 from modelfmt.loading.revision import INFERRED_FOR, inferred_shapes, list_shapes
 from modelfmt.loading.store import CONTAINER, Progress, Store, Verification
@@ -20,7 +21,9 @@ from modelfmt.wording import join_names
 _INHERITED_KEYS = ("target", "version", "build_option", "device_num")
 
 
-def verify(file: Location, *, progress: Progress | None = None) -> Verification:
+def verify(
+    file: Location, *, key: Keys | None = None, progress: Progress | None = None
+) -> Verification:
     """Check that a file is what was written.
 
     Every byte of a container is checked. A vendor's file is checked for its structure, the sizes of
@@ -28,22 +31,34 @@ def verify(file: Location, *, progress: Progress | None = None) -> Verification:
 
     Args:
         file: A path, a URL or the file's bytes. For a folder of several models, use `check`.
+        key: A public key, or several, of which one must have signed the file. Each is the path of a
+            PEM file, or the PEM itself.
         progress: Called with the bytes checked so far, and the bytes in all.
 
     Returns:
-        What was checked, and what was found. Damage is listed there, and is not raised.
+        What was checked, and what was found. Damage and a missing signature are listed there, and
+        are not raised.
 
     Raises:
         UnsupportedFileError: The file cannot be judged, since this release does not read it.
         SpecError: The file is a JSON report that is not valid.
+        ModelError: A key is not a public Ed25519 key.
         OSError: The file cannot be opened or fetched.
     """
+    return verify_file(file, trusted_keys(key), progress)
+
+
+def verify_file(
+    file: Location, keys: Collection[bytes] | None, progress: Progress | None
+) -> Verification:
+    """Do the work of `verify`, with keys that have been read."""
     try:
-        store = open_store(file)
+        store = open_store(file, keys=keys)
     except DamagedFileError as error:
         name = display_name(file)
         problem = describe_error(error, known_file=name)
-        return Verification(file=name, format=None, problems=(problem,))
+        checked = "nothing" if isinstance(error, SignatureError) else "structure"
+        return Verification(file=name, format=None, checked=checked, problems=(problem,))
     with store:
         return store.verify(progress)
 

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 from modelfmt.container.indexes import METADATA
 from modelfmt.container.metadata import FileRecord, quantization_of
 from modelfmt.container.reader import Container
-from modelfmt.errors import DamagedFileError, ModelError, SpecError, in_file, in_part
+from modelfmt.errors import DamagedFileError, ModelError, SpecError, in_file, in_part, warn
 from modelfmt.loading.container_weights import ContainerWeights
 from modelfmt.loading.store import (
     CONTAINER,
     Meter,
     Progress,
     Region,
+    Signer,
     Store,
     Verification,
     WeightTable,
@@ -118,6 +119,8 @@ class ContainerStore(Store):
             if to_rewrite:
                 self._container.require_current_version()
             integrity.check_structure(self._container)
+        if to_rewrite and self._container.signature_bytes:
+            warn(f"{self.name}: its signatures are not copied; sign the new file")
         # A checksum is easy to forge, and a copy of a forged weight would get a valid digest.
         self._container.uses_checksums = False
 
@@ -131,21 +134,48 @@ class ContainerStore(Store):
         try:
             integrity.check_structure(self._container, with_block_types=True)
             meter = Meter(integrity.bytes_to_check(self._metadata), progress)
-            problems = tuple(integrity.find_damage(self._container, meter.advance))
+            problems = (
+                *integrity.find_false_signatures(self._container),
+                *integrity.find_damage(self._container, meter.advance),
+            )
             for name in () if problems else self.names:
                 self.inner_quants(name)  # It is checked as it is decoded.
         except DamagedFileError as error:
             return replace(result, problems=(error.cause,))
+        result = replace(result, checked="every byte", problems=problems)
+        signers, unknown_signatures = self._signers()
+        if not problems:
+            digest = self._container.content_digest.hex()
+            result = replace(result, content_digest=digest, signers=signers)
+        warnings = (*self.warnings(), *unknown_signatures)
+        return replace(result, summary=self._summary(), warnings=warnings)
+
+    def _summary(self) -> str:
+        """Return what `verify` checked, in words."""
         summary = "every byte was checked"
         # Release 1.0 packed such a program unchecked, and a container does not say who packed it.
         formats = map(registry.by_name, dict.fromkeys(file.format for file in self._metadata.files))
         if titles := [format_.title for format_ in formats if format_.always_has_digests]:
             summary += " against what was packed"
             summary += f", not against the {join_names(titles)} file's own digests"
-        warnings = tuple(self.warnings())
-        return replace(
-            result, checked="every byte", summary=summary, problems=problems, warnings=warnings
-        )
+        if self._container.keys is not None:
+            summary += "; a given key signed it"
+        elif self._container.signatures:
+            summary += "; who signed it was not checked, since no key was given"
+        return summary
+
+    def _signers(self) -> tuple[tuple[Signer, ...], list[str]]:
+        """Return the keys that the signatures name, and a warning for each unknown algorithm."""
+        from modelfmt.container.signatures import ED25519, fingerprint
+
+        keys, signers, warnings = self._container.keys, [], []
+        for algorithm, public_key, _ in self._container.signatures:
+            if algorithm == ED25519:
+                is_trusted = None if keys is None else public_key in keys
+                signers.append(Signer(fingerprint(public_key), is_trusted))
+            else:
+                warnings.append(f"this release cannot check its signature of algorithm {algorithm}")
+        return tuple(signers), warnings
 
     def regions(self) -> list[Region]:
         header, metadata = self._container.header, self._metadata

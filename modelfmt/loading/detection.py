@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,8 +18,10 @@ from modelfmt.errors import (
     WRAP_ADVICE,
     DamagedFileError,
     ModelError,
+    SignatureError,
     UnknownFormatError,
     UnsupportedFileError,
+    UsageError,
     describe_error,
     in_file,
     warn,
@@ -53,6 +55,7 @@ def open_store(
     location: Location,
     *,
     verify: bool = True,
+    keys: Collection[bytes] | None = None,
     may_wrap: bool = False,
     spec_needs_model: bool = False,
     may_map: bool = False,
@@ -64,6 +67,8 @@ def open_store(
     Args:
         location: A path, a URL, a standard stream or bytes.
         verify: Whether a container's payload is checked against its digests as it is read.
+        keys: Public keys, of which one must have signed the file. It is then never mapped, since a
+            mapping would show what is written to the file after it was checked.
         may_wrap: Whether a spec is at hand. A file that we cannot read then opens as a program
             that has no models yet.
         spec_needs_model: Whether that spec makes sense only as an addition to a model. With any
@@ -74,20 +79,24 @@ def open_store(
         attached: Files that the user gives with it, by name. If a model does not name the file of
             its weights, one of these comes before the file that lies beside it.
     """
+    if keys is not None and not verify:
+        raise UsageError("a key proves nothing with verify=False; give only one of them")
+    open_file = partial(_open_file, verify=verify, keys=keys, outline=outline)
     with in_file(display_name(location)):
         folder = _find_folder_model(location)
         bundle = folder.bundle if folder else Bundle(open_source(location))
-        bundle.entry.may_map = may_map and isinstance(bundle.entry, LocalSource)
+        bundle.entry.may_map = may_map and keys is None and isinstance(bundle.entry, LocalSource)
         try:
             if folder:
+                _refuse_keys(keys)
                 return _open_folder(folder, outline=outline)
             if attached and _may_attach_weights(bundle):
                 bundle.stand_ins = attached
             if may_wrap and not spec_needs_model:
                 _warn_of_wrapped_arrays(bundle)
             elif arrays := _model_arrays(bundle):
-                return _open_arrays(bundle, arrays, verify=verify, outline=outline)
-            return _open_file(bundle, verify=verify, may_wrap=may_wrap, outline=outline)
+                return _open_arrays(bundle, arrays, partial(open_file, may_wrap=False))
+            return open_file(bundle, may_wrap=may_wrap)
         except BaseException:
             bundle.close()
             raise
@@ -172,11 +181,10 @@ def _model_arrays(bundle: Bundle) -> list[ArraySource]:
 
 
 def _open_arrays(
-    bundle: Bundle, arrays: Sequence[ArraySource], *, verify: bool, outline: bool
+    bundle: Bundle, arrays: Sequence[ArraySource], open_array: Callable[[Bundle], Store]
 ) -> Store:
     from modelfmt.loading.c_arrays import open_models
 
-    open_array = partial(_open_file, verify=verify, may_wrap=False, outline=outline)
     return open_models(bundle, arrays, open_array)
 
 
@@ -198,15 +206,18 @@ def _may_attach_weights(bundle: Bundle) -> bool:
     return format_ is not None and format_.weights_suffix is not None
 
 
-def _open_file(bundle: Bundle, *, verify: bool, may_wrap: bool, outline: bool) -> Store:
+def _open_file(
+    bundle: Bundle, *, verify: bool, keys: Collection[bytes] | None, may_wrap: bool, outline: bool
+) -> Store:
     if not bundle.head:
         raise DamagedFileError("the file is empty; download or copy it again")
     if header.looks_like_container(bundle.head):
         from modelfmt.container.reader import Container  # imported on demand, as readers are
         from modelfmt.loading.container_store import ContainerStore
 
-        return ContainerStore(Container(bundle.entry, bundle.head, verify=verify))
+        return ContainerStore(Container(bundle.entry, bundle.head, verify=verify, keys=keys))
     text.refuse_failed_download(bundle.head)
+    _refuse_keys(keys)
     format_ = registry.detect(bundle)
     try:
         if format_ and format_.has_reader:
@@ -221,6 +232,12 @@ def _open_file(bundle: Bundle, *, verify: bool, may_wrap: bool, outline: bool) -
     if may_wrap:
         return _wrap(bundle)
     raise UnknownFormatError(_why_unread(format_, bundle))
+
+
+def _refuse_keys(keys: Collection[bytes] | None) -> None:
+    """Raise if a signature is asked of what is not a container, before a reader parses it."""
+    if keys is not None:
+        raise SignatureError("it is not signed, and only a container can be")
 
 
 def _wrap(bundle: Bundle) -> Store:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+from modelfmt.container.keys import Keys, trusted_keys
 from modelfmt.errors import (
     ModelError,
     SpecError,
@@ -28,24 +29,28 @@ if TYPE_CHECKING:
     from modelfmt.buffers.elements import Array
 
 
-def open(location: Location, *, verify: bool = True) -> ModelFile:
+def open(location: Location, *, verify: bool = True, key: Keys | None = None) -> ModelFile:
     """Open a container, a vendor's file or a JSON report. The format is found by content.
 
     Args:
         location: A path, a URL, `-` for standard input, or the file's bytes.
         verify: Whether each of a container's weights and files is checked against its digest when
             it is first read. The header and the metadata are always checked.
+        key: A public key, or several, of which one must have signed the file. Each is the path of a
+            PEM file, or the PEM itself. Weights and files are then checked copies, not views.
 
     Returns:
         The open file. Close it, or use it in a `with` statement.
 
     Raises:
         DamagedFileError: The file is truncated or altered.
+        SignatureError: No given key signed it.
         UnsupportedFileError: Its format is unknown, or newer than this release.
         SpecError: It is a JSON report that breaks a rule.
         OSError: The path or URL is missing or unreadable.
+        ValueError: `key` is empty, or is given with `verify=False`.
     """
-    return ModelFile(open_store(location, verify=verify, may_map=True))
+    return ModelFile(open_store(location, verify=verify, keys=trusted_keys(key), may_map=True))
 
 
 class ModelFile:

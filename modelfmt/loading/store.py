@@ -75,6 +75,18 @@ class CheckedDigest(NamedTuple):
     ok: bool
 
 
+class Signer(NamedTuple):
+    """A key that signed a container. Anyone can make a key, so only `trusted` says who that was.
+
+    Attributes:
+        fingerprint: The SHA-256 of the public key in DER, in hexadecimal.
+        trusted: Whether it is one of the keys that were given, or None if none was.
+    """
+
+    fingerprint: str
+    trusted: bool | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Verification:
     """The result of `verify`. It is true if no damage was found.
@@ -85,6 +97,9 @@ class Verification:
         checked: `every byte` for a container, and `structure` for any other file. The commands give
             `nothing` for a file that they could not open.
         digests: The digests that a vendor's file states, which were checked too.
+        content_digest: The digest to pin, in hexadecimal, if the file is an intact container. It
+            stands for all the models, weights and files. An edit changes it, and signing does not.
+        signers: The keys that signed it, if the file is an intact container.
         summary: What was checked, in words, or None if the check could not be completed.
         problems: One message for each piece of damage.
         warnings: What deserves a look, such as a repair that the reader made.
@@ -94,6 +109,8 @@ class Verification:
     format: str | None
     checked: str = "structure"
     digests: Sequence[CheckedDigest] = ()
+    content_digest: str | None = None
+    signers: Sequence[Signer] = ()
     summary: str | None = None
     problems: Sequence[str] = ()
     warnings: Sequence[str] = ()

@@ -47,6 +47,7 @@ def edit(
     """Change a container's metadata in place, as `modelfmt edit` does. No payload is copied.
 
     An edit that is killed leaves the old content or the new, and editors wait for each other.
+    An edit drops any signatures, with a warning.
 
     Args:
         file: The path of the container.
@@ -125,13 +126,13 @@ def update_model(
     _revise(file, change_one)
 
 
-def require_editable(file: PathLike) -> None:
-    """Raise unless `file` is a container on this machine."""
+def require_editable(file: PathLike, change: str = "edited") -> None:
+    """Raise unless `file` is a container on this machine. `change` words the error."""
     name = display_name(file)
     if is_url(file):
-        raise UsageError(f"{name}: a URL cannot be edited; download the file first")
+        raise UsageError(f"{name}: a URL cannot be {change}; download the file first")
     if descriptor_of(file) is not None:
-        raise UsageError(f"{name}: a stream cannot be edited; give the path of a file")
+        raise UsageError(f"{name}: a stream cannot be {change}; give the path of a file")
     try:
         with open_store(file) as store:
             format_, spec_flag = store.format, ""
@@ -142,7 +143,7 @@ def require_editable(file: PathLike) -> None:
     if format_ != CONTAINER:
         command = f"modelfmt pack {shlex.quote(name)}{spec_flag} -o model.bin"
         raise UnsupportedFileError(
-            f"only a container can be edited, not a {format_} file; make one with: {command}",
+            f"only a container can be {change}, not a {format_} file; make one with: {command}",
             file=name,
         )
 

@@ -12,7 +12,9 @@ from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+from modelfmt.container.keys import Keys, trusted_keys
 from modelfmt.errors import (
+    DamagedFileError,
     ModelError,
     UnsupportedFileError,
     UsageError,
@@ -30,7 +32,7 @@ from modelfmt.model.tensor import Tensor, dense_bytes, has_known_layout
 from modelfmt.model.values import result_to_json
 from modelfmt.vendors import safetensors
 from modelfmt.wire.atomic import atomic_write
-from modelfmt.wire.locations import Buffer, Location, PathLike, first_same_file, is_inside
+from modelfmt.wire.locations import Buffer, Location, PathLike, first_same_file, is_inside, is_url
 from modelfmt.wording import pluralize
 
 METADATA_NAME = "metadata.fb"
@@ -69,6 +71,7 @@ def extract(
     names: Iterable[str] = (),
     weights: bool = False,
     metadata: bool = False,
+    key: Keys | None = None,
     progress: Progress | None = None,
 ) -> Extracted:
     """Write out the files of a container byte for byte, as `modelfmt extract` does.
@@ -82,6 +85,9 @@ def extract(
             model. With `weights`, it picks a model or a weight, or adds a file.
         weights: Write the weights as safetensors instead of the files.
         metadata: Write the container's FlatBuffer as `metadata.fb` instead of the files.
+        key: A public key, or several, of which one must have signed the file. Each is the path of a
+            PEM file, or the PEM itself. A local file is then verified whole before anything is
+            written.
         progress: Called with the bytes done so far and the bytes in all.
 
     Returns:
@@ -89,17 +95,20 @@ def extract(
 
     Raises:
         DamagedFileError: The file is truncated or altered.
+        SignatureError: No given key signed it.
         UnsupportedFileError: safetensors cannot hold a weight, or the file has no such metadata.
         KeyError: A name picks nothing.
         OSError: A file cannot be read or written.
     """
     names = [names] if isinstance(names, str) else list(names)
-    with open_store(file) as store, in_file(store.name):
+    with open_store(file, keys=trusted_keys(key)) as store, in_file(store.name):
         outputs = _plan(store, names, weights, metadata)
         check_file_names(output.name for output in outputs)
         paths = [_destination(Path(folder), output.name) for output in outputs]
         if being_read := first_same_file(paths, store.local_paths()):
             raise UsageError(f"{being_read} is being read; extract into another folder")
+        if key is not None and not is_url(file) and (problems := store.verify().problems):
+            raise DamagedFileError(problems[0])
         meter = Meter(sum(output.size for output in outputs), progress)
         for path, output in zip(paths, outputs, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
