@@ -504,7 +504,7 @@ def _details(group: ModelGroup) -> Html | None:
         outlines["Build options"] = outline(model.build_options, none_as="None")
     for key, section in SECTIONS.items():
         if key in group.sections and key not in (*_SECTIONS_WITH_A_VIEW, "vendor_quant_info"):
-            outlines[section.title] = outline(section.render(model))
+            outlines[section.title] = viewmodel.section_outline(key, model)
     # A report may have the vendor's quantization under either key.
     if "quant_info" in group.sections or "vendor_quant_info" in group.sections:
         outlines[SECTIONS["vendor_quant_info"].title] = outline(model.vendor_quant_info)

@@ -176,7 +176,7 @@ def _print_outline(key: str, screen: Screen, group: ModelGroup, is_brief: bool) 
         screen.heading(section.title, "none")
         return
     screen.heading(section.title)
-    screen.tree(outline(section.render(group.model), is_brief=is_brief))
+    screen.tree(viewmodel.section_outline(key, group.model, is_brief=is_brief))
 
 
 def _print_info(screen: Screen, group: ModelGroup, is_brief: bool) -> None:

@@ -24,7 +24,7 @@ from modelfmt.loading.store import CONTAINER, REPORT, Store
 from modelfmt.model.build_options import as_json
 from modelfmt.model.computation import Computation, GraphLayer
 from modelfmt.model.kv_cache import KV_CACHE, SizedCache, described_cache
-from modelfmt.model.measurements import Profile
+from modelfmt.model.measurements import Calibration, OutputAccuracy, Profile
 from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
 from modelfmt.model.model import Model
 from modelfmt.model.quant import Quant
@@ -265,6 +265,43 @@ class OutlineNode(NamedTuple):
     key: str
     text: str
     children: Sequence[OutlineNode] = ()
+
+
+def section_outline(key: str, model: Model, *, is_brief: bool = False) -> list[OutlineNode]:
+    """Return the outline of a section of the report that has no view of its own."""
+    values = SECTIONS[key].render(model)
+    if key == "calibration" and model.calibration:
+        values = _with_a_line_per_output(values, model.calibration)
+    return outline(values, is_brief=is_brief)
+
+
+def _with_a_line_per_output(values: dict[str, Any], calibration: Calibration) -> dict[str, Any]:
+    """Join all the figures of each output, and put them before the quantizer's options."""
+    cosines, outputs = calibration.cosine, calibration.outputs
+    lines = {
+        name: _describe_accuracy(outputs.get(name, OutputAccuracy()), cosines.get(name))
+        for name in {**outputs, **cosines}
+    }
+    counts = {k: v for k, v in values.items() if k not in ("cosine", "outputs", "options")}
+    branches = {"outputs": lines, "options": values.get("options")}
+    return counts | {key: branch for key, branch in branches.items() if branch}
+
+
+def _describe_accuracy(output: OutputAccuracy, cosine: float | None) -> str:
+    figures = {
+        "top-1 agreement {:.1%}": output.top1_agreement,
+        "top-5 agreement {:.1%}": output.top5_agreement,
+        "SNR {:.1f} dB": output.snr_db,
+        "cosine {:.6f}": cosine,
+        "centered cosine {:.6f}": output.centered_cosine,
+        "not compared, as {}": output.problem,
+        "worst input {}": output.worst_input,
+        "worst SNR {:.1f} dB": output.worst_snr_db,
+    }
+    phrases = [form.format(value) for form, value in figures.items() if value is not None]
+    if output.identical:
+        phrases.insert(0, "identical")
+    return ", ".join(phrases) or UNKNOWN
 
 
 def outline(

@@ -948,6 +948,113 @@ def PreprocessAddYuvRange(builder, yuvRange): builder.PrependUOffsetTRelativeSlo
 def PreprocessEnd(builder): return builder.EndObject()
 
 
+# How closely one output follows the float model's, on the samples that were held out.
+class OutputAccuracy(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = OutputAccuracy()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsOutputAccuracy(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    @classmethod
+    def OutputAccuracyBufferHasIdentifier(cls, buf, offset, size_prefixed=False):
+        return flatbuffers.util.BufferHasIdentifier(buf, offset, b"\x4D\x46\x54\x31", size_prefixed=size_prefixed)
+
+    # OutputAccuracy
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # The output's name.
+    # OutputAccuracy
+    def Output(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # For a classifier, the share of samples that get the same best class, from 0 to 1.
+    # OutputAccuracy
+    def Top1Agreement(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Float64Flags, o + self._tab.Pos)
+        return None
+
+    # The share on which the float model's best class is among the five best.
+    # OutputAccuracy
+    def Top5Agreement(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Float64Flags, o + self._tab.Pos)
+        return None
+
+    # The cosine similarity, once each element's mean over the samples is subtracted.
+    # OutputAccuracy
+    def CenteredCosine(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Float64Flags, o + self._tab.Pos)
+        return None
+
+    # 10 log10(sum(float^2) / sum((float - quantized)^2)). It is absent unless it is finite.
+    # OutputAccuracy
+    def SnrDb(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Float64Flags, o + self._tab.Pos)
+        return None
+
+    # The name of the sample with the lowest SNR, or of the one that showed `problem`.
+    # OutputAccuracy
+    def WorstInput(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+    # OutputAccuracy
+    def WorstSnrDb(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Float64Flags, o + self._tab.Pos)
+        return None
+
+    # The two outputs were equal on every sample.
+    # OutputAccuracy
+    def Identical(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(18))
+        if o != 0:
+            return bool(self._tab.Get(flatbuffers.number_types.BoolFlags, o + self._tab.Pos))
+        return False
+
+    # Why the outputs could not be compared.
+    # OutputAccuracy
+    def Problem(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(20))
+        if o != 0:
+            return self._tab.String(o + self._tab.Pos)
+        return None
+
+def OutputAccuracyStart(builder): builder.StartObject(9)
+def OutputAccuracyAddOutput(builder, output): builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(output), 0)
+def OutputAccuracyAddTop1Agreement(builder, top1Agreement): builder.PrependFloat64Slot(1, top1Agreement, None)
+def OutputAccuracyAddTop5Agreement(builder, top5Agreement): builder.PrependFloat64Slot(2, top5Agreement, None)
+def OutputAccuracyAddCenteredCosine(builder, centeredCosine): builder.PrependFloat64Slot(3, centeredCosine, None)
+def OutputAccuracyAddSnrDb(builder, snrDb): builder.PrependFloat64Slot(4, snrDb, None)
+def OutputAccuracyAddWorstInput(builder, worstInput): builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(worstInput), 0)
+def OutputAccuracyAddWorstSnrDb(builder, worstSnrDb): builder.PrependFloat64Slot(6, worstSnrDb, None)
+def OutputAccuracyAddIdentical(builder, identical): builder.PrependBoolSlot(7, identical, 0)
+def OutputAccuracyAddProblem(builder, problem): builder.PrependUOffsetTRelativeSlot(8, flatbuffers.number_types.UOffsetTFlags.py_type(problem), 0)
+def OutputAccuracyEnd(builder): return builder.EndObject()
+
+
 # How the quantization was chosen, and what it cost.
 class Calibration(object):
     __slots__ = ['_tab']
@@ -1043,7 +1150,31 @@ class Calibration(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
         return o == 0
 
-def CalibrationStart(builder): builder.StartObject(5)
+    # Calibration
+    def Outputs(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 4
+            x = self._tab.Indirect(x)
+            obj = OutputAccuracy()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Calibration
+    def OutputsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Calibration
+    def OutputsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        return o == 0
+
+def CalibrationStart(builder): builder.StartObject(6)
 def CalibrationAddMethod(builder, method): builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(method), 0)
 def CalibrationAddSampleCount(builder, sampleCount): builder.PrependUint64Slot(1, sampleCount, None)
 def CalibrationAddHeldOutCount(builder, heldOutCount): builder.PrependUint64Slot(2, heldOutCount, None)
@@ -1051,6 +1182,8 @@ def CalibrationAddCosine(builder, cosine): builder.PrependUOffsetTRelativeSlot(3
 def CalibrationStartCosineVector(builder, numElems): return builder.StartVector(4, numElems, 4)
 def CalibrationAddOptions(builder, options): builder.PrependUOffsetTRelativeSlot(4, flatbuffers.number_types.UOffsetTFlags.py_type(options), 0)
 def CalibrationStartOptionsVector(builder, numElems): return builder.StartVector(4, numElems, 4)
+def CalibrationAddOutputs(builder, outputs): builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(outputs), 0)
+def CalibrationStartOutputsVector(builder, numElems): return builder.StartVector(4, numElems, 4)
 def CalibrationEnd(builder): return builder.EndObject()
 
 

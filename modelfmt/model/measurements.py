@@ -6,7 +6,51 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from modelfmt.model.values import EMPTY, coerce_field, integer, known_values, real, text
+from modelfmt.errors import SpecError
+from modelfmt.model.values import EMPTY, FrozenMap, coerce_field, integer, known_values, real, text
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class OutputAccuracy:
+    """How closely one output follows the float model's. A figure that is unknown is None.
+
+    Attributes:
+        top1_agreement: For a classifier, the share of samples that get the same best class.
+        top5_agreement: The share on which the float model's best class is among the five best.
+        centered_cosine: The cosine similarity, once each element's mean is subtracted.
+        snr_db: The power of the float model's output over that of the difference, in decibels.
+        worst_input: The sample with the lowest SNR, or the one that showed `problem`.
+        worst_snr_db: The SNR on that sample.
+        identical: Whether the two outputs are equal, in which case there is no finite SNR.
+        problem: The reason why the outputs could not be compared, or None.
+
+    Raises:
+        SpecError: A value has the wrong type, or is out of range.
+    """
+
+    top1_agreement: float | None = None
+    top5_agreement: float | None = None
+    centered_cosine: float | None = None
+    snr_db: float | None = None
+    worst_input: str | None = None
+    worst_snr_db: float | None = None
+    identical: bool = False
+    problem: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("top1_agreement", "top5_agreement"):
+            coerce_field(self, name, _share)
+        for name in ("centered_cosine", "snr_db", "worst_snr_db"):
+            coerce_field(self, name, real)
+        for name in ("worst_input", "problem"):
+            coerce_field(self, name, text)
+        object.__setattr__(self, "identical", bool(self.identical))
+
+
+def _share(path: str, value: Any) -> float:
+    if not 0 <= (share := real(path, value)) <= 1:
+        raise SpecError(path, f"expected a share from 0 to 1, found {value!r}")
+    return share
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -18,6 +62,7 @@ class Calibration:
         sample_count: The number of samples that were used to calibrate, or None.
         held_out_count: The number of samples that were kept aside to measure the error, or None.
         cosine: By output name, the cosine similarity to the float model on the held-out samples.
+        outputs: By output name, the other figures of the error on the held-out samples.
         options: The quantizer's settings, as JSON values.
 
     Raises:
@@ -28,6 +73,7 @@ class Calibration:
     sample_count: int | None = None
     held_out_count: int | None = None
     cosine: Mapping[str, float] = EMPTY
+    outputs: Mapping[str, OutputAccuracy] = EMPTY
     options: Mapping[str, Any] = EMPTY
 
     def __post_init__(self) -> None:
@@ -36,6 +82,12 @@ class Calibration:
         coerce_field(self, "held_out_count", integer)
         cosines = {output: real("cosine", value) for output, value in self.cosine.items()}
         object.__setattr__(self, "cosine", known_values("cosine", cosines))
+        for output in self.outputs.values():
+            if not isinstance(output, OutputAccuracy):
+                found = type(output).__name__
+                raise SpecError("outputs", f"expected an OutputAccuracy, found {found}")
+        outputs = {text("outputs", name): output for name, output in self.outputs.items()}
+        object.__setattr__(self, "outputs", FrozenMap(outputs))
         coerce_field(self, "options", known_values)
 
 
