@@ -1,8 +1,11 @@
-"""One changed key, synced to the disk, in large containers and many times over."""
+"""An edit or a signature, synced to the disk, in large containers and many times over."""
 
 import itertools
 import os
 from functools import partial
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import modelfmt
 from benchmarks import material
@@ -10,7 +13,7 @@ from benchmarks.harness import Row, interleaved, time_row
 
 
 def run(folder):
-    yield large_payload(folder)
+    yield from large_payload(folder)
     yield many_edits(folder)
     yield many_models(folder)
 
@@ -27,7 +30,18 @@ def large_payload(folder):
         modelfmt.edit(path, set={"serial": next(serial)})
 
     times = interleaved({name: partial(edit, path) for name, path in files.items()}, rounds=31)
-    return time_row("`edit` of a 5 GB file", times, ours="5 GB", peer="5 MB", at_most=1.2)
+    yield time_row("`edit` of a 5 GB file", times, ours="5 GB", peer="5 MB", at_most=1.2)
+
+    def sign(path):  # A key that has signed already would write nothing.
+        modelfmt.sign(path, new_private_key())
+
+    times = interleaved({name: partial(sign, path) for name, path in files.items()}, rounds=31)
+    yield time_row("`sign` of a 5 GB file", times, ours="5 GB", peer="5 MB", at_most=1.2)
+
+
+def new_private_key():
+    pem = (serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8)
+    return Ed25519PrivateKey.generate().private_bytes(*pem, serialization.NoEncryption())
 
 
 def many_edits(folder):

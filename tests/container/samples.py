@@ -5,6 +5,7 @@ import struct
 import subprocess
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -73,14 +74,33 @@ def int4_onnx(scale_type=np.float32, *, matrices=4):
     return onnx.model(nodes, [first], [last], constants).SerializeToString()
 
 
-def read_everything(location):
+class KeyPair(NamedTuple):
+    private: Path
+    public: Path
+
+
+def openssl(*arguments):
+    return subprocess.check_output([tool("openssl"), *map(str, arguments)])
+
+
+def make_keys(folder, *, password=None, algorithm="ed25519"):
+    """A new pair of PEM files, made as the manual says."""
+    keys = KeyPair(folder / "private.pem", folder / "public.pem")
+    encryption = ("-aes256", "-pass", f"pass:{password}") if password else ()
+    openssl("genpkey", "-algorithm", algorithm, *encryption, "-out", keys.private)
+    decryption = ("-passin", f"pass:{password}") if password else ()
+    openssl("pkey", "-in", keys.private, *decryption, "-pubout", "-out", keys.public)
+    return keys
+
+
+def read_everything(location, key=None):
     def content(weights, name):
         try:
             return weights[name].tobytes()
         except modelfmt.UnsupportedFileError as error:  # of a foreign type, or not stored plainly
             return error.cause
 
-    with modelfmt.open(location) as file:
+    with modelfmt.open(location, key=key) as file:
         return (
             modelfmt.to_report(file, weights=True),
             {(m, n): content(file.weights(m), n) for m in file.models for n in file.weights(m)},

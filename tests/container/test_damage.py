@@ -56,7 +56,7 @@ def test_every_cut_is_reported_as_truncated(container):
     for length in range(1, len(container)):
         with pytest.raises(DamagedFileError, match=f"truncated.*found {length} bytes") as caught:
             modelfmt.open(container[:length])
-        assert length < 88 or f"expected {len(container)}" in str(caught.value)
+        assert length < 96 or f"expected {len(container)}" in str(caught.value)
 
 
 def test_verify_names_each_damaged_weight_and_file(tmp_path):

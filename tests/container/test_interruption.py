@@ -12,7 +12,7 @@ import pytest
 import modelfmt
 from modelfmt import Model, Tensor, Writer
 from modelfmt.wire import atomic
-from tests.container.samples import read_everything, write_small
+from tests.container.samples import make_keys, read_everything, write_small
 from tests.support import FIXTURES, ROOT, assert_refused, command_line, modelfmt_cli, run_process
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
@@ -112,9 +112,10 @@ import itertools, os, shutil, signal, sys
 import modelfmt
 from tests.container.samples import write_small
 
-original, kind = sys.argv[1:]
+original, kind, key = sys.argv[1:]
 work = {"write": lambda path: write_small(path, compress=True),
         "edit": lambda path: modelfmt.edit(path, set={"stage": "edited"}),
+        "sign": lambda path: modelfmt.sign(path, key),
         "repack": lambda path: modelfmt.pack(path, path, set={"stage": "edited"})}[kind]
 STEPS = {"write", "flush", "truncate", "fsync", "link", "replace", "chmod"}
 work(shutil.copy(original, original + ".new"))
@@ -135,18 +136,21 @@ for step in itertools.count():
 
 
 @posix_only
-@pytest.mark.parametrize("kind", ["write", "edit", "repack"])
+@pytest.mark.parametrize("kind", ["write", "edit", "sign", "repack"])
 def test_a_kill_at_each_step_leaves_the_old_or_the_new(tmp_path, kind):
-    original = write_small(tmp_path / "m.bin")
-    script = [sys.executable, "-W", "ignore", "-c", KILLED_AT_EACH_STEP, original, kind]
+    def content(path):
+        return read_everything(path), modelfmt.verify(path).signers
+
+    original, key = write_small(tmp_path / "m.bin"), make_keys(tmp_path).private
+    script = [sys.executable, "-W", "ignore", "-c", KILLED_AT_EACH_STEP, original, kind, key]
     subprocess.run(script, cwd=ROOT, check=True, timeout=120)
-    versions = [read_everything(original), read_everything(tmp_path / "m.bin.new")]
+    versions = [content(original), content(tmp_path / "m.bin.new")]
     results = list(tmp_path.glob("m.bin.*/m.bin"))
     assert len(results) >= 5
     for path in results:
-        assert read_everything(path) in versions
+        assert content(path) in versions
         assert modelfmt.verify(path).ok
-    assert kind == "write" or {versions.index(read_everything(p)) for p in results} == {0, 1}
+    assert kind == "write" or {versions.index(content(p)) for p in results} == {0, 1}
 
 
 def test_the_tail_of_an_interrupted_edit_is_ignored_then_cut(tmp_path):

@@ -11,7 +11,13 @@ import pytest
 from blake3 import blake3
 
 import modelfmt
-from tests.container.samples import decode_with_flatc, int4_onnx, metadata_of, write_quantized
+from tests.container.samples import (
+    decode_with_flatc,
+    int4_onnx,
+    make_keys,
+    metadata_of,
+    write_quantized,
+)
 from tests.support import FIXTURES, ROOT
 from tests.vendors.builders import task
 
@@ -67,7 +73,7 @@ def describe(source, paths):
     return printed["files"]
 
 
-def write_each_kind(folder):
+def write_each_kind(folder, key):
     program, int4 = FIXTURES / "colors.tflite", int4_onnx()
     both = [modelfmt.Part(name=name, file=program) for name in "ab"]
     modelfmt.pack(program, folder / "plain", sync=False)
@@ -82,11 +88,14 @@ def write_each_kind(folder):
         edited = shutil.copy(path, folder / f"{path.name}, edited")
         for serial in range(20):
             modelfmt.edit(edited, set={"serial": serial})
+    modelfmt.sign(shutil.copy(folder / "plain", folder / "signed"), key)
+    modelfmt.sign(shutil.copy(FIXTURES / "v1" / "edited.bin", folder / "signed 1.0"), key)
     return sorted(folder.iterdir())
 
 
 def test_it_verifies_each_new_kind_of_file_and_sees_what_we_see(release, tmp_path_factory):
-    paths, scratch = write_each_kind(tmp_path_factory.mktemp("new")), tmp_path_factory.mktemp("fb")
+    scratch = tmp_path_factory.mktemp("scratch")
+    paths = write_each_kind(tmp_path_factory.mktemp("new"), make_keys(scratch).private)
     assert {path.read_bytes()[10] for path in paths} == {1}
     metadata = {p.name: decode_with_flatc(metadata_of(p.read_bytes()), scratch) for p in paths}
     assert "checksums" in metadata["checksums"]["segments"]
