@@ -1,4 +1,4 @@
-"""`--pretty` for a collection: a table with one row for each file."""
+"""A table with one row for each file, which `--pretty` prints and `--markdown` builds on."""
 
 import os
 from collections.abc import Iterator
@@ -11,10 +11,11 @@ from modelfmt.terminal import print_line, print_table
 from modelfmt.wording import format_size, pluralize, shorten
 from readmodel import viewmodel
 
+FIGURE_COLUMNS = (2, 3, 4)
 _MAX_REMARK_LENGTH = 40
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     """The cells of a row. The fields' names are the table's headers."""
 
     file: str
@@ -29,15 +30,15 @@ class ModelTable:
     """Collects a row from each file while it is open, and then prints them all."""
 
     def __init__(self) -> None:
-        self._rows: list[_Row] = []
-        self._failures = 0
+        self._rows: list[Row] = []
+        self.errors: list[str] = []
 
     def add(self, store: Store, model_name: str | None) -> None:
         """Add a file, with the figures of the model of this name, or else of its default."""
         with in_file(store.name):
             model = store.outline(store.choose(model_name))
             size = sum(map(os.path.getsize, set(store.local_paths()))) or store.source.size
-            row = _Row(
+            row = Row(
                 file=store.name,
                 format=store.format,
                 size=format_size(size),
@@ -47,20 +48,25 @@ class ModelTable:
             )
         self._rows.append(row)
 
-    def add_failure(self, file: str) -> None:
-        self._rows.append(_Row(file, about="cannot be read"))
-        self._failures += 1
+    def add_failure(self, file: str, error: str = "") -> None:
+        self._rows.append(Row(file, about="cannot be read"))
+        self.errors.append(error)
 
     def print(self) -> None:
-        """Print the rows under the folder that they all are in. Each stays whole, on one line."""
+        """Print the title and the rows. Each row stays whole, on one line."""
+        title, rows = self.title_and_rows()
+        print_line(title)
+        print_table(Row._fields, rows, right=FIGURE_COLUMNS)
+
+    def title_and_rows(self) -> tuple[str, list[Row]]:
+        """Return a title that names the folder which all files are in, and the rows without it."""
         common = os.path.commonprefix([row.file for row in self._rows])  # noqa: RUF071
         folder = common[: common.rfind(os.sep) + 1]
-        counts = pluralize(len(self._rows) - self._failures, "model")
-        if self._failures:
-            counts += f", and {self._failures:,} that cannot be read"
-        print_line(f"{folder}: {counts}" if folder else counts)
-        rows = (row._replace(file=row.file.removeprefix(folder)) for row in self._rows)
-        print_table(_Row._fields, rows, right=(2, 3, 4))
+        counts = pluralize(len(self._rows) - len(self.errors), "model")
+        if self.errors:
+            counts += f", and {len(self.errors):,} that cannot be read"
+        rows = [row._replace(file=row.file.removeprefix(folder)) for row in self._rows]
+        return f"{folder}: {counts}" if folder else counts, rows
 
 
 def _remarks(store: Store, model: Model) -> Iterator[str]:
