@@ -90,6 +90,18 @@ def encode_chunk(data: Buffer, dtype: str | None, encoding: Encoding) -> bytes:
     return b"".join(parts)
 
 
+def encode_again(segment: Segment, decoded: Iterable[Buffer], dtype: str | None) -> Iterator[bytes]:
+    """Yield a compressed segment's stored bytes, made anew from its decoded ones.
+
+    They are right only if `dtype` and the version of zstd lead to the writer's choices, so check
+    them against the stored digest.
+    """
+    encoding, stream = _checked_encoding(segment), BlockReader(decoded)
+    step = encoding.chunk_size
+    chunks = (stream.take(min(step, segment.size - done)) for done in range(0, segment.size, step))
+    yield from parallel_map(partial(encode_chunk, dtype=dtype, encoding=encoding), chunks)
+
+
 def _split_planes(elements: Any, rotated: bool) -> list[Any]:
     """Return the byte planes of some elements, lowest first.
 
