@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from modelfmt.model.measurements import (
         Calibration as Calibration,
         Layer as Layer,
+        OutputAccuracy as OutputAccuracy,
         Profile as Profile,
     )
     from modelfmt.model.memory import MemUsage as MemUsage
@@ -76,7 +77,7 @@ _NAMES_BY_MODULE = {
     "loading.store": "CheckedDigest Signer Verification",
     "model.computation": "GraphLayer Operator",
     "model.contents": "StoredFile",
-    "model.measurements": "Calibration Layer Profile",
+    "model.measurements": "Calibration Layer OutputAccuracy Profile",
     "model.memory": "MemUsage",
     "model.model": "Model",
     "model.preprocess": "Preprocess",

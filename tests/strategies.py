@@ -5,6 +5,7 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from modelfmt import Calibration, Layer, MemUsage, Model, Preprocess, Profile, Quant, Tensor
+from modelfmt.model.measurements import OutputAccuracy
 from modelfmt.model.tensor import with_packed_stride
 
 names = st.text(min_size=1, max_size=6)
@@ -88,12 +89,24 @@ preprocessing = st.builds(
     yuv_matrix=maybe(st.just("BT709")),
     yuv_range=maybe(st.just("limited")),
 )
+accuracies = st.builds(
+    OutputAccuracy,
+    top1_agreement=maybe(st.floats(0, 1)),
+    top5_agreement=maybe(st.floats(0, 1)),
+    centered_cosine=maybe(reals),
+    snr_db=maybe(reals),
+    worst_input=maybe(names),
+    worst_snr_db=maybe(reals),
+    identical=st.booleans(),
+    problem=maybe(names),
+)
 calibrations = st.builds(
     Calibration,
     method=names,
     sample_count=maybe(sizes),
     held_out_count=maybe(sizes),
     cosine=st.dictionaries(names, reals, max_size=2),
+    outputs=st.dictionaries(names, accuracies, max_size=2),
     options=maps,
 )
 layers = st.builds(

@@ -55,7 +55,12 @@ def as_map(entries):
 def assert_same(theirs, ours):
     """A table as flatc decodes it, and the value that our reader made of it."""
     for field, value in asdict(ours).items():
-        if isinstance(value, dict):
+        if field == "outputs":
+            tables = theirs.get(field, [])
+            assert [table["output"] for table in tables] == list(value)
+            for table, accuracy in zip(tables, ours.outputs.values(), strict=True):
+                assert_same({"identical": False, **table}, accuracy)
+        elif isinstance(value, dict):
             assert field == "quant" or field == "basis" or as_map(theirs.get(field, [])) == value
         elif field == "dim_names" and value is not None:
             assert theirs[field] == [name or "" for name in value]

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 import modelfmt
-from modelfmt.model.measurements import Calibration, Layer, Profile
+from modelfmt.model.measurements import Calibration, Layer, OutputAccuracy, Profile
 from modelfmt.model.preprocess import Preprocess
 
 ACTIVE = "\x1b[2J\x1b]0;t\x07\x9b\r\n\u202e\u2066"
@@ -68,6 +68,8 @@ def _model(device, length):
         outputs=[modelfmt.Tensor(name=f"out{TEXT}", dtype="INT8", shape=[length], quant=quant)],
         mem_usage=modelfmt.MemUsage(kernel=length, weights=2, inout=3, workspace=[4]),
         preprocess={TEXT: Preprocess(color=TEXT)},
-        calibration=Calibration(method=TEXT, cosine={TEXT: 0.5}),
+        calibration=Calibration(
+            method=TEXT, cosine={TEXT: 0.5}, outputs={TEXT: OutputAccuracy(problem=TEXT)}
+        ),
         profiles=[profile],
     )
