@@ -32,15 +32,16 @@ from modelfmt.wording import pluralize, shorten
 MAX_CHARACTERS = 16_000  # so that four summaries fit in one comment, which may have 65,536
 MAX_ROWS = 50  # of one list or table
 _MAX_TEXT_CHARACTERS = 500  # of one cell, item or paragraph
+_MAX_UNFOLDED_WARNINGS = 8
 _NOTE_CHARACTERS = 60  # the room that is kept for saying what was left out
 _MARKS = {True: "\N{WHITE HEAVY CHECK MARK} ", False: "\N{CROSS MARK} ", None: ""}
 
-# A word, without the punctuation around it. A shape such as `[1, 3]` counts as one word, and so
-# does a command or a flag that one of our messages has put in backticks.
+# A word, without the punctuation around it. A quotation or a shape such as `[1, 3]` counts as one
+# word, and so does a command or a flag that one of our messages has put in backticks.
 _WORD = r"""(?x)
     (?P<before> \(? )
     (?: `(?P<command> (?:--|modelfmt\ |readmodel\ ) [\w\ -]+ )`
-      | (?P<word> (?: \[[^][]*\] | \([^()\ ]*\) | [^\ ] )+? ) )
+      | (?P<word> '[^']*' | "[^"]*" | (?: \[[^][]*\] | \([^()\ ]*\) | [^\ ] )+? ) )
     (?P<after> \)? [.,;:]? ) (?= \ | $ )
 """
 # The words that mean nothing to Markdown or to GitHub.
@@ -185,7 +186,7 @@ class Summary(Section):
         self._heading = f"### {_MARKS[passed]}{_inline(f'{self._command}: {text}')}\n\n"
 
     def warn(self, messages: Iterable[str]) -> None:
-        """Add warnings. Each is listed once, and none is folded."""
+        """Add warnings. Each is listed once, and they are folded only if there are many."""
         self._warnings |= dict.fromkeys(messages)
 
     def fold(self, title: str) -> Section:
@@ -195,8 +196,13 @@ class Summary(Section):
 
     def render(self) -> str:
         """Return the Markdown. It ends with a blank line, so another summary may follow it."""
-        warned = [_bullets([*self._warnings], "Warnings")] if self._warnings else []
-        blocks = [*self._blocks, *warned, *self._folds]
+        blocks = [*self._blocks]
+        if len(self._warnings) > _MAX_UNFOLDED_WARNINGS:
+            blocks.append(fold := _Fold(f"Warnings ({len(self._warnings):,})"))
+            fold.bullets(self._warnings)
+        elif self._warnings:
+            blocks.append(_bullets([*self._warnings], "Warnings"))
+        blocks += self._folds
         return self._heading + _render_blocks(blocks, MAX_CHARACTERS - len(self._heading))
 
 

@@ -1,8 +1,8 @@
 """The `readmodel` command.
 
-`readmodel --all MODEL` takes four steps, and `_run` and `_print_report` show them:
+`readmodel --all MODEL` takes four steps, and `_inspect` and `_print_report` show them:
 
-1. `_parse_options` turns the flags into `Options`. Here its `asked` is `["all"]`.
+1. `_options` turns the flags into `Options`. Here its `asked` is `["all"]`.
 2. `open_store` detects the file's format and opens it as a `Store`, whatever the format is.
 3. `build_report` collects the sections from the store, as a dict.
 4. `print_json` prints that.
@@ -36,6 +36,7 @@ from modelfmt.wire.source import FileSource
 
 if TYPE_CHECKING:
     from modelfmt.loading.revision import Reviser
+    from modelfmt.markdown import Summary
     from readmodel.rows import ModelTable
 
 COMMAND_NAME = "readmodel"
@@ -67,6 +68,7 @@ class Options(NamedTuple):
         asked: The flags that choose what is shown, such as `input`, `files` or `all`.
         model: The name of the model to describe, or None for each file's default model.
         pretty: Whether to print tables instead of JSON.
+        summary: What `--markdown` will print instead of JSON, or None without that flag.
         save_json: The PATH of `--save_json`. It is "" without a PATH, and None without the flag.
         html: The PATH of `--html`, or None.
         revise: What `--infer` and `--context` do to each open file, or None without them.
@@ -78,6 +80,7 @@ class Options(NamedTuple):
     asked: Sequence[str]
     model: str | None
     pretty: bool
+    summary: "Summary | None"
     save_json: str | None
     html: str | None
     revise: "Reviser | None"
@@ -86,15 +89,26 @@ class Options(NamedTuple):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit code. An error becomes one line on standard error."""
     words = sys.argv[1:] if arguments is None else arguments
-    return terminal.run_command(COMMAND_NAME, lambda: _run(_parse_options(words)))
+    return terminal.run_command(COMMAND_NAME, lambda: _run(words))
 
 
-def _run(options: Options) -> int:
+def _run(words: Sequence[str]) -> int:
+    args = build_parser().parse(words)
+    if not args.markdown:
+        return _inspect(_options(args, words))
+    from modelfmt.markdown import summarize
+
+    with summarize(COMMAND_NAME) as summary:
+        return _inspect(_options(args, words, summary))
+
+
+def _inspect(options: Options) -> int:
     outputs = _checked_outputs(options)
     # A report or a page that is saved to standard output replaces what would be printed there.
     should_print = STDOUT not in map(_destination, outputs)
-    if options.pretty and not should_print:
-        raise UsageError("--pretty needs standard output; save to a file instead")
+    if (options.pretty or options.summary) and not should_print:
+        flag = "--pretty" if options.pretty else "--markdown"
+        raise UsageError(f"{flag} needs standard output; save to a file instead")
     if options.has_collection or len(options.paths) > 1:
         return _inspect_several(options, outputs, should_print)
 
@@ -115,7 +129,7 @@ def _open(path: str, options: Options, outputs: Sequence[str]) -> Store:
     """Open a MODEL. Its graph may be skipped if no more than its outline will be shown."""
     if path in options.errors:
         raise options.errors[path]
-    shows_more = options.pretty or outputs or options.revise
+    shows_more = options.pretty or options.summary or outputs or options.revise
     is_outline = not shows_more and set(options.asked) <= _OUTLINE_FLAGS
     with ExitStack() as on_error:
         store = on_error.enter_context(open_store(path, outline=is_outline))
@@ -133,6 +147,11 @@ def _print_report(store: Store, options: Options, file_name: str | None = None) 
         from readmodel.pretty import print_pretty
 
         print_pretty(store, options.asked, options.model)
+        return
+    if options.summary:
+        from readmodel.markdown_view import summarize_file
+
+        summarize_file(options.summary, store, options.asked, options.model)
         return
     report = build_report(store, options.asked, options.model)
     if file_name is None:
@@ -163,7 +182,7 @@ def _inspect_several(options: Options, outputs: Sequence[str], should_print: boo
             records.append(failure)
             terminal.complain(COMMAND_NAME, failure["error"])
             if table:
-                table.add_failure(label)
+                table.add_failure(label, failure["error"])
             elif should_print and not options.pretty:
                 terminal.print_json(failure, one_line=True)
     if table:
@@ -174,7 +193,11 @@ def _inspect_several(options: Options, outputs: Sequence[str], should_print: boo
 
 
 def _table(options: Options) -> "ModelTable | None":
-    """Return a table for the rows of a collection, unless JSON or a section was asked for."""
+    """Return a table with a row for each file, or None if each gets a report of its own."""
+    if options.summary:
+        from readmodel.markdown_view import SummaryTable
+
+        return SummaryTable(options.summary)
     if not (options.has_collection and options.pretty) or options.asked:
         return None
     from readmodel.rows import ModelTable
@@ -210,13 +233,14 @@ def build_parser() -> terminal.Parser:
         metavar="PATH",
         help="save all that --all shows; - is standard output (default: <model's file name>.json)",
     )
-    parser.add_argument("--pretty", action="store_true", help="tables for people, not JSON")
+    add_view = parser.add_mutually_exclusive_group().add_argument
+    add_view("--pretty", action="store_true", help="tables for people, not JSON")
+    add_view("--markdown", action="store_true", help="a summary for a pull request, not JSON")
     parser.add_argument("--html", metavar="PATH", help="also write one self-contained page")
     return parser
 
 
-def _parse_options(words: Sequence[str]) -> Options:
-    args = build_parser().parse(words)
+def _options(args: Namespace, words: Sequence[str], summary: "Summary | None" = None) -> Options:
     paths, save_json = args.paths, args.save_json
     # In `--save_json m.bin`, argparse takes the MODEL for the flag's optional PATH. The form
     # `--save_json=PATH` has no such ambiguity.
@@ -237,8 +261,11 @@ def _parse_options(words: Sequence[str]) -> Options:
         paths = [entry.location for entry in entries]
         errors = {str(entry.location): entry.error for entry in entries if entry.error}
         has_collection = any(entry.in_collection for entry in entries)
-    if args.html is not None and (has_collection or len(paths) > 1):
-        raise UsageError("--html describes one MODEL at a time")
+    if has_collection or len(paths) > 1:
+        if args.html is not None:
+            raise UsageError("--html describes one MODEL at a time")
+        if args.markdown and args.sections:
+            raise UsageError(f"--markdown --{args.sections[0]} describes one MODEL at a time")
     return Options(
         paths=paths,
         errors=errors,
@@ -246,6 +273,7 @@ def _parse_options(words: Sequence[str]) -> Options:
         asked=args.sections or [],
         model=args.model,
         pretty=args.pretty,
+        summary=summary,
         save_json=save_json,
         html=args.html,
         revise=_reviser(args, len(paths)),

@@ -19,12 +19,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
 
+from modelfmt import markdown
 from modelfmt.cli import options
 from modelfmt.gates.changes import Change, identical
 from modelfmt.gates.diff import Diff, diff
 from modelfmt.terminal import GATE_SAID_NO, OK, print_line, print_wrapped, progress_bar
 from modelfmt.wording import format_size, join_names, pluralize, shorten
 
+_BREAKING = "Breaking"
 _UNCOMPARED = {
     "only_old": "known in OLD only",
     "only_new": "known in NEW only",
@@ -39,62 +41,93 @@ _WHAT_CHARS = 36
 
 
 class _Row(NamedTuple):
+    model: str | None
     what: str
-    how: str = ""
+    how: str
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", help="a model file of any format, or a saved report")
     parser.add_argument("new", metavar="NEW", help="the file to compare with it")
-    options.add_json(parser)
+    markdown.add_output_flags(parser)
 
 
 def run(args: Namespace) -> int:
-    with progress_bar("diff") as progress:
-        result = diff(args.old, args.new, progress=progress)
-    options.print_result(args, result, _print_diff)
+    with markdown.summarize("diff", wanted=args.markdown) as summary:
+        with progress_bar("diff") as progress:
+            result = diff(args.old, args.new, progress=progress)
+        if args.markdown:
+            _summarize(result, summary)
+        else:
+            options.print_result(args, result, _print_diff)
     return OK if result.ok else GATE_SAID_NO
 
 
 def _print_diff(result: Diff) -> None:
-    harmless = [change for change in result.changes if not change.breaking]
-    tables = {
-        "Breaking:": list(_rows(result.breaking)),
-        "Not breaking:": list(_rows(harmless)),
-        "Not compared:": list(_rows(result.not_compared)),
-    }
-    lengths = (len(row.what) for rows in tables.values() for row in rows if row.how)
+    tables = {title: list(_lines(changes)) for title, changes in _by_title(result).items()}
+    lengths = (len(what) for lines in tables.values() for what, how in lines if how)
     width = max((length for length in lengths if length <= _WHAT_CHARS), default=0)
-    for title, rows in tables.items():
-        if rows:
-            print_line(title)
-        for what, how in rows:
+    for title, lines in tables.items():
+        if lines:
+            print_line(f"{title}:")
+        for what, how in lines:
             if how and len(what) > width:  # It does not fit its column, so it gets its own line.
                 print_line(f"  {what}")
                 what = ""
             print_wrapped(f"  {what:{width}}  ", how)
+    print_line(f"{_verdict(result).capitalize()}.")
+
+
+def _lines(changes: Sequence[Change]) -> Iterator[tuple[str, str]]:
+    """Yield the two columns of each row, under a heading for each model."""
+    for model, rows in groupby(_rows(changes), lambda row: row.model):
+        if model is not None:
+            yield f"model {model}", ""
+        indent = "" if model is None else "  "
+        yield from ((indent + row.what, row.how) for row in rows)
+
+
+def _summarize(result: Diff, summary: markdown.Summary) -> None:
+    summary.verdict(_verdict(result), passed=result.ok)
+    summary.paragraph(f"OLD is {result.old}, and NEW is {result.new}.")
+    for title, changes in _by_title(result).items():
+        rows = [
+            (markdown.Code(row.model or ""), markdown.Code(row.what), row.how)
+            for row in _rows(changes)
+        ]
+        headers = ("model", "what", "how")
+        if title == _BREAKING:
+            summary.table(headers, rows, title=title)
+        else:
+            summary.fold(f"{title} ({len(changes):,})").table(headers, rows)
+
+
+def _verdict(result: Diff) -> str:
     if result.changes:
-        print_line(f"{pluralize(len(result.changes), 'change')}, {len(result.breaking)} breaking.")
-    else:
-        print_line("No change in what could be compared." if result.not_compared else "No change.")
+        return f"{pluralize(len(result.changes), 'change')}, {len(result.breaking):,} breaking"
+    return "no change in what could be compared" if result.not_compared else "no change"
+
+
+def _by_title(result: Diff) -> dict[str, Sequence[Change]]:
+    return {
+        _BREAKING: result.breaking,
+        "Not breaking": [change for change in result.changes if not change.breaking],
+        "Not compared": result.not_compared,
+    }
 
 
 def _rows(changes: Sequence[Change]) -> Iterator[_Row]:
-    """Yield a row for each change, under a heading for each model."""
-    for model, of_model in groupby(changes, lambda change: change.model):
-        if model is not None:
-            yield _Row(f"model {model}")
-        indent = "" if model is None else "  "
-        for section, group in groupby(of_model, lambda change: change.section):
-            found = list(group)
-            is_long = section in _LONG_SECTIONS and not found[0].breaking
-            shown = _ROWS_OF_A_LONG_SECTION if is_long else len(found)
-            for change in found[:shown]:
-                what = " ".join(filter(None, (section, change.name, change.key)))
-                yield _Row(indent + what, _describe(change))
-            if rest := Counter(_UNCOMPARED.get(c.kind, c.kind) for c in found[shown:]):
-                counts = join_names([f"{count:,} {kind}" for kind, count in rest.items()])
-                yield _Row(indent + section, f"also {counts}; see --json")
+    """Yield a row for each change, or for the first few of a long section and then a count."""
+    for (model, section), group in groupby(changes, lambda change: (change.model, change.section)):
+        found = list(group)
+        is_long = section in _LONG_SECTIONS and not found[0].breaking
+        shown = _ROWS_OF_A_LONG_SECTION if is_long else len(found)
+        for change in found[:shown]:
+            what = " ".join(filter(None, (section, change.name, change.key)))
+            yield _Row(model, what, _describe(change))
+        if rest := Counter(_UNCOMPARED.get(c.kind, c.kind) for c in found[shown:]):
+            counts = join_names([f"{count:,} {kind}" for kind, count in rest.items()])
+            yield _Row(model, section, f"also {counts}; see --json")
 
 
 def _describe(change: Change) -> str:

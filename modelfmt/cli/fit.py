@@ -16,8 +16,9 @@ examples:
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
+from modelfmt import markdown
 from modelfmt.cli import options
-from modelfmt.gates.fit import Fit, FitOptions, Footprint, fit_files
+from modelfmt.gates.fit import DeviceFit, Fit, FitOptions, Footprint, fit_files
 from modelfmt.terminal import (
     GATE_SAID_NO,
     OK,
@@ -41,19 +42,27 @@ def configure(parser: ArgumentParser) -> None:
     options.add_repeatable(parser, "--shared-io", "GLOB", "share the tensors whose names match")
     add("--parts", metavar="A,B", help="count only these of kernel, weights, inout and workspace")
     add_sizing_flags(parser)
-    options.add_json(parser)
+    markdown.add_output_flags(parser)
 
 
 def run(args: Namespace) -> int:
-    counting = FitOptions(args.memory, args.shared, args.same_weights, args.shared_io, args.parts)
-    with progress_bar("fit") as progress:
-        result = fit_files(args.files, counting, progress, options.reviser(args, len(args.files)))
-    options.print_result(args, result, _print_fit)
+    with markdown.summarize("fit", wanted=args.markdown) as summary:
+        result = _fit(args)
+        if args.markdown:
+            _summarize(result, summary)
+        else:
+            options.print_result(args, result, _print_fit)
     return OK if result.ok else GATE_SAID_NO
 
 
+def _fit(args: Namespace) -> Fit:
+    counting = FitOptions(args.memory, args.shared, args.same_weights, args.shared_io, args.parts)
+    with progress_bar("fit") as progress:
+        return fit_files(args.files, counting, progress, options.reviser(args, len(args.files)))
+
+
 def _print_fit(result: Fit) -> None:
-    headers = ["device", "", *result.parts, "total"]
+    headers = _headers(result)
     print_table(headers, _rows(result), right=range(2, len(headers)))
     sections = {
         "Placement:": list(_placements(result)) if len(result.devices) > 1 else [],
@@ -68,8 +77,35 @@ def _print_fit(result: Fit) -> None:
             print_wrapped("- ", line)
     if result.memory is not None:
         print_line()
+        print_line(f"The {_verdict(result)}.")
+
+
+def _summarize(result: Fit, summary: markdown.Summary) -> None:
+    summary.verdict(f"the {_verdict(result)}", passed=None if result.memory is None else result.ok)
+    files = dict.fromkeys(model.file for device in result.devices for model in device.models)
+    summary.paragraph(f"This counts the models of {join_names([*files])}.")
+    summary.bullets(result.problems, title="Problems")
+    headers = _headers(result)
+    summary.table(headers, _rows(result), right=range(2, len(headers)))
+    summary.fold(f"Assumptions ({len(result.assumptions):,})").bullets(result.assumptions)
+    if len(result.devices) > 1:
+        summary.fold("Placement").bullets(_placements(result))
+
+
+def _verdict(result: Fit) -> str:
+    """Return the words after "the" that judge the total. Without a limit, they only state it."""
+    if result.memory is not None:
         verdict = f"{_VERDICTS[result.fits]} {format_size(result.memory)}"
-        print_line(f"The {result.counted} total {verdict} per device.")
+        return f"{result.counted} total {verdict} per device"
+    totals = [
+        f"{_total(getattr(device, result.counted))} on {_device_name(device)}"
+        for device in result.devices
+    ]
+    return f"{result.counted} total is {join_names(totals)}"
+
+
+def _device_name(device: DeviceFit) -> str:
+    return "an unknown device" if device.device is None else f"device {device.device}"
 
 
 def _placements(result: Fit) -> Iterator[str]:
@@ -79,6 +115,10 @@ def _placements(result: Fit) -> Iterator[str]:
         label = "unknown" if device.device is None else f"device {device.device}"
         names = [f"{file} {name!r}" if len(files) > 1 else name for file, name in device.models]
         yield f"{label}: {join_names(names)}"
+
+
+def _headers(result: Fit) -> list[str]:
+    return ["device", "", *result.parts, "total"]
 
 
 def _rows(result: Fit) -> Iterator[list[object]]:
@@ -92,8 +132,12 @@ def _rows(result: Fit) -> Iterator[list[object]]:
 
 
 def _sizes(footprint: Footprint, result: Fit) -> list[str]:
-    """Return a cell for each part that counts, and one for the total or its lower bound."""
-    total = format_size(footprint.total)
+    """Return a cell for each part that counts, and one for the total."""
+    return [*(format_size(getattr(footprint, part)) for part in result.parts), _total(footprint)]
+
+
+def _total(footprint: Footprint) -> str:
+    """Return the total as text, or its lower bound if that is all that is known."""
     if footprint.total is None and footprint.at_least > 0:
-        total = f">= {format_size(footprint.at_least)}"
-    return [*(format_size(getattr(footprint, part)) for part in result.parts), total]
+        return f">= {format_size(footprint.at_least)}"
+    return format_size(footprint.total)
