@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from modelfmt.gates.check import Check as Check, FileCheck as FileCheck, check as check
     from modelfmt.gates.diff import Diff as Diff, diff as diff
     from modelfmt.gates.fit import (
-        Deployed as Deployed,
+        DeployedModel as DeployedModel,
         DeviceFit as DeviceFit,
         Fit as Fit,
         Footprint as Footprint,
@@ -69,7 +69,7 @@ _NAMES_BY_MODULE = {
     "gates.changes": "Change",
     "gates.check": "Check FileCheck check",
     "gates.diff": "Diff diff",
-    "gates.fit": "Deployed DeviceFit Fit Footprint fit",
+    "gates.fit": "DeployedModel DeviceFit Fit Footprint fit",
     "gates.policy": "Failure",
     "gates.verify": "verify",
     "loading.model_file": "ModelFile Weights open",

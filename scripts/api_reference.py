@@ -22,13 +22,14 @@ This page describes every public name, with the text that `help()` shows. [The l
 and [Buffers](buffers.md) have examples, and the [glossary](glossary.md) explains the terms.
 
 In the signatures, a `Location` is a path, a URL or bytes. A `SpecLike` is a mapping, a path or JSON
-text. A `Progress` is called with the bytes done and the total. An `Array` is a numpy array."""
+text. A `Progress` is called with the bytes done and the total. An `Array` is a numpy array. A
+`Key` is the path of a PEM file or the PEM itself, and `Keys` is one or several of those."""
 
 # Only our own calls make these, so their constructors are no part of the promise.
 ONLY_RETURNED = {
-    *("Change", "Check", "CheckedDigest", "Deployed", "DeviceFit", "Diff", "Extracted", "Failure"),
-    *("FileCheck", "Fit", "Footprint", "GraphLayer", "ModelFile", "Operator", "Packed"),
-    *("StoredFile", "Tensors", "Timing", "Verification", "Weights"),
+    *("Change", "Check", "CheckedDigest", "DeployedModel", "DeviceFit", "Diff", "Extracted"),
+    *("Failure", "FileCheck", "Fit", "Footprint", "GraphLayer", "ModelFile", "Operator", "Packed"),
+    *("Pulled", "Signed", "Signer", "StoredFile", "Tensors", "Timing", "Verification", "Weights"),
 }
 
 _SECTION = re.compile(r"(?m)^(Args|Attributes|Returns|Yields|Raises):\n((?:(?: .*)?\n)*)")

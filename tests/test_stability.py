@@ -15,6 +15,7 @@ from modelfmt import buffers
 from modelfmt.cli.main import COMMANDS, command_parser
 from readmodel.main import build_parser
 from scripts.api_reference import ONLY_RETURNED
+from tests.container.samples import make_keys
 from tests.support import FIXTURES, ROOT, modelfmt_cli, readmodel
 from tests.vendors.builders import bmodel
 
@@ -99,6 +100,7 @@ def json_lines():
     for name, *arguments in [
         ("pack", birds, "-o", "packed.bin"),
         ("extract", birds, "-o", "extracted"),
+        ("sign", "packed.bin", "--key", make_keys(Path()).private),
         ("verify", birds),
         ("diff", onnx, FIXTURES / "colors.tflite"),
         ("check", birds, "--target", "other"),
@@ -111,6 +113,7 @@ def json_lines():
     ]:
         outcome = modelfmt_cli(*name.split(), *arguments, "--json")
         yield from key_lines(f"json {name}", outcome.json)
+    yield from key_lines("json verify", modelfmt_cli("verify", "packed.bin", "--json").json)
     Path("m.bmodel").write_bytes(next(iter(bmodel.samples().values())))
     yield from key_lines("json verify", modelfmt_cli("verify", "m.bmodel", "--json").json)
     reports = readmodel(
@@ -132,8 +135,10 @@ def current_lines():
     lines = {*python_lines(), *json_lines(), *flag_lines(build_parser())}
     for command in COMMANDS:
         lines.update(flag_lines(command_parser(command)))
-    policy = json.loads((ROOT / "schema/policy.schema.json").read_bytes())
-    return lines | set(schema_lines("json policy", policy))
+    for name in ("policy", "quantize", "report"):
+        schema = json.loads((ROOT / f"schema/{name}.schema.json").read_bytes())
+        lines.update(schema_lines(f"json {name}" if name == "policy" else f"schema {name}", schema))
+    return lines
 
 
 def test_nothing_is_removed_or_changed_and_nothing_added_unawares(tmp_path, monkeypatch):

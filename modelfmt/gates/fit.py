@@ -164,7 +164,7 @@ class DeviceFit:
     """
 
     device: int | None
-    models: Sequence[Deployed]
+    models: Sequence[DeployedModel]
     unshared: Footprint
     shared: Footprint
     headroom: int | None
@@ -175,7 +175,7 @@ class DeviceFit:
         return result_to_json(self)
 
 
-class Deployed(NamedTuple):
+class DeployedModel(NamedTuple):
     """A model on a device.
 
     Attributes:
@@ -394,7 +394,7 @@ def _fit_device(
         uncertain = sum(_bounded_bytes(entry, options) for entry in entries)
         if fits is False and needed.at_least - uncertain <= limit:
             headroom = fits = None
-    models = tuple(Deployed(entry.store.name, entry.model.name) for entry in entries)
+    models = tuple(DeployedModel(entry.store.name, entry.model.name) for entry in entries)
     return DeviceFit(
         device=device, models=models, unshared=unshared, shared=shared, headroom=headroom, fits=fits
     )

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 import modelfmt
+from fixtures import make_golden_1_1
 from fixtures.make_golden import expectation, write_minimal
 from tests.container.samples import (
     SCHEMA,
@@ -19,8 +20,8 @@ from tests.container.samples import (
 )
 from tests.support import FIXTURES, ROOT, assert_refused, modelfmt_cli, tool
 
-V1 = FIXTURES / "v1"
-GOLDEN = sorted(V1.glob("*.bin"))
+V1, V1_1 = FIXTURES / "v1", FIXTURES / "v1.1"
+GOLDEN, GOLDEN_1_1 = sorted(V1.glob("*.bin")), sorted(V1_1.glob("*.bin"))
 each_golden = pytest.mark.parametrize("path", GOLDEN, ids=lambda path: path.stem)
 
 
@@ -29,6 +30,13 @@ def test_the_golden_files_were_not_made_again():
     content = b"".join((V1 / name).read_bytes() for name in [*names, "frozen.fbs"])
     assert hashlib.sha256(content).hexdigest() == (
         "57e1afdd05ca8d14180ddb94673c0f50e049a12adfa9abf4673cae26264c7284"
+    )
+
+
+def test_the_golden_files_of_version_1_1_were_not_made_again():
+    content = b"".join(path.read_bytes() for path in sorted(V1_1.iterdir()))
+    assert hashlib.sha256(content).hexdigest() == (
+        "4f80f5d3af5794e6df18ca37cb5ac19d6be6a121873406327f55d7664eb42c76"
     )
 
 
@@ -56,11 +64,30 @@ def test_a_golden_file_opens_whole_and_repacks(tmp_path, path):
     assert (repacked["files"], repacked["weights"]) == (expected["files"], expected["weights"])
 
 
-def test_the_golden_files_use_every_field_and_every_codec(tmp_path):
-    schema = re.sub(r"//.*", "", (V1 / "frozen.fbs").read_text())
+@pytest.mark.filterwarnings("ignore:.*signatures are not copied")
+@pytest.mark.parametrize("path", GOLDEN_1_1, ids=lambda path: path.stem)
+def test_a_golden_file_of_version_1_1_opens_whole_and_repacks(tmp_path, path):
+    expected = json.loads(path.with_suffix(".json").read_bytes())
+    assert path.read_bytes()[8:12] == b"\1\0\1\0"
+    assert modelfmt.verify(path).ok
+    assert_includes(make_golden_1_1.expectation(path), expected)
+    modelfmt.pack(path, tmp_path / "m")
+    repacked = make_golden_1_1.expectation(tmp_path / "m")
+    for key in ("files", "weights", "layers"):
+        assert_includes(repacked[key], expected[key])
+
+
+@pytest.mark.parametrize("key", ["1.pem", "2.pem"])
+def test_the_golden_signatures_hold(key):
+    assert modelfmt.verify(V1_1 / "signed.bin", key=V1_1 / key).ok
+
+
+@pytest.mark.parametrize(("folder", "paths"), [(V1, GOLDEN), (V1_1, GOLDEN + GOLDEN_1_1)])
+def test_the_golden_files_use_every_field_and_every_codec(tmp_path, folder, paths):
+    schema = re.sub(r"//.*", "", (folder / "frozen.fbs").read_text())
     tables = {
         table: dict(re.findall(r"(\w+): \[?(\w+)", re.sub(r"\(.*\)", "", body)))
-        for table, body in re.findall(r"table (\w+) \{(.*?)\}", schema, re.S)
+        for table, body in re.findall(r"table (\w+) [^{]*\{(.*?)\}", schema, re.S)
     }
     used, words = set(), set()
 
@@ -75,14 +102,15 @@ def test_the_golden_files_use_every_field_and_every_codec(tmp_path):
         else:
             words.add(value)
 
-    for path in GOLDEN:
+    for path in paths:
         walk("Container", decode_with_flatc(metadata_of(path.read_bytes()), tmp_path))
     assert used == {(table, field) for table, fields in tables.items() for field in fields}
     assert {"Raw", "ZstdPlanes", "ZstdRotatedPlanes", "BigInteger", "Measured"} <= words
 
 
-def test_the_schema_only_adds_to_the_frozen_one():
-    subprocess.run([tool("flatc"), "--conform", V1 / "frozen.fbs", SCHEMA], check=True)
+@pytest.mark.parametrize("folder", [V1, V1_1], ids=lambda folder: folder.name)
+def test_the_schema_only_adds_to_the_frozen_one(folder):
+    subprocess.run([tool("flatc"), "--conform", folder / "frozen.fbs", SCHEMA], check=True)
 
 
 def test_a_newer_minor_version_is_read_but_not_rewritten(tmp_path):
