@@ -10,6 +10,8 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
@@ -48,6 +50,22 @@ def require_pillow() -> None:
         import PIL.Image  # noqa: F401
     except ImportError as error:
         raise errors.missing_extra("image", "preparing a photo") from error
+
+
+def is_photo(path: Path) -> bool:
+    """Judge by the extension first, so that a damaged photo is refused rather than left out."""
+    require_pillow()
+    from PIL import Image
+
+    suffix = path.suffix.lower()
+    has_decoder = Image.registered_extensions().get(suffix) in Image.OPEN
+    # Pillow also claims the extensions of some data that is no photo, and that it cannot decode.
+    if has_decoder and suffix not in (".h5", ".hdf", ".mpg", ".mpeg"):
+        return not path.is_dir()
+    if path.is_file():
+        with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path):
+            return True
+    return False
 
 
 def _load(photo: object) -> Image:

@@ -25,6 +25,7 @@ COMMANDS = {
     "check": "check that files meet a release policy",
     "fit": "count the memory that models need on each device",
     "run": "run a model on photos or arrays, on a real engine",
+    "compare": "run two models on the same inputs, and measure how well they agree",
     "quantize": "calibrate an ONNX or MNN model to int8, and measure what that costs",
     "bench": "time models on their engines, and compare them",
     "profile": "import a device's timings from its log, or compare two runs",
