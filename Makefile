@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 FUZZ_SECONDS ?= 180
 
-.PHONY: demo test lint bench fuzz generate fixtures docs system-tools
+.PHONY: demo test lint bench webgpu fuzz generate fixtures docs system-tools
 
 demo: .venv/installed
 	$(BIN)/modelfmt pack fixtures/birds.hmm --spec fixtures/birds.json -o model.bin
@@ -24,6 +24,10 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(INSTALL) zipnn ztensor
 	$(BIN)/python -m benchmarks
+
+# onnxruntime-webgpu replaces onnxruntime, so this target has an environment of its own.
+webgpu:
+	PYTHON=$(PYTHON) scripts/try-webgpu
 
 fuzz: .venv/installed-dev
 	$(INSTALL) atheris

@@ -28,6 +28,20 @@ class Settings(NamedTuple):
     fusion: bool = True
 
 
+class Placement(NamedTuple):
+    """Where a model really runs, as far as its engine can tell.
+
+    Attributes:
+        cpu_ops: The operator of each layer that the backend left to the CPU.
+        backend_layers: The number of layers that the backend runs, or None if that is unknown.
+        software_adapter: The name of the backend's GPU, if it is known to be emulated on the CPU.
+    """
+
+    cpu_ops: Sequence[str] = ()
+    backend_layers: int | None = None
+    software_adapter: str | None = None
+
+
 class Failure(NamedTuple):
     """An exception in the child. It is sent as text, since its class may be the engine's own."""
 

@@ -22,7 +22,7 @@ from modelfmt.buffers.elements import Array
 from modelfmt.errors import ModelError, UsageError, in_file
 from modelfmt.model.measurements import Layer
 from modelfmt.model.tensor import Tensor
-from modelfmt.runtime.engines import Failure, InferredNode, Settings
+from modelfmt.runtime.engines import Failure, InferredNode, Placement, Settings
 from modelfmt.runtime.engines.calibration import Method, Samples
 from modelfmt.runtime.inputs import Feed, Shape
 from modelfmt.runtime.program import Runnable
@@ -101,6 +101,9 @@ class EngineProcess:
 
     def feed(self, arrays: Sequence[Array]) -> None:
         self._request("run it", "feed", arrays)
+
+    def placement(self) -> Placement:
+        return cast(Placement, self._request("run it", "placement"))
 
     def time(self, loops: int, warmup: int) -> Sequence[float]:
         return cast(Sequence[float], self._request("run it", "time", loops, warmup))

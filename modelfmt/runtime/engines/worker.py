@@ -24,7 +24,7 @@ from modelfmt.buffers.elements import Array
 from modelfmt.errors import UsageError
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
-from modelfmt.runtime.engines import Failure, Settings
+from modelfmt.runtime.engines import Failure, Placement, Settings
 from modelfmt.runtime.timing import measure
 
 _Request = tuple[str, tuple[Any, ...]]  # the name of a method, and its arguments
@@ -120,6 +120,10 @@ class Session(ABC):
     def optional_inputs(self) -> list[Tensor]:
         """Return the inputs that have a default value, which the model's description omits."""
         return []
+
+    def placement(self) -> Placement:
+        """Return where the model runs, for the inputs that it has been fed."""
+        return Placement()
 
     def run(self, arrays: Sequence[Array], overrides: Mapping[str, Array]) -> list[Array | None]:
         """Run the model once, and return its outputs. `overrides` sets optional inputs by name."""
