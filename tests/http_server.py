@@ -83,6 +83,18 @@ class Server:
         answer.headers["Content-Range"] = f"bytes {start}-{min(end, size) - 1}/{size}"
         return Answer(206, answer.headers, answer.body[start:end])
 
+    def broken_off(self, answer, sent, *, stall=False):
+        """The same answer, with only so many bytes of its body. Then it hangs up, or stalls."""
+
+        def pieces():
+            yield answer.body[:sent]
+            if stall:
+                self.stopping.wait()
+
+        return Answer(
+            answer.status, answer.headers | {"Content-Length": len(answer.body)}, pieces()
+        )
+
     def __enter__(self):
         return self
 

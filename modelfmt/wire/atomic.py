@@ -7,12 +7,14 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from modelfmt.wire.locations import STDERR, STDIN, STDOUT, PathLike, descriptor_of
 
 _BUFFER_BYTES = 64 << 10  # A larger buffer only makes more writes pay for a copy.
+_PARTIAL_SUFFIX = ".modelfmt-partial"
+_MAX_NAME_BYTES = 255
 _DISK_ERRORS = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
 
 
@@ -51,9 +53,91 @@ def atomic_write(path: PathLike, *, sync: bool = True) -> Iterator[BinaryIO]:
             os.unlink(temporary)
         raise
     if sync:
-        # Windows cannot open a folder, and some file systems cannot sync one.
-        with suppress(OSError), _opened_folder(folder) as descriptor:
-            os.fsync(descriptor)
+        _sync_folder(folder)
+
+
+@contextmanager
+def resumable_write(path: PathLike) -> Iterator[BinaryIO]:
+    """Do as `atomic_write` does, but keep the unfinished file for the next attempt to go on with.
+
+    The file lies beside `path`, is open for reading too, and has whatever an earlier attempt left
+    in it. If it is empty at the end, it is removed and `path` stays as it is. While one process
+    has it open, another gets a `BlockingIOError`.
+    """
+    target = os.path.realpath(path)
+    partial = partial_path(target)
+    with _blaming_path(path):
+        old = _file_to_replace(path)
+    file = _open_partial(partial, 0o666 if old is None else old.st_mode & 0o666 | 0o600)
+    try:
+        try:
+            with blaming_disk(path):
+                yield file
+        finally:
+            if is_empty := os.fstat(file.fileno()).st_size == 0:
+                _close_on_windows(file)
+                with suppress(OSError):
+                    os.unlink(partial)
+        if not is_empty:
+            with _blaming_path(path):
+                file.flush()
+                os.fsync(file.fileno())
+                if old is not None:
+                    _copy_permissions(file.fileno(), old)
+                _close_on_windows(file)
+                os.replace(partial, target)
+            _sync_folder(os.path.dirname(target))
+    finally:
+        with suppress(OSError):  # After a full disk, closing would fail to write once more.
+            file.close()
+
+
+def partial_path(path: PathLike) -> str:
+    """Return where `resumable_write` keeps its unfinished file."""
+    folder, name = os.path.split(os.path.realpath(path))
+    stem = os.fsencode(name)[: _MAX_NAME_BYTES - len(_PARTIAL_SUFFIX)].decode(errors="ignore")
+    return os.path.join(folder, stem + _PARTIAL_SUFFIX)
+
+
+def _open_partial(path: str, mode: int) -> BinaryIO:
+    """Open or create an unfinished file, and lock it."""
+
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), mode)
+
+    while True:
+        with suppress(FileNotFoundError):
+            _require_own_file(path)
+        with ExitStack() as unless_locked:
+            file = unless_locked.enter_context(open(path, "r+b", _BUFFER_BYTES, opener=opener))
+            if not _try_to_lock(file.fileno()):
+                raise OSError(errno.EAGAIN, "another process is writing it; try again later", path)
+            # Whoever held the lock may have renamed or removed the file.
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(file.fileno()), os.lstat(path)):
+                    unless_locked.pop_all()
+                    return file
+
+
+def _require_own_file(path: str) -> None:
+    """Refuse a link, which leads to other data, and a stranger's file in a folder such as /tmp."""
+    status, folder = os.lstat(path), os.stat(os.path.dirname(path))
+    is_shared = folder.st_mode & stat.S_ISVTX
+    is_foreign = is_shared and status.st_uid not in (os.geteuid(), folder.st_uid)
+    if is_foreign or not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+        raise OSError(errno.EEXIST, "this is not a plain file of your own; delete it first", path)
+
+
+def _close_on_windows(file: BinaryIO) -> None:
+    """Windows does not rename or remove an open file. Elsewhere, the lock must outlast that."""
+    if sys.platform == "win32":
+        file.close()
+
+
+def _sync_folder(path: str) -> None:
+    # Windows cannot open a folder, and some file systems cannot sync one.
+    with suppress(OSError), _opened_folder(path) as descriptor:
+        os.fsync(descriptor)
 
 
 def descriptor_at(path: PathLike) -> int | None:
@@ -155,6 +239,13 @@ if sys.platform == "win32":
             with suppress(OSError):  # It stays while another process waits on it.
                 os.unlink(lock_path)
 
+    def _try_to_lock(descriptor: int) -> bool:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        return True
+
 else:
     import fcntl
 
@@ -173,6 +264,13 @@ else:
                 with suppress(OSError):  # A forked child shares the lock, so closing is not enough.
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
                 os.close(descriptor)
+
+    def _try_to_lock(descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
     def _open_to_lock(path: PathLike) -> int:
         try:

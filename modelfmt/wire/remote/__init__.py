@@ -34,6 +34,12 @@ _Plan = Callable[[Extent], Extent]
 
 
 def open_url(text: str) -> Source:
+    found = resolve_url(text)
+    return found if isinstance(found, Source) else RemoteSource(found)
+
+
+def resolve_url(text: str) -> Transport | Source:
+    """Return the transport for a URL, or the open file that a `file` URL names."""
     with in_file(urls.shown(text)):
         if urls.CHAIN_LINK.search(text):
             raise UnsupportedFileError("chained URLs are not read; give the file's own URL")
@@ -44,8 +50,8 @@ def open_url(text: str) -> Source:
         if url.scheme in urls.HTTP_SCHEMES:
             from modelfmt.wire.remote.http import HttpTransport
 
-            return RemoteSource(HttpTransport(url))
-        return RemoteSource(FsspecTransport(url))
+            return HttpTransport(url)
+        return FsspecTransport(url)
 
 
 class RemoteSource(Source):

@@ -14,13 +14,13 @@ import os
 import re
 import ssl
 from base64 import b64encode
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from http import HTTPStatus
 from http.client import BadStatusLine, LineTooLong
 from http.cookiejar import CookieJar
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 from urllib.request import Request, getproxies, proxy_bypass
 
@@ -29,6 +29,7 @@ from urllib3 import BaseHTTPResponse, Retry, exceptions
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from modelfmt.errors import UsageError
+from modelfmt.limits import MAX_INT64
 from modelfmt.version import VERSION
 from modelfmt.wire.remote.transport import Transport, Version, Window
 from modelfmt.wire.urls import HTTP_SCHEMES, Url
@@ -36,6 +37,7 @@ from modelfmt.wire.urls import HTTP_SCHEMES, Url
 UNASKED_BYTES = 16 << 20  # the most to take from a server that ignores Range
 _CHUNK_BYTES = 256 << 10
 _PROGRESS_BYTES = 512  # an answer that breaks off sooner counts as a failed attempt
+_UNKNOWN_SIZE = MAX_INT64  # of a file that is sent whole, with no Content-Length
 _KEPT_CONNECTIONS = 32  # to each host
 _MAX_REDIRECTS = 10
 # The waits are 0, 1, 2, 4 and 8 seconds. A read error has fewer retries, since it may be a stall.
@@ -50,12 +52,15 @@ _RETRY = Retry(
 )
 _HUGGING_FACE = "huggingface.co"
 _HEADERS = {"Accept-Encoding": "identity", "User-Agent": f"modelfmt/{VERSION}"}
+_WRONG_LENGTH = "the server's answer is not as long as it says"
 _URL_CHARACTERS = "%/:?#@!$&'()*+,;=[]"
 
 _CONTENT_RANGE = re.compile(r"(?i)bytes[ =](\d{1,18})-(\d{1,18})/(\d{1,18})")
 _UNSATISFIED_RANGE = re.compile(r"(?i)bytes \*/(\d{1,18})")
 _COMPRESSION = re.compile(r"(?i)\b(gzip|deflate|br|zstd|compress)\b")
 _WEB_PAGE = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype\s|!--|html|head|body|meta|script)")
+
+_Result = TypeVar("_Result")
 
 
 class _StatusError(Exception):
@@ -70,13 +75,28 @@ class HttpTransport(Transport):
         self._cookies = CookieJar()  # some servers set one as they redirect, and then require it
 
     def fetch(self, offset: int, size: int) -> Window:
-        timeout = _timeout_seconds()
+        return self._with_retries(lambda redirect: self._fetch_once(redirect, offset, size))
+
+    def stream(self, offset: int, size: int) -> Generator[Window]:
+        def start(redirect: SplitResult | None) -> tuple[Window, Generator[Window]]:
+            windows = self._stream_once(redirect, offset, size)
+            return next(windows), windows
+
+        first, rest = self._with_retries(start)
+        # If the answer breaks off, the caller asks for what is missing, and has all its retries.
+        with closing(rest), suppress(exceptions.HTTPError):
+            yield first
+            yield from rest
+
+    def _with_retries(self, attempt: Callable[[SplitResult | None], _Result]) -> _Result:
+        """Call `attempt` until it succeeds. It is given the redirect to start from, if any."""
+        _timeout_seconds()  # A wrong setting is the user's error, and no failed attempt.
         # If the very first connection fails, the URL is more likely wrong than the server busy.
         retry = _RETRY if self._version else _RETRY.new(connect=1)
         redirect = self._redirect
         while True:
             try:
-                return self._fetch_once(redirect, offset, size, timeout)
+                return attempt(redirect)
             except (_StatusError, exceptions.HTTPError, OSError, ValueError) as error:
                 code, cause = _explain(error)
                 remaining = _wait_to_retry(retry, error)
@@ -86,9 +106,56 @@ class HttpTransport(Transport):
             # Servers report an expired signature in all manner of ways, so any failure renews it.
             retry, redirect = remaining or retry, None
 
-    def _fetch_once(
-        self, redirect: SplitResult | None, offset: int, size: int, timeout: float
-    ) -> Window:
+    def _fetch_once(self, redirect: SplitResult | None, offset: int, size: int) -> Window:
+        with self._answer(redirect, offset, size) as response:
+            if not self._has_content(response):
+                return Window(0, b"")
+            read = _read_range if _is_range(response) else _read_from_start
+            window, file_size = read(response, offset, size)
+            self._require_the_file(response, window, file_size)
+            return window
+
+    def _stream_once(
+        self, redirect: SplitResult | None, offset: int, size: int
+    ) -> Generator[Window]:
+        with self._answer(redirect, offset, size) as response:
+            if not self._has_content(response):
+                yield Window(0, b"")
+                return
+            if _is_range(response):
+                position, end, file_size = _stated_range(response, offset)
+                end = min(end, offset + size)
+            else:
+                self.has_ranges = False
+                position, stated_size = 0, response.length_remaining
+                end = file_size = _UNKNOWN_SIZE if stated_size is None else stated_size
+            is_first = self._version is None
+            if not is_first:  # Another version is not worth reading up to `offset`.
+                self._require_unchanged(_version(response, file_size))
+            while position < offset and (skipped := self._read_chunk(response, offset - position)):
+                position += len(skipped)
+            wanted = min(end - offset, _PROGRESS_BYTES)
+            window = Window(offset, _read_body(response, wanted, enough=wanted))
+            self.streamed_bytes += len(window.data)
+            if len(window.data) < wanted:
+                if not (is_first and file_size == _UNKNOWN_SIZE):
+                    raise exceptions.ProtocolError("the body ended early")
+                file_size = window.end
+            self._require_the_file(response, window, file_size)
+            yield window
+            while data := self._read_chunk(response, end - window.end):
+                yield (window := Window(window.end, data))
+
+    def _read_chunk(self, response: BaseHTTPResponse, limit: int) -> bytes:
+        data = response.read1(min(limit, _CHUNK_BYTES), decode_content=False)
+        self.streamed_bytes += len(data)
+        return data
+
+    @contextmanager
+    def _answer(
+        self, redirect: SplitResult | None, offset: int, size: int
+    ) -> Iterator[BaseHTTPResponse]:
+        """Ask for a range and follow redirects. Yield the response, with its body still unread."""
         origin = urlsplit(f"{self.url.scheme}://{self.url.host}{self.url.path}{self.url.query}")
         url = redirect or origin
         for _ in range(_MAX_REDIRECTS + 1):
@@ -97,19 +164,20 @@ class HttpTransport(Transport):
             headers = {"Range": f"bytes={offset}-{offset + size - 1}", **request.unredirected_hdrs}
             if authorization := _authorization(url, origin, self.url.userinfo):
                 headers["Authorization"] = authorization
-            with _get(url, headers, timeout) as response:
+            with _get(url, headers, _timeout_seconds()) as response:
                 self._cookies.extract_cookies(response, request)  # type: ignore[arg-type]
                 if not (location := response.get_redirect_location()):
-                    window = self._receive(response, offset, size)
+                    yield response
                     self._redirect = None if url == origin else url
-                    return window
+                    return
             # http.client decoded the header as Latin-1.
             url = urlsplit(urljoin(url.geturl(), quote(location, _URL_CHARACTERS, "latin-1")))
             if url.scheme not in HTTP_SCHEMES:
                 raise OSError(errno.EIO, "the server redirects to a URL that is not http or https")
         raise OSError(errno.EIO, f"the server redirects more than {_MAX_REDIRECTS} times")
 
-    def _receive(self, response: BaseHTTPResponse, offset: int, size: int) -> Window:
+    def _has_content(self, response: BaseHTTPResponse) -> bool:
+        """Return False if the file has no bytes to send, and raise if the answer is a refusal."""
         headers = response.headers
         if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             # The file is empty, or shorter than the first request, or it has shrunk since.
@@ -117,24 +185,24 @@ class HttpTransport(Transport):
             stated = _UNSATISFIED_RANGE.fullmatch(headers.get("Content-Range", ""))
             self._require_unchanged(Version(int(stated[1]) if stated else 0))
             if is_first:
-                return Window(0, b"")
+                return False
         if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
             raise _StatusError(response)
         if _COMPRESSION.search(headers.get("Content-Encoding", "")):
             raise _unusable("the server sends the file compressed")
-        is_range = response.status == HTTPStatus.PARTIAL_CONTENT or "Content-Range" in headers
-        window, file_size = (_read_range if is_range else _read_from_start)(response, offset, size)
+        return True
+
+    def _require_the_file(self, response: BaseHTTPResponse, window: Window, file_size: int) -> None:
+        """Raise if an answer is a web page, or is from another version of the file."""
         if (
-            headers.get("Content-Type", "").lower().startswith("text/html")
+            response.headers.get("Content-Type", "").lower().startswith("text/html")
             and window.offset == 0
             and _WEB_PAGE.match(window.data)
             and not self.url.path.lower().endswith((".html", ".htm"))
         ):
             advice = "give the URL of the raw file, with credentials if it needs them"
             raise OSError(errno.EIO, f"the server sends an HTML page, not the file; {advice}")
-        tag = headers.get("ETag", "").removeprefix("W/")
-        self._require_unchanged(Version(file_size, tag, headers.get("Last-Modified")))
-        return window
+        self._require_unchanged(_version(response, file_size))
 
 
 class _Connection(HTTPConnection):
@@ -230,27 +298,44 @@ def _basic(userinfo: str) -> str:
     return f"Basic {b64encode(unquote_to_bytes(os.fsencode(pair))).decode()}"
 
 
-def _read_range(response: BaseHTTPResponse, offset: int, size: int) -> tuple[Window, int]:
-    """Return the range that the server chose to send, and the file's size."""
+def _version(response: BaseHTTPResponse, file_size: int) -> Version:
+    tag = response.headers.get("ETag", "").removeprefix("W/")
+    return Version(file_size, tag, response.headers.get("Last-Modified"))
+
+
+def _is_range(response: BaseHTTPResponse) -> bool:
+    return response.status == HTTPStatus.PARTIAL_CONTENT or "Content-Range" in response.headers
+
+
+def _stated_range(response: BaseHTTPResponse, offset: int) -> tuple[int, int, int]:
+    """Return the start and the end of the range that the server chose, and the file's size."""
     stated = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
     if not stated:
         raise _unusable("the server does not state the range and the size")
     first, last, file_size = map(int, stated.groups())
     if file_size == 0:
-        return Window(0, b""), 0
+        return 0, 0, 0
     if not offset - UNASKED_BYTES <= first <= offset <= last < file_size:
         raise _unusable("the server sends other bytes than were asked for")
-    length = last + 1 - first
-    wanted = min(length, offset + size - first)
-    if response.length_remaining in (None, length):
-        limit = wanted + 1 if wanted == length else wanted  # one more shows a body that is too long
-        enough = min(offset - first + _PROGRESS_BYTES, wanted)
-        data = _read_body(response, limit, enough=enough)
-        if len(data) < enough:  # without a Content-Length, urllib3 cannot tell
-            raise exceptions.ProtocolError("the body ended early")
-        if len(data) <= wanted:
-            return Window(first, data), file_size
-    raise _unusable("the server's answer is not as long as it says")
+    if response.length_remaining not in (None, last + 1 - first):
+        raise _unusable(_WRONG_LENGTH)
+    return first, last + 1, file_size
+
+
+def _read_range(response: BaseHTTPResponse, offset: int, size: int) -> tuple[Window, int]:
+    """Return the range that the server chose to send, and the file's size."""
+    start, end, file_size = _stated_range(response, offset)
+    if file_size == 0:
+        return Window(0, b""), 0
+    wanted = min(end, offset + size) - start
+    limit = wanted + 1 if end <= offset + size else wanted  # one more shows a body that is too long
+    enough = min(offset - start + _PROGRESS_BYTES, wanted)
+    data = _read_body(response, limit, enough=enough)
+    if len(data) < enough:  # without a Content-Length, urllib3 cannot tell
+        raise exceptions.ProtocolError("the body ended early")
+    if len(data) > wanted:
+        raise _unusable(_WRONG_LENGTH)
+    return Window(start, data), file_size
 
 
 def _read_from_start(response: BaseHTTPResponse, offset: int, size: int) -> tuple[Window, int]:

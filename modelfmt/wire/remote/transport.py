@@ -5,12 +5,13 @@ from __future__ import annotations
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
 from modelfmt.errors import UnsupportedFileError, missing_extra
 from modelfmt.wire.urls import Url, without_credentials
 
+_STREAMED_BYTES = 8 << 20  # in one request, by a protocol that gives nothing until it has all
 # Each of fsspec's filesystems has its own names for a file's tag and date.
 _TAG_KEYS = ("ETag", "etag", "generation", "blob_id", "sha")
 _DATE_KEYS = ("LastModified", "last_modified", "updated", "mtime", "modify", "created")
@@ -51,7 +52,9 @@ class Version(NamedTuple):
 class Transport(ABC):
     def __init__(self, url: Url) -> None:
         self.url = url
-        self.size = 0  # The first fetch finds it out.
+        self.size = 0  # The first request finds it out.
+        self.has_ranges = True  # False once `stream` has met a server that ignores Range.
+        self.streamed_bytes = 0  # All that `stream` has received, whether asked for or not.
         self._version: Version | None = None
 
     @abstractmethod
@@ -60,6 +63,15 @@ class Transport(ABC):
 
         The byte at `offset` is always included, except that the first fetch may return nothing.
         """
+
+    def stream(self, offset: int, size: int) -> Generator[Window]:
+        """Ask for a range, and yield the answer as it arrives. The first window is as `fetch`'s.
+
+        The answer may end early. From a server that ignores Range, it goes on to the file's end.
+        """
+        window = self.fetch(offset, min(size, _STREAMED_BYTES))
+        self.streamed_bytes += len(window.data)
+        yield window
 
     def _require_unchanged(self, version: Version) -> None:
         known = self._version or version

@@ -1,0 +1,497 @@
+"""`modelfmt.pull`: an exact copy of a container, for which only what is new is fetched.
+
+Apart from its header and its padding, a container is a series of *pieces*: its segments, its
+superseded metadata and its metadata. Each has a digest, so it does not matter where its bytes come
+from. The header gives the digest of the metadata, which gives those of all the others.
+
+The copy grows in a partial file beside the output, with each piece at its final offset. A piece is
+looked for in that file, which an interrupted pull may have left, and then in the *seeds*, which are
+the present output and the other local files. Those that remain are fetched. The header comes last,
+so that no reader takes an unfinished copy for a container.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import struct
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any, BinaryIO, NamedTuple
+
+from blake3 import blake3
+
+from modelfmt.container.header import MAX_LENGTH, Header, decode_header, looks_like_container
+from modelfmt.container.indexes import METADATA, Segment
+from modelfmt.container.keys import Keys, trusted_keys
+from modelfmt.container.reader import Container
+from modelfmt.container.workers import digest_of_blocks
+from modelfmt.errors import (
+    DamagedFileError,
+    ModelError,
+    UnsupportedFileError,
+    UsageError,
+    describe_error,
+    in_file,
+    warn,
+)
+from modelfmt.loading.container_store import ContainerStore
+from modelfmt.loading.store import Progress
+from modelfmt.model.values import result_to_json
+from modelfmt.packing.safeguards import require_replaceable
+from modelfmt.wire.atomic import partial_path, resumable_write
+from modelfmt.wire.locations import Buffer, Location, PathLike, display_name, is_same_file, is_url
+from modelfmt.wire.remote.download import Download
+from modelfmt.wire.source import Extent, FileSource, LocalSource
+from modelfmt.wire.text import refuse_failed_download
+from modelfmt.wording import format_size
+
+# The gap between two missing pieces is fetched with them, to save a request, if it is small.
+_FREE_GAP_BYTES = 256  # A request's own headers are longer, so skipping this would save nothing.
+_MAX_GAP_BYTES = 64 << 10
+_GAP_BUDGET = 0.01  # The larger gaps may add this share to the bytes that must be fetched.
+
+# Until the header is written, its place holds a bookmark: the digest and the offset of the piece
+# that is being fetched, and the number of its bytes that have arrived.
+_BOOKMARK = struct.Struct("<32sQQ")
+
+# These only end a seed's bytes early, which then do not match their digest.
+_SEED_ERRORS = (ModelError, OSError)
+_Read = Callable[[], Iterator[Buffer]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pulled:
+    """The result of `pull`.
+
+    Attributes:
+        file: The path of the copy.
+        size: Its length in bytes.
+        content_digest: The digest that stands for its content, in hexadecimal, as `verify` gives.
+        changed: False if the file was already identical, and was left alone.
+        fetched_bytes: The bytes that came from the URL.
+        reused_bytes: The bytes that came from local files, or from an interrupted pull.
+    """
+
+    file: str
+    size: int
+    content_digest: str
+    changed: bool
+    fetched_bytes: int
+    reused_bytes: int
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `modelfmt pull --json` prints."""
+        return result_to_json(self)
+
+
+def pull(
+    url: Location,
+    output: PathLike,
+    *,
+    reuse: PathLike | Iterable[PathLike] = (),
+    key: Keys | None = None,
+    progress: Progress | None = None,
+) -> Pulled:
+    """Make an exact copy of a container, fetching only the segments that no local file has.
+
+    `output` is replaced only when the whole copy is verified. After a failure or a kill, the same
+    call goes on from where it stopped.
+
+    Args:
+        url: The container's URL, or its path.
+        output: The path of the copy. Segments are taken from the file that is there now.
+        reuse: Other local containers to take segments from, as with `--from`.
+        key: A public key, or several, of which one must have signed the container. Each is the
+            path of a PEM file, or the PEM itself.
+        progress: Called with the bytes of the copy that are in place, and the bytes in all.
+
+    Returns:
+        The bytes that were fetched and reused, and whether `output` changed.
+
+    Raises:
+        DamagedFileError: The container is damaged, or its bytes changed as they were fetched.
+        SignatureError: A key was given, and none of the given keys signed the container.
+        UnsupportedFileError: The file is not a container, or needs a newer release.
+        ValueError: `output` is a model that is not a container, or a local file is given as a URL.
+        OSError: The file cannot be fetched, the server says that it has changed, the disk has no
+            room for it, or another pull is writing `output`.
+    """
+    others = [reuse] if isinstance(reuse, str | os.PathLike) else list(reuse)
+    keys, name = trusted_keys(key), display_name(url)
+    _check_paths(url, output, others)
+    # The seeds close before the rename, which Windows refuses over a file that is open.
+    with resumable_write(output) as file, ExitStack() as cleanup, in_file(name):
+        download = cleanup.enter_context(closing(Download(url)))
+        header = _decode_header(download)
+        size = header.file_length
+        if container := _intact_copy(output, download.head[: header.length], keys):
+            file.truncate(0)
+            changed, reused_bytes = False, size
+        else:
+            _require_room(file, size, output)
+            seeds = _open_seeds(output, others, cleanup)
+            copy = _Copy(_PartialFile(file, size, name), download, seeds, progress)
+            container = copy.make(header, keys)
+            require_replaceable(output)  # A download is long enough for that to have changed.
+            changed, reused_bytes = True, copy.reused_bytes
+        if progress:
+            progress(size, size)
+    return Pulled(
+        file=os.fspath(output),
+        size=size,
+        content_digest=container.content_digest.hex(),
+        changed=changed,
+        fetched_bytes=download.fetched_bytes,
+        reused_bytes=reused_bytes,
+    )
+
+
+def _check_paths(url: Location, output: PathLike, others: Sequence[PathLike]) -> None:
+    for path in (output, *others):
+        if is_url(path):
+            raise UsageError(f"{display_name(path)}: only the container to copy can be a URL")
+    if is_same_file(url, partial_path(output)):
+        raise UsageError(f"{display_name(url)} is where the copy is made; rename it first")
+    require_replaceable(output)
+
+
+def _decode_header(download: Download) -> Header:
+    if not download.head:
+        raise DamagedFileError("the file is empty")
+    if not looks_like_container(download.head):
+        refuse_failed_download(download.head)
+        raise UnsupportedFileError(
+            "this is not a container; download it in another way, or make one with 'modelfmt pack'"
+        )
+    return decode_header(download.head, download.size)
+
+
+def _intact_copy(path: PathLike, head: bytes, keys: Collection[bytes] | None) -> Container | None:
+    """Return the container at `path` if it has exactly this header, and is intact in every byte."""
+    with suppress(ModelError, OSError), closing(FileSource(path)) as source:
+        if source.head(len(head)) == head:
+            container = Container(source, head, keys=keys)
+            if source.size == container.header.file_length:
+                _verify(container)
+                return container
+    return None
+
+
+def _verify(container: Container) -> None:
+    if problems := ContainerStore(container).verify().problems:
+        raise DamagedFileError(problems[0])
+
+
+def _require_room(file: BinaryIO, size: int, output: PathLike) -> None:
+    status = os.fstat(file.fileno())
+    taken = 512 * status.st_blocks if hasattr(status, "st_blocks") else status.st_size
+    disk = shutil.disk_usage(os.path.dirname(file.name))
+    if disk.total and size > taken + disk.free:  # Some network file systems state no sizes.
+        cause = (
+            f"the copy needs {format_size(size)}, and the disk has {format_size(disk.free)} free"
+        )
+        raise OSError(errno.ENOSPC, cause, os.fspath(output))
+
+
+# Pieces.
+
+
+class _Piece(NamedTuple):
+    """A range of a container, with the digest of its bytes as they are stored."""
+
+    offset: int
+    size: int
+    digest: bytes
+    segment: Segment | None = None  # None for metadata.
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+def _metadata_piece(header: Header) -> _Piece:
+    return _Piece(header.metadata_offset, header.metadata_length, header.metadata_digest)
+
+
+def _superseded_pieces(container: Container) -> Iterator[_Piece]:
+    return (_Piece(*entry) for entry in container.metadata.superseded)
+
+
+def _segment_piece(segment: Segment) -> _Piece:
+    digest = segment.encoding.stored_digest if segment.encoding else segment.digest
+    return _Piece(segment.offset, segment.stored_size, digest, segment)
+
+
+def _payload_pieces(container: Container) -> list[_Piece]:
+    """Return the pieces before the metadata. None overlaps another, so none is written twice."""
+    pieces = [*map(_segment_piece, container.metadata.segments), *_superseded_pieces(container)]
+    if any(gap.size < 0 for gap in _padding(container.header, pieces)):
+        raise DamagedFileError("the segments overlap or are out of order", part=METADATA)
+    return pieces
+
+
+def _padding(header: Header, pieces: Iterable[_Piece]) -> Iterator[Extent]:
+    end = header.length
+    for piece in chain(pieces, [_metadata_piece(header)]):
+        if piece.offset != end:
+            yield Extent(end, piece.offset - end)
+        end = piece.end
+
+
+def _request_ends(missing: Sequence[Extent]) -> list[int]:
+    """Return, for each of these ascending ranges, where the request that fetches it should end.
+
+    The smallest gaps are bridged first, which saves the most requests for the bytes allowed.
+    """
+    budget = _GAP_BUDGET * sum(extent.size for extent in missing)
+    gaps = [after.offset - before.end for before, after in pairwise(missing)]
+    bridged = []
+    for index in sorted(range(len(gaps)), key=gaps.__getitem__):
+        budget -= gaps[index]
+        if gaps[index] > (_MAX_GAP_BYTES if budget >= 0 else _FREE_GAP_BYTES):
+            break
+        bridged.append(index)
+    ends = [extent.end for extent in missing]
+    for index in sorted(bridged, reverse=True):
+        ends[index] = ends[index + 1]
+    return ends
+
+
+# Making the copy.
+
+
+class _Copy:
+    """Fills a partial file with a container's pieces, each from the cheapest place that has it."""
+
+    def __init__(
+        self,
+        file: _PartialFile,
+        download: Download,
+        seeds: Sequence[_Seed],
+        progress: Progress | None,
+    ) -> None:
+        self.reused_bytes = 0
+        self._file = file
+        self._download = download
+        self._seeds = seeds
+        self._progress = progress
+        self._done_bytes = 0
+        self._has_fetched_all = False
+
+    def make(self, header: Header, keys: Collection[bytes] | None) -> Container:
+        """Complete the partial file, and return it once it is verified."""
+        file, head = self._file, self._download.head
+        with file.discarded_if_refused(unless=file.is_resumed):
+            if not self._reuse(metadata := _metadata_piece(header)):
+                if not self._download.has_ranges:
+                    self._fetch_all(Extent(header.length, metadata.offset - header.length))
+                self._fetch([metadata])
+            container = Container(file.source, head, keys=keys)
+            pieces = _payload_pieces(container)
+        if file.is_resumed or self._has_fetched_all:
+            file.clear(_padding(header, pieces))
+        self._fetch([piece for piece in pieces if not self._reuse(piece)])
+        with file.discarded_if_refused():
+            _verify(container)
+        file.write(0, head[: header.length])
+        return container
+
+    def _reuse(self, piece: _Piece) -> bool:
+        """Put a piece in place without fetching it, and return whether that was possible."""
+        file = self._file
+        if self._has_fetched_all and file.has(piece):
+            return True
+        if not (file.is_resumed and file.has(piece)) and not self._copy_from_seed(piece):
+            return False
+        self.reused_bytes += piece.size
+        self._advance(piece.size)
+        return True
+
+    def _copy_from_seed(self, piece: _Piece) -> bool:
+        for seed in self._seeds:
+            for read in seed.candidates(piece):
+                # A damaged seed must not overwrite the part of a piece that has been fetched.
+                if self._file.arrived(piece) and digest_of_blocks(read()) != piece.digest:
+                    continue
+                if self._file.fill(piece, read()):
+                    return True
+        return False
+
+    def _fetch(self, pieces: Sequence[_Piece]) -> None:
+        starts = [self._file.arrived(piece) for piece in pieces]
+        missing = [Extent(p.offset + n, p.size - n) for p, n in zip(pieces, starts, strict=True)]
+        for piece, start, end in zip(pieces, starts, _request_ends(missing), strict=True):
+            self._advance(start)
+            # The bytes from before an interruption can be checked only together with the rest.
+            if start and self._fetch_piece(piece, start, end):
+                self.reused_bytes += start
+            elif not self._fetch_piece(piece, 0, piece.end if start else end):
+                raise DamagedFileError(
+                    f"the {piece.size} bytes at offset {piece.offset} do not match their digest; "
+                    "the file is damaged, or it changed while it was being read"
+                )
+
+    def _fetch_piece(self, piece: _Piece, start: int, request_end: int) -> bool:
+        blocks = self._download.blocks(
+            Extent(piece.offset + start, piece.size - start), request_end
+        )
+        return self._file.fill(piece, self._bookmarked(piece, start, blocks), start)
+
+    def _bookmarked(self, piece: _Piece, start: int, blocks: Iterable[Buffer]) -> Iterator[Buffer]:
+        """Yield the same blocks, and note how far a piece has got once each is written."""
+        arrived = start
+        for block in blocks:
+            yield block
+            arrived += len(block)
+            if len(block) < piece.size:
+                self._file.set_bookmark(piece, arrived)
+            self._advance(len(block))
+
+    def _fetch_all(self, payload: Extent) -> None:
+        """Keep the payload that a server without Range sends on the way to the metadata."""
+        offset = payload.offset
+        for block in self._download.blocks(payload):
+            self._file.write(offset, block)
+            offset += len(block)
+            self._advance(len(block))
+        self._has_fetched_all = True
+
+    def _advance(self, size: int) -> None:
+        self._done_bytes += size
+        if self._progress:
+            total = self._file.source.size
+            self._progress(min(self._done_bytes, total), total)
+
+
+class _PartialFile:
+    """The unfinished copy. Nothing that an earlier pull left in it counts until it is checked."""
+
+    def __init__(self, file: BinaryIO, size: int, name: str) -> None:
+        self._file = file
+        bookmark = file.read(_BOOKMARK.size)
+        self.is_resumed = bool(bookmark)
+        digest, offset, arrived = _BOOKMARK.unpack(bookmark.ljust(_BOOKMARK.size, b"\0"))
+        self._bookmarks: dict[tuple[bytes, int], int] = {(digest, offset): arrived}
+        file.truncate(size)
+        self.source = LocalSource(file, name)
+
+    def has(self, piece: _Piece) -> bool:
+        return digest_of_blocks(self.source.blocks(piece.offset, piece.size)) == piece.digest
+
+    def arrived(self, piece: _Piece) -> int:
+        """Return how much of a piece had been fetched when an earlier pull stopped within it."""
+        arrived = self._bookmarks.get((piece.digest, piece.offset), 0)
+        return arrived if arrived < piece.size else 0
+
+    def set_bookmark(self, piece: _Piece, arrived: int) -> None:
+        self.write(0, _BOOKMARK.pack(piece.digest, piece.offset, arrived))
+
+    def fill(self, piece: _Piece, blocks: Iterable[Buffer], start: int = 0) -> bool:
+        """Write a piece's bytes from `start` on, and return whether it then has its digest."""
+        hasher, offset = blake3(), piece.offset + start
+        for earlier in self.source.blocks(piece.offset, start):
+            hasher.update(earlier)
+        for block in blocks:
+            if offset + len(block) > piece.end:
+                return False
+            hasher.update(block)
+            self.write(offset, block)
+            offset += len(block)
+        return offset == piece.end and hasher.digest() == piece.digest
+
+    def write(self, offset: int, data: Buffer) -> None:
+        self._file.seek(offset)
+        self._file.write(data)
+        self._file.flush()
+
+    def clear(self, extents: Iterable[Extent]) -> None:
+        """Set these ranges to zero. Those that are zero already stay holes in the file."""
+        for offset, size in extents:
+            for block in self.source.blocks(offset, size):
+                if block != (zeros := bytes(len(block))):
+                    self.write(offset, zeros)
+                offset += len(block)
+
+    @contextmanager
+    def discarded_if_refused(self, *, unless: bool = False) -> Iterator[None]:
+        """Empty the file if the container proves to be bad, since it is not worth resuming."""
+        try:
+            yield
+        except ModelError:
+            if not unless:
+                self._file.truncate(0)
+            raise
+
+
+# Local files to take pieces from.
+
+
+def _open_seeds(output: PathLike, others: Sequence[PathLike], cleanup: ExitStack) -> list[_Seed]:
+    """Open the output, if it exists, and the other files. One that is of no use is a warning."""
+    seeds = []
+    for path in (output, *others) if os.path.exists(output) else others:
+        try:
+            source = cleanup.enter_context(closing(FileSource(path)))
+            if not looks_like_container(source.head(MAX_LENGTH)):
+                outcome = "it will be replaced" if path is output else "it has no segments to reuse"
+                warn(f"{source.name} is not a container; {outcome}")
+            seeds.append(_Seed(source))
+        except _SEED_ERRORS as error:
+            warn(f"{describe_error(error)}; nothing is taken from it")
+    return seeds
+
+
+class _Seed:
+    """A local file that may have some of the pieces. It is not trusted to have them intact."""
+
+    def __init__(self, source: FileSource) -> None:
+        self.source = source
+        self._container: Container | None = None
+        with suppress(ModelError):
+            container = Container(source, source.head(MAX_LENGTH), verify=False)
+            metadata = [*_superseded_pieces(container), _metadata_piece(container.header)]
+            self._metadata_by_digest = {piece.digest: piece for piece in metadata}
+            segments = enumerate(container.metadata.segments)
+            self._index_by_digest = {segment.digest: index for index, segment in segments}
+            self._container = container
+
+    def candidates(self, piece: _Piece) -> list[_Read]:
+        """Return the ways to read what may be a piece's bytes, with the most promising first."""
+        container, segment = self._container, piece.segment
+        if container is None:  # It may be this very container, truncated or with a damaged index.
+            return [partial(self._stored, piece)] if piece.end <= self.source.size else []
+        if segment is None:
+            own = self._metadata_by_digest.get(piece.digest)
+            return [partial(self._stored, own)] if own else []
+        if (index := self._index_by_digest.get(segment.digest)) is None:
+            return []
+        own = _segment_piece(container.metadata.segments[index])
+        if own.digest == piece.digest:
+            return [partial(self._stored, own)]
+        if segment.encoding is None:
+            return [partial(_decoded, container, index)]
+        # The writer compresses floats in one way and all else in another, and does not say which.
+        return [partial(_encoded, container, index, segment, dtype) for dtype in ("FLOAT32", None)]
+
+    def _stored(self, piece: _Piece) -> Iterator[Buffer]:
+        with suppress(*_SEED_ERRORS):
+            yield from self.source.blocks(piece.offset, piece.size)
+
+
+def _decoded(container: Container, index: int) -> Iterator[Buffer]:
+    with suppress(*_SEED_ERRORS):
+        yield from container.segment_blocks(index)
+
+
+def _encoded(
+    container: Container, index: int, like: Segment, dtype: str | None
+) -> Iterator[Buffer]:
+    from modelfmt.container.compression import encode_again  # It imports numpy.
+
+    with suppress(*_SEED_ERRORS):
+        yield from encode_again(like, container.segment_blocks(index), dtype)
