@@ -24,6 +24,7 @@ MODULES = (
     "editing",
     "quantized_size",
     "remote",
+    "pulling",
     "buffers",
     "quantization",
 )

@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from modelfmt.packing.extract import Extracted as Extracted, extract as extract
     from modelfmt.packing.pack import Packed as Packed, pack as pack
     from modelfmt.packing.parts import Part as Part
+    from modelfmt.packing.pull import Pulled as Pulled, pull as pull
     from modelfmt.packing.signing import Signed as Signed, sign as sign
     from modelfmt.packing.writer import Writer as Writer
     from modelfmt.runtime.timing import Timing as Timing, measure as measure
@@ -87,6 +88,7 @@ _NAMES_BY_MODULE = {
     "packing.extract": "Extracted extract",
     "packing.pack": "Packed pack",
     "packing.parts": "Part",
+    "packing.pull": "Pulled pull",
     "packing.signing": "Signed sign",
     "packing.writer": "Writer",
     "runtime.timing": "Timing measure",

@@ -21,6 +21,7 @@ COMMANDS = {
     "verify": "check that files are intact, and name what is damaged",
     "edit": "change a container's metadata without copying its payload",
     "sign": "sign a container, so that a public key can prove who made it",
+    "pull": "copy a container from a URL, fetching only what local files lack",
     "diff": "list what changed, and fail where a caller of the old model would break",
     "check": "check that files meet a release policy",
     "fit": "count the memory that models need on each device",
