@@ -23,7 +23,7 @@ from argparse import ArgumentParser
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modelfmt.errors import describe_error
 from modelfmt.terminal import printable
@@ -44,12 +44,13 @@ _WORD = r"""(?x)
       | (?P<word> '[^']*' | "[^"]*" | (?: \[[^][]*\] | \([^()\ ]*\) | [^\ ] )+? ) )
     (?P<after> \)? [.,;:]? ) (?= \ | $ )
 """
-# The words that mean nothing to Markdown or to GitHub.
+# The words that mean nothing to Markdown or to GitHub. A hyphen before a digit may make a reference
+# to an issue, as in GH-12, and a repository can define others like it.
 _ORDINARY = r"""(?xi)
-    (?! .*[0-9a-f]{7} | .*\b(?:gh|ghsa|cve)- )       # not a commit, an issue or an advisory
-    (?: ['"]? [^\W_]+ (?: [-'][^\W_]+ )* ['"]?       # int8, top-1, 'name'
+    (?! .*[0-9a-f]{7} | .*ghsa- )                    # not a commit or a security advisory
+    (?: ['"]? [^\W_]+ (?: [-'](?!\d)[^\W_]+ )* ['"]? # int8, speed-up, 'name'
       | [-+]? \d+ (?: [.,]\d+ )* [%x]?               # -1,024.5, 12%, 1.5x
-      | -> | >= | = | \? )
+      | top-[15] | -> | >= | = | \? )
 """
 
 
@@ -79,11 +80,11 @@ def summarize(command: str, *, wanted: bool = True) -> Iterator[Summary]:
         return
     show_warning, shown = warnings.showwarning, []
 
-    def record(message: Warning | str, *details: object) -> None:
+    def record(message: Warning | str, *details: Any, **named: Any) -> None:
         shown.append(str(message))
-        show_warning(message, *details)  # type: ignore[arg-type]
+        show_warning(message, *details, **named)
 
-    warnings.showwarning = record  # type: ignore[assignment]
+    warnings.showwarning = record
     try:
         yield summary
     except BaseException as error:

@@ -1,10 +1,11 @@
 """`--markdown`: a file's main facts with its sections folded, or a row for each of several files.
 
 `readmodel` verifies nothing, so its summary has a mark only if a file cannot be read. A section is
-added by its function in `_SECTION_VIEWS`. Any other becomes an outline of its JSON.
+added by its function in `_SECTION_VIEWS`. Any other gets a row for each key of its JSON.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from modelfmt.errors import in_file
@@ -18,7 +19,7 @@ from readmodel import breakdown, viewmodel
 from readmodel.padding import buffer_size
 from readmodel.rows import FIGURE_COLUMNS, ModelTable, Row
 from readmodel.summary import compute_remarks, facts, warnings
-from readmodel.viewmodel import UNKNOWN, ModelGroup, OutlineNode, format_count, or_unknown
+from readmodel.viewmodel import UNKNOWN, ModelGroup, format_count, or_unknown
 
 _MAX_UNFOLDED_FILES = 10
 
@@ -39,7 +40,7 @@ def summarize_file(
             _add_models(summary.fold("Models"), groups)
         for key in _wanted_sections(group, flags):
             fold = summary.fold(SECTIONS[key].title if key in SECTIONS else key.capitalize())
-            _SECTION_VIEWS.get(key, partial(_add_outline, key))(fold, group)
+            _SECTION_VIEWS.get(key, partial(_add_json, key))(fold, group)
         if "files" in flags or ALL in flags:
             _add_files(summary.fold("Files"), store, model)
 
@@ -100,19 +101,19 @@ def _add_models(fold: Section, groups: Sequence[ModelGroup]) -> None:
         fold.paragraph(viewmodel.SHARING_CAVEAT)
 
 
-def _add_outline(key: str, fold: Section, group: ModelGroup) -> None:
+def _add_json(key: str, fold: Section, group: ModelGroup) -> None:
     section = SECTIONS[key]
-    value = section.render(group.model) if section.is_in(group.model) else None
-    _add_table(fold, ("key", "value"), [*_leaves(viewmodel.outline(value))], if_empty="none")
+    value = section.render(group.model) if section.is_in(group.model) else {}
+    if not isinstance(value, Mapping):
+        value = dict(enumerate(value if isinstance(value, list) else [value]))
+    rows = [(Code(name), _json_cell(item)) for name, item in value.items()]
+    _add_table(fold, ("key", "value"), rows, if_empty="none")
 
 
-def _leaves(nodes: Sequence[OutlineNode], path: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
-    """Yield the path and the text of each value in an outline."""
-    for node in nodes:
-        if node.children:
-            yield from _leaves(node.children, [*path, node.key])
-        else:
-            yield Code(".".join([*path, node.key])), node.text
+def _json_cell(value: object) -> str:
+    if value is None:
+        return UNKNOWN
+    return Code(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def _add_tensors(key: str, fold: Section, group: ModelGroup) -> None:

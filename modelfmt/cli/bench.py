@@ -128,14 +128,14 @@ def _summarize(outcome: Benchmark, plan: Plan, summary: markdown.Summary) -> Non
 
 
 def _headline(outcome: Benchmark) -> str:
-    """Return the time of the only result, or how the fastest of the others compares with it."""
+    """Return the time of the only result, or else the best speed-up over the first."""
     first, *others = outcome.results
     if not others:
         return f"{first.name} takes a median of {_milliseconds(first.timing.median_us)} ms"
     best = min(others, key=lambda result: result.timing.median_us)
     ratio, noise = _verdict(outcome, best)
-    speedup = "the speed-up" if len(others) == 1 else f"the best of {len(others):,} speed-ups"
-    return f"{speedup} is {ratio or 'unknown'}, for {best.name} ({noise})"
+    speedup = "a speed-up of" if len(others) == 1 else f"the best of {len(others):,} speed-ups,"
+    return f"{best.name} has {speedup} {ratio or 'unknown size'} ({noise})"
 
 
 def _table(outcome: Benchmark) -> tuple[list[str], list[list[object]]]:

@@ -13,7 +13,7 @@ OUR_TAGS = {"body", "h3", "h4", "p", "em", "code", "ul", "li", "details", "summa
 OUR_TAGS |= {"table", "thead", "tbody", "tr", "th", "td"}
 
 # Mentions, references, commits, emoji, math and addresses are found in all text that is not code.
-FILTERED = re.compile(r"(?i)[@#$]|\b(gh|ghsa|cve)-|[0-9a-f]{7}|:[\w+-]+:|://|www\.")
+FILTERED = re.compile(r"(?i)[@#$]|\b(gh|ghsa|cve|jira)-\w|[0-9a-f]{7}|:[\w+-]+:|://|www\.")
 
 
 class _Parser(HTMLParser):

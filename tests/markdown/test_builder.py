@@ -20,7 +20,7 @@ PIECES = [
     *["[a](b)", "![a](b)", "[a]: b", "[^1]", "[x]", "[ ]", "[!NOTE]", "<http://example.com>"],
     *["https://example.com", "www.example.com", "a@example.com", "mailto:", "@octocat", "@a/b"],
     *["#123", "GH-123", "a/b#1", "CVE-2021-44228", "a5c3785", "deadbeef", "1234567", ":tada:"],
-    *["::error::", "::stop-commands::x", "##[error]", "##["],
+    *["JIRA-7", "GHSA-cfgh-jmpq-rvwx", "::error::", "::stop-commands::x", "##[error]", "##["],
 ]
 
 

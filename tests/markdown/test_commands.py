@@ -127,7 +127,9 @@ def test_fit_gives_its_verdict_with_every_problem_and_assumption(arguments, code
 def test_bench_says_whether_a_speed_up_is_noise():
     pytest.importorskip("onnxruntime")
     body = summary("bench", ONNX, "--fusion", "on,off", "--layers", *QUICKLY)
-    assert text(body[0]).endswith(f"for {ONNX} fusion=off (too few loops to judge)")
+    ratio = rows(body.find("table"))[1][-2]
+    verdict = f"bench: {ONNX} fusion=off has a speed-up of {ratio} (too few loops to judge)"
+    assert text(body[0]) == verdict
     assert texts(body, "ul/li") == ["2 loops after 0 to warm up, on 1 thread"]
     times = [float(row[1]) for row in rows(body.find("details/table"))]
     assert times == sorted(times, reverse=True)
@@ -164,6 +166,13 @@ SECTION_FLAGS = [a.option_strings[0] for a in build_parser()._actions if a.dest 
 @pytest.mark.parametrize("path", [BIRDS, TFLITE], ids=["container", "tflite"])
 def test_each_section_flag_gives_one_fold(path, flag):
     assert len(folds(summary("readmodel", path, flag))) == 1
+
+
+def test_a_long_section_is_cut_with_its_true_count(tmp_path):
+    path = container(tmp_path / "m.bin", model(**{f"key{index}": index for index in range(1000)}))
+    fold = folds(summary("readmodel", path, "--info"))["Info"]
+    hidden = len(readmodel(path, "--info").json["info"]) - len(rows(fold.find("table")))
+    assert texts(fold, "p") == [f"{hidden} more rows not shown."]
 
 
 def test_readmodel_gives_a_row_and_the_warnings_of_each_file():
