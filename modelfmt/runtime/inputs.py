@@ -6,20 +6,19 @@ real values. Either way it is converted to what the engine takes, and quantized 
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from tokenize import TokenError
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
-from modelfmt import buffers, errors
-from modelfmt.buffers.elements import Array, check_shape, dtype_name, integer_range, numpy_dtype
-from modelfmt.buffers.photos import load_photos, possible_frames
+from modelfmt import errors
+from modelfmt.buffers.elements import Array, check_shape, integer_range, numpy_dtype
+from modelfmt.buffers.photos import is_photo, load_photos, possible_frames
 from modelfmt.buffers.preparation import example_spec, likely_color, photo_inputs
 from modelfmt.buffers.quantization import is_quantized
 from modelfmt.errors import SpecError, UnsupportedFileError, UsageError, in_file, warn
@@ -28,12 +27,13 @@ from modelfmt.model import dtypes
 from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.tensor import Tensor, Tensors
+from modelfmt.runtime.arrays import ARRAY_SUFFIXES, convert_array, is_array_file, read_npy
+from modelfmt.wording import join_names
 
 Shape = tuple[int, ...]
 
 MAX_SAMPLE_ELEMENTS = 1 << 28  # This limits all the made-up inputs of a model together.
 _DEFAULT_IMAGE_SIZE = (224, 224)
-_NPY_HEAD_BYTES = 1 << 14  # numpy refuses a header of more than 10,000 bytes.
 _DIMENSIONS = re.compile(r"\[?\s*(\d{1,10}(?:\s*[,x]\s*\d{1,10})*)?\s*\]?", re.I | re.A)
 
 
@@ -103,19 +103,24 @@ def _describe_inputs(model: Model) -> str:
 def _read_file(model: Model, tensor: Tensor, file: str) -> dict[str, Array]:
     """Return arrays by their inputs' names. A photo may fill several, such as the planes of YUV."""
     with open(file, "rb") as stream, in_file(file):
-        head = stream.read(_NPY_HEAD_BYTES)
-        if head.startswith(npy.MAGIC_PREFIX):
-            return {tensor.name: _convert_array(tensor, _read_npy(stream, head), file)}
-        if head.startswith(b"PK") or file.lower().endswith((".npy", ".npz")):
+        head = stream.read(len(npy.MAGIC_PREFIX))
+        if head == npy.MAGIC_PREFIX:
+            return {tensor.name: convert_array(tensor, read_npy(stream), file)}
+        if head.startswith(b"PK") or file.lower().endswith(ARRAY_SUFFIXES):
             raise UnsupportedFileError("not a .npy file; save one array with numpy.save")
     photos = load_photos(file)
     for target in photo_inputs(model):
         if tensor in target.tensors:
             return target.arrays(photos)
+    raise takes_no_photo(tensor, file)
+
+
+def takes_no_photo(tensor: Tensor, file: str) -> SpecError:
+    """Return the error for a photo that is given to an input without preprocessing."""
     if likely_color(tensor) is None:
         problem = f"input {tensor.name!r} does not have an image's shape"
-        raise SpecError("", f"{problem}; give a .npy, not {file}")
-    raise SpecError(
+        return SpecError("", f"{problem}; give a .npy, not {file}")
+    return SpecError(
         "",
         f"the preprocessing of input {tensor.name!r} is unknown, so {file} cannot be prepared. "
         "Give a .npy, or the values that the model was trained with, as in "
@@ -123,52 +128,45 @@ def _read_file(model: Model, tensor: Tensor, file: str) -> dict[str, Array]:
     )
 
 
-def _read_npy(stream: io.BufferedReader, head: bytes) -> Array:
-    """Read the array in a `.npy` file that begins with `head`.
-
-    We avoid `numpy.load`. It either allocates whatever size the header claims, or maps the file,
-    and touching a mapping of a truncated file kills the process.
-    """
-    header = io.BytesIO(head)
-    try:
-        # Version 3 differs from version 2 only in how it encodes the names of a record's fields.
-        version = npy.read_magic(header)
-        if version not in ((1, 0), (2, 0), (3, 0)):
-            raise ValueError(f"its format has the unknown version {version}")
-        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(header)
-        if dtype.hasobject:
-            raise UnsupportedFileError("it holds pickled objects; save plain numbers")
-        if not dtype.itemsize or any(length < 0 for length in shape):
-            raise ValueError(f"no array has the shape {list(shape)} and the type {dtype}")
-        start = stream.seek(header.tell())
-        size = math.prod(shape) * dtype.itemsize
-        data = bytearray(min(size, max(os.fstat(stream.fileno()).st_size - start, 0)))
-        if (found := stream.readinto(data)) < size:
-            raise ValueError(f"found {found} bytes of values, expected {size}")
-        return np.ndarray(shape, dtype, data, order="F" if is_fortran else "C")
-    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
-        raise errors.DamagedFileError(f"the array is truncated or damaged: {error}") from error
+def find_input_files(arguments: Sequence[str]) -> list[str]:
+    """Return the files that are named, and the photos and arrays in and below the folders."""
+    files = []
+    for argument in arguments:
+        if os.path.isdir(argument):
+            files += _inputs_in_folder(Path(argument))
+        elif "=" in argument and not os.path.exists(argument):
+            advice = "save the arrays of all inputs in one .npz, under their names"
+            raise UsageError(f"{argument} is no file; instead of NAME=FILE, {advice}")
+        else:
+            os.stat(argument)  # A missing file is reported before any work is done.
+            files.append(argument)
+    return files
 
 
-def _convert_array(tensor: Tensor, array: Array, file: str) -> Array:
-    """Return an array as the engine takes it. A batch dimension of one may have been left out."""
-    if tensor.shape and array.ndim == len(tensor.shape) - 1 and tensor.shape[0] in (1, -1):
-        lengths = zip(tensor.shape[1:], array.shape, strict=True)
-        if all(expected in (-1, found) for expected, found in lengths):
-            array = array[np.newaxis]
-    elif tensor.shape == () and array.size == 1:
-        array = array.reshape(())
-    check_shape(tensor, array.shape)
-    if tensor.dtype == "STRING" and array.dtype.kind in "SU":
-        return array
-    if is_quantized(tensor) and dtype_name(array.dtype) == tensor.dtype:
-        warn(
-            f"{file} is {tensor.dtype}, as input {tensor.name!r} is, so it is taken as quantized "
-            "already; save real values as floats"
-        )
-        return array.astype(array.dtype.newbyteorder("="), order="C")
-    return np.asarray(buffers.quantize(tensor, array), order="C")
+def _inputs_in_folder(folder: Path) -> list[str]:
+    files, others = [], []
+    for path in _walk(folder, frozenset()):
+        if is_array_file(path) or is_photo(path):
+            files.append(str(path))
+        else:
+            others.append(path.relative_to(folder))
+    if not files:
+        problem = f"holds no photo or array, only {join_names(others)}" if others else "is empty"
+        raise UnsupportedFileError(f"the folder {problem}", file=str(folder))
+    if others:
+        warn(f"{folder}: left out what is no photo or array: {join_names(others)}")
+    return files
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    """Yield the files that are not hidden, by name. Links are followed, but not in a circle."""
+    if (real := folder.resolve()) in ancestors:
+        return
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if path.is_dir():
+            yield from _walk(path, ancestors | {real})
+        else:
+            yield path
 
 
 def parse_shape(argument: str, default_name: str = "") -> tuple[str, Shape]:

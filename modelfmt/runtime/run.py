@@ -10,8 +10,8 @@ import math
 import os
 import re
 import zipfile
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -33,8 +33,9 @@ from modelfmt.loading.labels import (
 from modelfmt.loading.store import Store
 from modelfmt.model.model import Model
 from modelfmt.report.spec import Spec
+from modelfmt.runtime.accuracy import score_rows
 from modelfmt.runtime.engines import Settings
-from modelfmt.runtime.engines.process import start_engine
+from modelfmt.runtime.engines.process import EngineProcess, start_engine
 from modelfmt.runtime.inputs import Feed, read_inputs, read_overrides
 from modelfmt.runtime.program import Runnable, open_runnable
 from modelfmt.vendors import registry
@@ -72,14 +73,8 @@ def run_model(
             those stored with the model are used.
         output: The `.npz`, `.npy` or folder in which to save the outputs.
     """
-    with ExitStack() as cleanup:
-        store = cleanup.enter_context(open_store(file))
-        name = store.choose(model)
-        stated = None if spec is None else _apply_spec(store, name, Spec.load(spec))
-        runnable = cleanup.enter_context(open_runnable(store, name, stated))
-        label_sets = _find_labels(labels, store, name, runnable)
-        process = cleanup.enter_context(start_engine(runnable))
-        version = process.load(Settings(threads=min(os.cpu_count() or 1, _MAX_THREADS)))
+    with load_model(file, model, None if spec is None else Spec.load(spec), labels) as loaded:
+        runnable, process, label_sets = loaded.runnable, loaded.process, loaded.label_sets
         with in_file(runnable.file):
             overrides, inputs = read_overrides(runnable.model, process.optional_inputs(), inputs)
         has_several_runs = len(runnable.model.inputs) == 1 and len(inputs) > 1
@@ -95,12 +90,39 @@ def run_model(
             if labels and not any(each.top for each in outputs):
                 warn(f"{labels} is not used: no output is a row of {label_sets[0].classes} scores")
             feeds += overrides
-            sources = [file, *store.local_paths(), spec, labels, *(feed.file for feed in feeds)]
+            sources = [file, *loaded.paths, spec, labels, *(feed.file for feed in feeds)]
             saved = [] if output is None else _save(outputs, output, sources)
-            engine = runnable.engine.name
+            name, engine, version = loaded.name, runnable.engine.name, loaded.engine_version
             yield RunResult(
                 runnable.file, name, engine, version, feeds, outputs, saved, has_several_runs
             )
+
+
+class LoadedModel(NamedTuple):
+    """A model that its engine has loaded. `paths` are the local files that it was read from."""
+
+    name: str
+    runnable: Runnable
+    process: EngineProcess
+    engine_version: str
+    label_sets: Sequence[Labels]
+    paths: Sequence[object]
+
+
+@contextmanager
+def load_model(
+    file: str, model: str | None, spec: Spec | None, labels: str | None
+) -> Iterator[LoadedModel]:
+    """Load a model into its engine, and find its labels. See `run_model` for the arguments."""
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(open_store(file))
+        name = store.choose(model)
+        stated = None if spec is None else _apply_spec(store, name, spec)
+        runnable = cleanup.enter_context(open_runnable(store, name, stated))
+        label_sets = _find_labels(labels, store, name, runnable)
+        process = cleanup.enter_context(start_engine(runnable))
+        version = process.load(Settings(threads=min(os.cpu_count() or 1, _MAX_THREADS)))
+        yield LoadedModel(name, runnable, process, version, label_sets, [*store.local_paths()])
 
 
 class RunResult(NamedTuple):
@@ -211,12 +233,12 @@ def _rank(output: Output, label_sets: Sequence[Labels], *, is_only: bool) -> Out
 
     A row of scores is taken for a classifier's if it is the only output, or if it has labels.
     """
-    scores = _first_row_of_scores(output.values)
-    if scores is None:
+    rows = score_rows(output.values)
+    if rows is None:
         return output
+    scores = rows[0]
     own = [each for each in label_sets if each.output in (None, output.name)]
-    # Labels of another count could name every class wrongly.
-    labels = next((each for each in own if each.classes == len(scores)), None)
+    labels = fitting_labels(own, output.name, len(scores))
     if labels is None and not is_only and not any(each.output for each in own):
         return output
     if labels is None and own:
@@ -233,12 +255,10 @@ def _rank(output: Output, label_sets: Sequence[Labels], *, is_only: bool) -> Out
     return output._replace(top=top)
 
 
-def _first_row_of_scores(values: Array) -> Array | None:
-    """Return the first row if it is a vector of floats or bytes, ignoring dimensions of one."""
-    if values.dtype.kind not in "iuf" or not values.size:
-        return None
-    row: Array = (values[0] if values.ndim > 1 else values).squeeze()
-    return row if row.ndim == 1 and (row.dtype.kind == "f" or row.itemsize == 1) else None
+def fitting_labels(label_sets: Sequence[Labels], output: str, classes: int) -> Labels | None:
+    """Return an output's labels. Those of another count could name every class wrongly."""
+    own = (each for each in label_sets if each.output in (None, output))
+    return next((each for each in own if each.classes == classes), None)
 
 
 def _find_labels(wanted: str | None, store: Store, name: str, runnable: Runnable) -> list[Labels]:

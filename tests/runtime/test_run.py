@@ -11,6 +11,7 @@ from onnx import helper
 
 import modelfmt
 from modelfmt.loading.labels import MAX_LABELS_BYTES, Labels, parse_labels
+from modelfmt.runtime import arrays
 from modelfmt.runtime.run import safe_stems
 from tests.runtime.models import (
     PHOTOS,
@@ -280,17 +281,15 @@ def test_a_header_that_lies_allocates_nothing(shape, dtype, tmp_path):
 
 
 def test_an_array_that_is_cut_while_it_is_read_is_refused(tmp_path, monkeypatch):
-    file, fstat = save_array(tmp_path / "x.npy", noise(1, 3, 256, 256)), os.fstat
+    file, read_header = save_array(tmp_path / "x.npy", noise(1, 3, 256, 256)), arrays._read_header
 
-    def cut_once_measured(descriptor):
-        status = fstat(descriptor)
-        if os.path.samestat(status, file.stat()):
-            os.truncate(file, 20_000)
-        return status
+    def cut_once_measured(stream, size):
+        os.truncate(file, 20_000)
+        return read_header(stream, size)
 
     model = mixer_onnx(tmp_path / "m.onnx", (1, 3, 256, 256))
-    monkeypatch.setattr(os, "fstat", cut_once_measured)
-    assert_one_line(modelfmt_cli("run", model, file), 3, file, "found 19872 bytes", "786432")
+    monkeypatch.setattr(arrays, "_read_header", cut_once_measured)
+    assert_one_line(modelfmt_cli("run", model, file), 3, file, "truncated")
 
 
 def test_unknown_preprocessing_gets_a_spec_that_works():
