@@ -22,7 +22,7 @@ from modelfmt.loading.store import REPORT, Meter, Progress
 from modelfmt.model.measurements import Layer, Profile
 from modelfmt.packing.editing import require_editable, update_model
 from modelfmt.report.sections import profile_to_json
-from modelfmt.runtime.engines import DEFAULT_BACKEND, Settings
+from modelfmt.runtime.engines import DEFAULT_BACKEND, Placement, Settings
 from modelfmt.runtime.engines.catalog import Engine
 from modelfmt.runtime.engines.process import EngineError, EngineProcess, start_engine
 from modelfmt.runtime.inputs import Shape, input_shapes, sample_inputs
@@ -30,7 +30,7 @@ from modelfmt.runtime.program import Runnable, open_runnable
 from modelfmt.runtime.timing import Timing, check_counts, exceeds_noise, speedup
 from modelfmt.vendors import file_names, registry
 from modelfmt.wire.locations import display_name
-from modelfmt.wording import pluralize
+from modelfmt.wording import join_names, pluralize
 
 MAX_THREADS = 1024
 _CALLS_PER_TURN = 5
@@ -156,7 +156,7 @@ class Result:
 
     Attributes:
         variant: The label that tells it from the model's other results. It may be empty.
-        context: The engine, its version and its settings.
+        context: The engine, its version, its settings, and any work that fell to the CPU.
         shapes: The shape at which each input was timed.
     """
 
@@ -267,6 +267,9 @@ class _BenchRun:
                     job.result.layers = job.process.layers(loops, warmup)
                 except EngineError as error:
                     self._warnings.append(str(error))
+            if untimed := sum(layer.time_us is None for layer in job.result.layers):
+                count = pluralize(untimed, "layer")
+                self._notes.append(f"{job.result.name}: the engine gives no time for {count}")
             if job.shape_note:
                 self._notes.append(f"{job.process.runnable.file}: {job.shape_note}")
         return Benchmark(
@@ -294,8 +297,31 @@ class _BenchRun:
                 context = {"engine": engine.name, "engine_version": version, **settings._asdict()}
                 if engine.threads_need_cpu and settings.backend != DEFAULT_BACKEND:
                     context["threads"] = None
+                placement = process.placement()
+                context |= self._check_placement(runnable.file, settings.backend, placement)
                 result = Result(runnable, variant, context, shapes, self._plan.warmup)
                 self._jobs.append(_Job(process, result, was_named, shape_note))
+
+    def _check_placement(self, file: str, backend: str, placement: Placement) -> dict[str, Any]:
+        """Warn if the CPU does a backend's work, and return those facts for a result's context."""
+        if placement.backend_layers == 0:
+            raise EngineError(f"the {backend} backend runs none of its layers; use --backend cpu")
+        context: dict[str, Any] = {}
+        if count := len(placement.cpu_ops):
+            context["cpu_layers"] = count
+            total = count + (placement.backend_layers or 0)
+            ops = join_names(list(dict.fromkeys(placement.cpu_ops)))
+            self._warnings.append(
+                f"{file}: the {backend} backend leaves {count:,} of {total:,} layers "
+                f"to the CPU: {ops}"
+            )
+        if adapter := placement.software_adapter:
+            context["software_adapter"] = adapter
+            self._warnings.append(
+                f"the {backend} backend runs on a software adapter, {adapter}, "
+                "so its times say nothing about a GPU"
+            )
+        return context
 
     def _take_turn(self, job: _Job, calls: int, warmup: int) -> bool:
         """Time some more calls, and return whether they succeeded."""

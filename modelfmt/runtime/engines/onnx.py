@@ -6,8 +6,8 @@ import ctypes
 import json
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ import numpy as np
 import onnxruntime
 
 from modelfmt.buffers.elements import Array, dtype_name, numpy_dtype, pack_bits, unpack_bits
+from modelfmt.model.computation import CPU
 from modelfmt.model.dtypes import BITS, ONNX_DTYPES
 from modelfmt.model.measurements import Layer
 from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
-from modelfmt.runtime.engines import Settings
+from modelfmt.runtime.engines import DEFAULT_BACKEND, Placement, Settings, vulkan
 from modelfmt.runtime.engines.worker import Session, no_such_backend
 from modelfmt.vendors import registry
 
@@ -27,6 +28,9 @@ VERSION = onnxruntime.__version__
 
 _LOG_ERRORS, _LOG_FATAL_ONLY = 3, 4
 _KERNEL_SUFFIX = "_kernel_time"
+_WEBGPU = "webgpu"
+# These only move data between devices, or run a nested graph whose nodes have their own placement.
+_OPS_WITHOUT_WORK = {"MemcpyFromHost", "MemcpyToHost", "If", "Loop", "Scan"}
 _CODE_BY_DTYPE = {dtype: code for code, dtype in ONNX_DTYPES.items()}
 # onnxruntime names a type as in `tensor(float8e4m3fn)`.
 _DTYPE_BY_TYPE = {f"tensor({dtype.lower().replace('_', '')})": dtype for dtype in _CODE_BY_DTYPE}
@@ -76,6 +80,15 @@ class OnnxSession(Session):
             return [_from_ort_value(v) if v.is_tensor() else None for v in self._results]
         return [result if isinstance(result, np.ndarray) else None for result in self._results]
 
+    def placement(self) -> Placement:
+        """onnxruntime silently gives the CPU each node that a backend lacks. A trace shows that."""
+        if self.settings.backend == DEFAULT_BACKEND:
+            return Placement()
+        layers = [layer for layer in self.layers(1, 0) if layer.op not in _OPS_WITHOUT_WORK]
+        cpu_ops = [layer.op or "" for layer in layers if layer.target == CPU]
+        adapter = vulkan.software_adapter() if self.settings.backend == _WEBGPU else None
+        return Placement(cpu_ops, len(layers) - len(cpu_ops), adapter)
+
     def layers(self, loops: int, warmup: int) -> list[Layer]:
         session = self._load(profiling=True)
         for _ in range(warmup + loops):
@@ -101,8 +114,10 @@ class OnnxSession(Session):
         backend, providers = self.settings.backend, _providers()
         if backend not in providers:
             raise no_such_backend("onnxruntime", backend, providers)
-        session = onnxruntime.InferenceSession(self.path, options, providers=[providers[backend]])
-        session.disable_fallback()
+        session = onnxruntime.InferenceSession(
+            self.path, options, providers=[providers[backend]], enable_fallback=False
+        )
+        session.disable_fallback()  # Older releases ignore `enable_fallback`.
         if providers[backend] not in session.get_providers():
             raise RuntimeError(f"its {backend} backend did not start")
         return session
@@ -156,17 +171,58 @@ def _layers_in_trace(events: Sequence[dict[str, Any]], warmup: int) -> list[Laye
             args_by_node[node] = event["args"]
             runs[-1][node] += event["dur"]  # A node in a loop runs many times.
     timed = runs[warmup:-1]
-    return [
-        Layer(
+    shader_times = _shader_times(events, loops=len(timed), warmup=warmup)
+    labels = {
+        node: _shader_label(node[0], args, shader_times) for node, args in args_by_node.items()
+    }
+    label_counts = Counter(labels.values())
+    layers = []
+    for index, (node, args) in enumerate(args_by_node.items()):
+        name, backend, label = node[0], _backend_name(args.get("provider", "")), labels[node]
+        time_us = statistics.median(run[node] for run in timed) if timed else None
+        if backend == _WEBGPU:  # The node's own time is only that of queuing its shaders.
+            time_us = shader_times.get(label) if label_counts[label] == 1 else None
+        layer = Layer(
             id=index,
             name=name.encode(errors="surrogateescape").decode(errors="backslashreplace"),
             op=args.get("op_name"),
-            time_us=statistics.median(run[name, number] for run in timed) if timed else None,
-            target=_backend_name(args.get("provider", "")).upper() or None,
+            time_us=time_us,
+            target=backend.upper() or None,
             details={"output_bytes": int(args["output_size"]) if "output_size" in args else None},
         )
-        for index, ((name, number), args) in enumerate(args_by_node.items())
-    ]
+        layers.append(layer)
+    return layers
+
+
+def _shader_times(events: Sequence[dict[str, Any]], loops: int, warmup: int) -> dict[str, float]:
+    """Return the median time that the GPU spent on each node in a run, by the node's label.
+
+    A trace lists WebGPU's shaders after all the runs, in order, each as `label&program`. It has
+    none if the adapter cannot time them.
+    """
+    calls: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for event in events:
+        if event["cat"] == "Api":
+            calls[event["name"], event["args"].get("cache_key")].append(event["dur"])
+    runs: dict[str, list[float]] = defaultdict(lambda: [0.0] * loops)
+    for (name, _), durations in calls.items():
+        # A shader that only the first run needs, such as one that reorders weights, counts as 0.
+        per_run = len(durations) // (warmup + loops)
+        for index, duration in enumerate(durations[len(durations) - per_run * loops :]):
+            runs[name.rpartition("&")[0]][index // per_run] += duration
+    return {label: statistics.median(times) for label, times in runs.items()}
+
+
+def _shader_label(name: str, args: dict[str, Any], known: Container[str]) -> str:
+    """Return the label of a node's shaders, which is `name&op`.
+
+    A trace calls a node without a name `op_index`, except in that label. Exporters also give nodes
+    such names, so only the `known` labels can tell the two apart.
+    """
+    op = args.get("op_name")
+    label = f"{name}&{op}"
+    is_unnamed = name == f"{op}_{args.get('node_index')}" and label not in known
+    return f"&{op}" if is_unnamed else label
 
 
 open_session = OnnxSession
