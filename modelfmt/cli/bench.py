@@ -135,7 +135,7 @@ def _headline(outcome: Benchmark) -> str:
     best = min(others, key=lambda result: result.timing.median_us)
     ratio, noise = _verdict(outcome, best)
     speedup = "a speed-up of" if len(others) == 1 else f"the best of {len(others):,} speed-ups,"
-    return f"{best.name} has {speedup} {ratio or 'unknown size'} ({noise})"
+    return f"{best.name} has {speedup} {ratio} ({noise})" if ratio else "the speed-up is unknown"
 
 
 def _table(outcome: Benchmark) -> tuple[list[str], list[list[object]]]:

@@ -78,19 +78,18 @@ def _print_file(file: FileCheck) -> None:
 
 
 def _summarize(result: Check, summary: markdown.Summary) -> None:
-    passed = [file for file in result.files if file.ok]
-    total, outcome = len(result.files), "passed" if result.ok else "failed"
-    if total == 1:
-        subject = result.files[0].file
-    else:
-        subject = (
-            f"all {total:,} files" if result.ok else f"{total - len(passed):,} of {total:,} files"
-        )
-    summary.verdict(f"{subject} {outcome}", passed=result.ok)
+    summary.verdict(_verdict(result), passed=result.ok)
     summary.bullets(problem for file in result.files for problem in _problems(file))
     summary.table(("file", "model", "rule", "failure"), _failure_rows(result))
-    rows = [(Code(file.file), _what_was_checked(file)) for file in passed]
-    summary.fold(f"Passed ({len(passed):,})").table(("file", "checked"), rows)
+    rows = [(Code(file.file), _what_was_checked(file)) for file in result.files if file.ok]
+    summary.fold(f"Passed ({len(rows):,})").table(("file", "checked"), rows)
+
+
+def _verdict(result: Check) -> str:
+    total, failed = len(result.files), sum(not file.ok for file in result.files)
+    if total == 1:
+        return f"{result.files[0].file} {'failed' if failed else 'passed'}"
+    return f"{failed:,} of {total:,} files failed" if failed else f"all {total:,} files passed"
 
 
 def _failure_rows(result: Check) -> list[tuple[str, ...]]:
