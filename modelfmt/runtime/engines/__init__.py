@@ -5,17 +5,22 @@ An engine may print, abort or leave files behind, so it is only ever imported in
 - The parent uses `catalog`, which describes each engine, and `process`, which starts a child.
 - The child runs `worker`. That imports one of `litert`, `mnn` and `onnx` to run a model, one of
   `mnn_quantizer` and `onnx_quantizer` to quantize it, or one of `mnn_shapes` and `onnx_shapes` to
-  infer its shapes.
+  infer its shapes. `onnx_layers` measures the error of each quantized layer, and shares
+  `onnx_folding` with the quantizer.
 - The values that pass between the two are defined here and in `calibration`.
 """
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from modelfmt.model.graph import Value
 from modelfmt.model.tensor import element_count
 
 DEFAULT_BACKEND = "cpu"
+# For each format whose layers can be ranked by their error, the module that measures them.
+RANKING_MODULES = {"onnx": "onnx_layers"}
 # Indices and masks may be as long as a sequence. Other numbers only scale or bound a few axes.
 _MAX_STEERING_INDICES, _MAX_STEERING_NUMBERS = 4096, 16
 
@@ -72,6 +77,35 @@ class InferredNode(NamedTuple):
 
     def scratch_value(self) -> Value:
         return Value("scratch", "UINT8", None if self.scratch is None else [self.scratch])
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """The error that one layer of a quantized model adds. An SNR is infinite if there is none.
+
+    Attributes:
+        name: Its name in the float model, or that of its first output if it has none.
+        op: Its type in the quantized model.
+        skip: The names to put in `skip_quant_op_names` to remove this error. Those after its own
+            are of the layers that share a rounded tensor with it.
+        snr_db: The SNR of the model's worst output if only this layer is quantized.
+        weight_snr_db: The SNR of its own worst weight, or None if it rounds none.
+        activation_snr_db: The SNR of its own worst activation, or None if it rounds none.
+        problem: The reason why it could not be measured, in which case it has no SNR.
+    """
+
+    name: str
+    op: str
+    skip: tuple[str, ...]
+    snr_db: float | None = None
+    weight_snr_db: float | None = None
+    activation_snr_db: float | None = None
+    problem: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Return strict JSON, in which an infinite SNR is null and `identical` tells why."""
+        finite = {key: None if value == math.inf else value for key, value in vars(self).items()}
+        return {**finite, "skip": list(self.skip), "identical": self.snr_db == math.inf}
 
 
 def may_steer_shapes(dtype: str | None, shape: Sequence[int] | None) -> bool:

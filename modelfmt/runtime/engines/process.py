@@ -22,7 +22,14 @@ from modelfmt.buffers.elements import Array
 from modelfmt.errors import ModelError, UsageError, in_file
 from modelfmt.model.measurements import Layer
 from modelfmt.model.tensor import Tensor
-from modelfmt.runtime.engines import Failure, InferredNode, Placement, Settings
+from modelfmt.runtime.engines import (
+    RANKING_MODULES,
+    Failure,
+    InferredNode,
+    LayerError,
+    Placement,
+    Settings,
+)
 from modelfmt.runtime.engines.calibration import Method, Samples
 from modelfmt.runtime.inputs import Feed, Shape
 from modelfmt.runtime.program import Runnable
@@ -120,6 +127,21 @@ class EngineProcess:
         """Return what each node of the model's own graph gives, for inputs of these shapes."""
         arguments = self.runnable.engine.shapes_module, self.runnable.path, shapes
         return cast(list[InferredNode], self._request("infer its shapes", "infer", *arguments))
+
+    def find_ranking_obstacle(self, original: Runnable) -> str | None:
+        """Return the reason why its layers cannot be measured against `original`, if any."""
+        module = RANKING_MODULES[self.runnable.engine.format]
+        arguments = module, original.path, self.runnable.path, original.file
+        return cast(str | None, self._request("read it", "find_ranking_obstacle", *arguments))
+
+    def start_ranking(self, original: Runnable, samples: Sequence[Mapping[str, Array]]) -> int:
+        """Match the model with its float `original`, and return its number of quantized layers."""
+        module = RANKING_MODULES[self.runnable.engine.format]
+        arguments = module, original.path, self.runnable.path, samples
+        return cast(int, self._request("rank its layers", "start_ranking", *arguments))
+
+    def measure_layer(self, index: int) -> LayerError:
+        return cast(LayerError, self._request("rank its layers", "measure_layer", index))
 
     def read_log(self) -> str:
         """Return the start and the end of what the engine has printed."""

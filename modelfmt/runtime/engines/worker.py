@@ -2,7 +2,8 @@
 
 Each engine's module defines `VERSION`, and `open_session(path, model, settings)`, which returns a
 `Session`. Each quantizer's module defines `quantize(source, target, samples, method)`, and each
-module for shapes defines `infer(path, shapes)`.
+module for shapes defines `infer(path, shapes)`. A module that ranks layers defines `find_obstacle`
+and `Ranking`.
 """
 
 from __future__ import annotations
@@ -81,6 +82,7 @@ class _Worker:
     """The requests that need no loaded model. `module` names a module of this package."""
 
     session: Session | None = None
+    ranking: Any = None
 
     def load(self, module: str, *arguments: Any) -> str:
         engine = import_module(f"{__package__}.{module}")
@@ -92,6 +94,16 @@ class _Worker:
 
     def infer(self, module: str, *arguments: Any) -> Any:
         return import_module(f"{__package__}.{module}").infer(*arguments)
+
+    def find_ranking_obstacle(self, module: str, *arguments: Any) -> Any:
+        return import_module(f"{__package__}.{module}").find_obstacle(*arguments)
+
+    def start_ranking(self, module: str, *arguments: Any) -> int:
+        self.ranking = import_module(f"{__package__}.{module}").Ranking(*arguments)
+        return len(self.ranking.layers)
+
+    def measure_layer(self, index: int) -> Any:
+        return self.ranking.measure(index)
 
 
 class Session(ABC):
