@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, BinaryIO, NamedTuple
 
 from blake3 import blake3
@@ -54,6 +54,7 @@ from modelfmt.wording import format_size
 _FREE_GAP_BYTES = 256  # A request's own headers are longer, so skipping this would save nothing.
 _MAX_GAP_BYTES = 64 << 10
 _GAP_BUDGET = 0.01  # The larger gaps may add this share to the bytes that must be fetched.
+_BATCH_PIECES = 1 << 15  # Requests are planned for so many pieces at a time, to bound memory.
 
 # Until the header is written, its place holds a bookmark: the digest and the offset of the piece
 # that is being fetched, and the number of its bytes that have arrived.
@@ -227,18 +228,18 @@ def _segment_piece(segment: Segment) -> _Piece:
     return _Piece(segment.offset, segment.stored_size, digest, segment)
 
 
-def _payload_pieces(container: Container) -> list[_Piece]:
-    """Return the pieces before the metadata. None overlaps another, so none is written twice."""
-    pieces = [*map(_segment_piece, container.metadata.segments), *_superseded_pieces(container)]
-    if any(gap.size < 0 for gap in _padding(container.header, pieces)):
-        raise DamagedFileError("the segments overlap or are out of order", part=METADATA)
-    return pieces
+def _payload_pieces(container: Container) -> Iterator[_Piece]:
+    """Return the pieces before the metadata, in order."""
+    return chain(map(_segment_piece, container.metadata.segments), _superseded_pieces(container))
 
 
-def _padding(header: Header, pieces: Iterable[_Piece]) -> Iterator[Extent]:
-    end = header.length
-    for piece in chain(pieces, [_metadata_piece(header)]):
-        if piece.offset != end:
+def _padding(container: Container) -> Iterator[Extent]:
+    """Yield the ranges between the pieces. Raise if one overlaps another, or leaves the file."""
+    end = container.header.length
+    for piece in chain(_payload_pieces(container), [_metadata_piece(container.header)]):
+        if piece.offset < end:
+            raise DamagedFileError("the segments overlap or are out of order", part=METADATA)
+        if piece.offset > end:
             yield Extent(end, piece.offset - end)
         end = piece.end
 
@@ -292,10 +293,13 @@ class _Copy:
                     self._fetch_all(Extent(header.length, metadata.offset - header.length))
                 self._fetch([metadata])
             container = Container(file.source, head, keys=keys)
-            pieces = _payload_pieces(container)
+            for _ in _padding(container):  # No piece is written until all are known to fit.
+                pass
         if file.is_resumed or self._has_fetched_all:
-            file.clear(_padding(header, pieces))
-        self._fetch([piece for piece in pieces if not self._reuse(piece)])
+            file.clear(_padding(container))
+        missing = (piece for piece in _payload_pieces(container) if not self._reuse(piece))
+        while batch := list(islice(missing, _BATCH_PIECES)):
+            self._fetch(batch)
         with file.discarded_if_refused():
             _verify(container)
         file.write(0, head[: header.length])
@@ -376,7 +380,8 @@ class _PartialFile:
         bookmark = file.read(_BOOKMARK.size)
         self.is_resumed = bool(bookmark)
         digest, offset, arrived = _BOOKMARK.unpack(bookmark.ljust(_BOOKMARK.size, b"\0"))
-        self._bookmarks: dict[tuple[bytes, int], int] = {(digest, offset): arrived}
+        self._stopped_in = (digest, offset)
+        self._arrived: int = arrived
         file.truncate(size)
         self.source = LocalSource(file, name)
 
@@ -385,8 +390,8 @@ class _PartialFile:
 
     def arrived(self, piece: _Piece) -> int:
         """Return how much of a piece had been fetched when an earlier pull stopped within it."""
-        arrived = self._bookmarks.get((piece.digest, piece.offset), 0)
-        return arrived if arrived < piece.size else 0
+        is_begun = (piece.digest, piece.offset) == self._stopped_in and self._arrived < piece.size
+        return self._arrived if is_begun else 0
 
     def set_bookmark(self, piece: _Piece, arrived: int) -> None:
         self.write(0, _BOOKMARK.pack(piece.digest, piece.offset, arrived))

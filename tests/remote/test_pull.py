@@ -153,6 +153,12 @@ def test_many_small_segments_share_requests(server, out, tmp_path):
     assert len(server.requests) <= 9
 
 
+def test_requests_are_planned_in_batches(server, out, new, monkeypatch):
+    monkeypatch.setattr("modelfmt.packing.pull._BATCH_PIECES", 8)
+    pulled(server, new, out)
+    assert len(server.requests) == 2 + 4
+
+
 def test_a_small_gap_is_fetched_only_within_the_budget(server, out, tmp_path):
     def version(seed, gap):
         sizes = {"a": (100_000, seed), "kept": (gap, 0), "b": (100_000, seed + 1)}
@@ -401,6 +407,22 @@ def test_a_server_without_range_sends_the_file_once(server, out, large, states_l
     result = pulled(server, large, out)
     assert (result.fetched_bytes, result.reused_bytes, len(server.requests)) == (len(large), 0, 1)
     assert pulled(server, large, out).fetched_bytes == HEAD
+
+
+def test_a_server_that_stops_heeding_range(server, out, old, new):
+    def answer(request):
+        return server.ranged(request) if len(server.requests) < 3 else Answer(200, {}, [new])
+
+    out.write_bytes(old)
+    server.answer = answer
+    pulled(server, new, out)
+    assert len(server.requests) == 3
+
+
+def test_a_redirect_is_followed_once(server, other_server, out, new):
+    server.answer = lambda _: Answer(302, {"Location": other_server.add("m.bin", new)})
+    pulled(server, new, out)
+    assert (len(server.requests), len(other_server.requests)) == (1, 3)
 
 
 def test_a_server_without_range_that_drops_the_connection(server, out, large):

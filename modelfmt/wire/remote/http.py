@@ -122,14 +122,14 @@ class HttpTransport(Transport):
             if not self._has_content(response):
                 yield Window(0, b"")
                 return
+            is_first = self._version is None
             if _is_range(response):
                 position, end, file_size = _stated_range(response, offset)
                 end = min(end, offset + size)
             else:
                 self.has_ranges = False
-                position, stated_size = 0, response.length_remaining
-                end = file_size = _UNKNOWN_SIZE if stated_size is None else stated_size
-            is_first = self._version is None
+                position, file_size = 0, self._whole_size(response)
+                end = file_size
             if not is_first:  # Another version is not worth reading up to `offset`.
                 self._require_unchanged(_version(response, file_size))
             while position < offset and (skipped := self._read_chunk(response, offset - position)):
@@ -140,11 +140,17 @@ class HttpTransport(Transport):
             if len(window.data) < wanted:
                 if not (is_first and file_size == _UNKNOWN_SIZE):
                     raise exceptions.ProtocolError("the body ended early")
-                file_size = window.end
+                file_size = window.end  # The file is that short.
             self._require_the_file(response, window, file_size)
             yield window
             while data := self._read_chunk(response, end - window.end):
                 yield (window := Window(window.end, data))
+
+    def _whole_size(self, response: BaseHTTPResponse) -> int:
+        """Return the size of a file that is sent whole, if this or an earlier answer says."""
+        if response.length_remaining is not None:
+            return response.length_remaining
+        return self.size if self._version else _UNKNOWN_SIZE
 
     def _read_chunk(self, response: BaseHTTPResponse, limit: int) -> bytes:
         data = response.read1(min(limit, _CHUNK_BYTES), decode_content=False)
