@@ -20,13 +20,15 @@ from modelfmt import markdown
 from modelfmt.cli import options
 from modelfmt.errors import UsageError
 from modelfmt.report.spec import Spec
-from modelfmt.runtime.accuracy import Gates, figures_table, format_share
+from modelfmt.runtime.accuracy import Gates, figures_table, format_share, format_snr
 from modelfmt.runtime.compare import Choice, Compared, Comparison, compare
 from modelfmt.runtime.engines.catalog import ENGINES, list_formats
 from modelfmt.runtime.grading import Accuracy
+from modelfmt.runtime.layer_errors import LayerError
 from modelfmt.terminal import GATE_SAID_NO, OK, complain, print_line, print_table, progress_bar
 from modelfmt.wording import pluralize
 
+_WORST_LAYERS = 10  # The text shows these, and the JSON all.
 _ONCE_OR_TWICE = "once for both models, or twice for A and B"
 
 
@@ -37,6 +39,7 @@ def configure(parser: ArgumentParser) -> None:
     add("b", metavar="B", help="the model to judge")
     add("inputs", nargs="+", metavar="INPUT", help="a photo, a .npy, an .npz or a folder")
     add_gates(parser)
+    add("--layers", action="store_true", help="rank B's quantized layers by the error each adds")
     add("--labels", metavar="FILE", help="the names of the classes, one a line; or a locale")
     for flag, metavar, summary in (
         ("--spec", "JSON", "add to a model's description, such as its preprocessing"),
@@ -68,7 +71,9 @@ def run(args: Namespace) -> int:
             for file, model, spec in zip((args.a, args.b), models, specs, strict=True)
         )
         with progress_bar("compare", counts_bytes=False) as progress:
-            result = compare(a, b, args.inputs, limits, labels=args.labels, progress=progress)
+            result = compare(
+                a, b, args.inputs, limits, labels=args.labels, layers=args.layers, progress=progress
+            )
         if args.markdown:
             _summarize(result, summary)
         else:
@@ -92,23 +97,35 @@ def _print_comparison(result: Comparison) -> None:
     if result.accuracy:
         print_line()
         print_table(*_accuracy_table(result.accuracy, a, b), right=(1, 2))
+    if result.layers is not None:
+        print_line()
+        print_line(f"{_layers_title(result.layers, result.layer_sample_count)}:")
+        print_table(*_layers_table(result.layers), right=(2, 3, 4))
 
 
 def _summarize(result: Comparison, summary: markdown.Summary) -> None:
     a, b = _model_names(result)
     passed = not result.failures if result.gates.are_set else None
-    relation = {True: "agrees with", False: "falls short of", None: "against"}[passed]
+    relation = {True: "is close enough to", False: "falls short of", None: "against"}[passed]
     inputs = pluralize(result.sample_count, "input")
     summary.verdict(f"{b} {relation} {a} on {inputs}", passed=passed)
     summary.bullets(result.failures)
     headers, rows = figures_table(result.outputs)
-    summary.table(headers, [(markdown.Code(name), *cells) for name, *cells in rows])
+    summary.table(headers, _with_names_as_code(rows))
     if result.accuracy:
         summary.table(*_accuracy_table(result.accuracy, a, b), right=(1, 2))
+    if result.layers is not None:
+        headers, rows = _layers_table(result.layers)
+        fold = summary.fold(_layers_title(result.layers, result.layer_sample_count))
+        fold.table(headers, _with_names_as_code(rows), right=(2, 3, 4))
     details = summary.fold("Engines and limits")
     details.table(("model", "engine"), [(a, _engine(result.a)), (b, _engine(result.b))])
     limits = {"top-1 agreement": result.gates.min_agreement, "SNR in dB": result.gates.min_snr}
     details.table(("figure", "at least"), [row for row in limits.items() if row[1] is not None])
+
+
+def _with_names_as_code(rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    return [[markdown.Code(name), *cells] for name, *cells in rows]
 
 
 def _model_names(result: Comparison) -> tuple[str, str]:
@@ -128,3 +145,23 @@ def _accuracy_table(accuracy: Accuracy, a: str, b: str) -> tuple[list[str], list
     rows = [[a, *map(format_share, accuracy.a)], [b, *map(format_share, accuracy.b)]]
     columns = 2 if accuracy.a.top5 is None and accuracy.b.top5 is None else 3
     return headers[:columns], [row[:columns] for row in rows]
+
+
+def _layers_title(layers: Sequence[LayerError], sample_count: int) -> str:
+    quantized, inputs = pluralize(len(layers), "quantized layer"), pluralize(sample_count, "input")
+    return f"The worst of {quantized}, by the output's SNR with each alone, on {inputs}"
+
+
+def _layers_table(layers: Sequence[LayerError]) -> tuple[list[str], list[list[str]]]:
+    """Return the headers and rows for the worst layers, and for any that were not measured."""
+    shown = [each for rank, each in enumerate(layers) if rank < _WORST_LAYERS or each.problem]
+    rows = [
+        [
+            layer.name,
+            layer.op,
+            *map(format_snr, (layer.snr_db, layer.weight_snr_db, layer.activation_snr_db)),
+            f"(not measured: {layer.problem})" if layer.problem else ", ".join(layer.skip[1:]),
+        ]
+        for layer in shown
+    ]
+    return ["layer", "op", "output", "weights", "activations", "skip with it"], rows

@@ -81,9 +81,11 @@ class Tally:
         """Count one input. `expected` is the reference's output, and both hold real values."""
         if self._problem:
             return
-        self._problem = _find_problem(expected, found)
-        if self._problem or expected is None or found is None:
-            self._worst_input = input_name
+        if expected is None or found is None:
+            self._problem, self._worst_input = "one model gives no array for it", input_name
+            return
+        if problem := _find_problem(expected, found):
+            self._problem, self._worst_input = problem, input_name
             return
         found = found.reshape(expected.shape)
         a, b = _to_doubles(expected), _to_doubles(found)
@@ -116,10 +118,8 @@ class Tally:
         )
 
 
-def _find_problem(expected: Array | None, found: Array | None) -> str | None:
+def _find_problem(expected: Array, found: Array) -> str | None:
     """Return the reason why two outputs cannot be compared. Dimensions of one do not matter."""
-    if expected is None or found is None:
-        return "one model gives no array for it"
     if dtype_name(expected.dtype) is None or dtype_name(found.dtype) is None:
         return "it does not hold numbers"
     if expected.squeeze().shape != found.squeeze().shape:
@@ -329,7 +329,7 @@ def figures_table(outputs: Sequence[OutputFigures]) -> tuple[list[str], list[lis
         "top-5": [format_share(each.top5_agreement) for each in outputs],
         "cosine": [_format_cosine(each.cosine) for each in outputs],
         "centered": [_format_cosine(each.centered_cosine) for each in outputs],
-        "SNR": ["unknown" if each.problem else _format_snr(each.snr_db) for each in outputs],
+        "SNR": ["unknown" if each.problem else format_snr(each.snr_db) for each in outputs],
         "worst input": [_format_worst(each) for each in outputs],
     }
     filled = {header: cells for header, cells in columns.items() if any(cells)}
@@ -347,11 +347,14 @@ def _format_cosine(cosine: float | None) -> str:
     return "" if cosine is None else f"{cosine:.6f}"
 
 
-def _format_snr(snr: float | None) -> str:
+def format_snr(snr: float | None) -> str:
+    """Return an SNR for a table, where an unknown one is left empty."""
+    if snr is None:
+        return ""
     return "identical" if snr == math.inf else f"{snr:.1f} dB"
 
 
 def _format_worst(output: OutputFigures) -> str:
     if output.worst_snr_db is None:
         return output.worst_input or ""
-    return f"{output.worst_input} ({_format_snr(output.worst_snr_db)})"
+    return f"{output.worst_input} ({format_snr(output.worst_snr_db)})"

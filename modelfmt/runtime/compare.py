@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any, NamedTuple
 
 from modelfmt import buffers
@@ -37,6 +36,7 @@ from modelfmt.runtime.arrays import ArrayFile, Sample, is_array_file
 from modelfmt.runtime.engines.process import EngineError
 from modelfmt.runtime.grading import Accuracy, Classes, Grader, folder_of
 from modelfmt.runtime.inputs import find_input_files, takes_no_photo
+from modelfmt.runtime.layer_errors import LayerError, check_rankable, choose_inputs, rank_layers
 from modelfmt.runtime.program import Runnable
 from modelfmt.runtime.run import LoadedModel, fitting_labels, load_model
 from modelfmt.wording import join_names, pluralize
@@ -61,11 +61,13 @@ def compare(
     gates: Gates,
     *,
     labels: str | None = None,
+    layers: bool = False,
     progress: Progress | None = None,
 ) -> Comparison:
     """Run two models on photos, arrays and folders of them, and compare the second with the first.
 
     `labels` is the path or the locale of the classes' names. It goes before the models' own.
+    With `layers`, the second model's layers are ranked too, on a few of the inputs.
     """
     files = find_input_files(inputs)
     with ExitStack() as cleanup:
@@ -73,14 +75,23 @@ def compare(
         cleanup.enter_context(warnings.catch_warnings(action="default", category=ModelWarning))
         a = cleanup.enter_context(load_model(*first, labels))
         b = cleanup.enter_context(load_model(*second, None))
+        if layers:
+            check_rankable(a.runnable, b.runnable)
         samples = _Inputs(a.runnable, b.runnable, files)
         meter = Meter(len(samples), progress)
-        runs = (_run_both(a, b, each) for each in samples)
-        first_run = next(runs)
-        outputs = _Outputs(a, b, first_run, files, labels)
-        for run in chain([first_run], runs):
+        chosen = choose_inputs(range(len(samples))) if layers else []
+        for_layers = []
+        for index, given in enumerate(samples):
+            run = _run_both(a, b, given)
+            if index == 0:
+                outputs = _Outputs(a, b, run, files, labels)
             outputs.add(run)
+            if index in chosen:
+                for_layers.append((given.a, given.b))
             meter.advance(1)
+        ranked = None
+        if layers:
+            ranked = rank_layers(a.runnable, b.runnable, for_layers, Meter(len(chosen), progress))
     result = Comparison(
         a=_describe(a),
         b=_describe(b),
@@ -88,6 +99,8 @@ def compare(
         outputs=[pair.figures() for pair in outputs.pairs],
         names_in_b=[pair.name_in_b for pair in outputs.pairs],
         accuracy=outputs.grader.accuracy() if outputs.grader else None,
+        layers=ranked,
+        layer_sample_count=len(chosen),
         gates=gates,
     )
     for output in result.outputs:
@@ -107,7 +120,19 @@ class Compared(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """The result of `compare`. `names_in_b` has the name in B, if any, of each of A's `outputs`."""
+    """The result of `compare`.
+
+    Attributes:
+        a: The reference.
+        b: The model that is judged.
+        sample_count: The number of inputs that both were run on.
+        outputs: The figures of each of A's outputs.
+        names_in_b: The name that each of those has in B, or None if B lacks it.
+        accuracy: The grades of both, or None if no input lies in the folder of a class.
+        layers: B's quantized layers, the worst first, or None if they were not asked for.
+        layer_sample_count: The number of inputs on which those were measured.
+        gates: The limits that B must meet.
+    """
 
     a: Compared
     b: Compared
@@ -115,6 +140,8 @@ class Comparison:
     outputs: Sequence[OutputFigures]
     names_in_b: Sequence[str | None]
     accuracy: Accuracy | None
+    layers: Sequence[LayerError] | None
+    layer_sample_count: int
     gates: Gates
 
     @property
@@ -130,6 +157,8 @@ class Comparison:
             "sample_count": self.sample_count,
             "outputs": [{**output.to_json(), "name_in_b": name} for output, name in outputs],
             "accuracy": self.accuracy.to_json() if self.accuracy else None,
+            "layers": None if self.layers is None else [each.to_json() for each in self.layers],
+            "layer_sample_count": self.layer_sample_count or None,
             **vars(self.gates),
             "failures": self.failures,
         }
@@ -390,7 +419,7 @@ class _Outputs:
         self.pairs = [self._pair(run, *indices) for indices in enumerate(matches)]
         self.grader = _choose_grader(self._graders, self._folders)
         if labels and not any(grader.is_labelled for grader in self._graders):
-            warn(f"{labels} is not used: no output is a row of {a.label_sets[0].classes} scores")
+            warn(f"{labels} is not used: no pair of outputs has {a.label_sets[0].classes} scores")
 
     def add(self, run: _Run) -> None:
         for pair, expected in zip(self.pairs, run.a, strict=True):

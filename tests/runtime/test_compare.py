@@ -20,6 +20,7 @@ from tests.runtime.models import (
     mixer_onnx,
     noise,
     save_array,
+    save_config,
     save_onnx,
 )
 from tests.support import FIXTURES, modelfmt_cli, shared
@@ -306,6 +307,29 @@ def test_markdown_has_the_verdict_first_and_keeps_names_as_text(tmp_path, rows):
     assert outcome.code == 1
     assert "falls short of" in github.text(page[0])
     assert github.rows(page.find("table"))[0][:2] == [name, "100.0%"]
+
+
+def test_layers_are_ranked_in_every_form_of_the_result(tmp_path):
+    int8, config = tmp_path / "int8.onnx", save_config(tmp_path / "config.json")
+    assert modelfmt_cli("quantize", ONNX, int8, config).code == 0
+    arguments = ["compare", ONNX, int8, PHOTOS, "--spec", SPEC, "--layers"]
+    result = modelfmt_cli(*arguments, "--json").json
+    snrs = [layer["snr_db"] for layer in result["layers"] if not layer["identical"]]
+    assert (result["sample_count"], result["layer_sample_count"]) == (12, 8)
+    assert len(snrs) > 1
+    assert snrs == sorted(snrs)
+
+    names = [layer["name"] for layer in result["layers"]]
+    lines = modelfmt_cli(*arguments).stdout.splitlines()
+    assert [line.split()[0] for line in lines[-len(names) :]] == names
+    page = github.render(modelfmt_cli(*arguments, "--markdown").stdout)
+    assert [row[0] for row in github.rows(page.find("details/table"))] == names
+
+
+def test_layers_of_another_format_are_refused():
+    assert_one_line(
+        compare(ONNX, TFLITE, PHOTOS, "--spec", SPEC, "--layers"), 3, TFLITE, "--layers"
+    )
 
 
 def test_a_detector_whose_conversion_leaves_its_boxes_undecoded():
