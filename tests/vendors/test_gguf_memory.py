@@ -137,12 +137,20 @@ def test_the_heads_and_their_lengths_have_defaults_and_tokens_are_rounded_up():
     assert model.mem_usage.inout == 2 * 512 * 4 * (16 + 16) * 2
 
 
-@pytest.mark.parametrize("pattern", [2, [True, False]])
-def test_a_stated_pattern_of_sliding_layers_wins(pattern):
-    data = language_model(
-        "gemma3", context_length=4096, attention__sliding_window_pattern=pattern, **window(100)
-    )
-    assert reading.model(data).mem_usage.inout == (768 + 4096) * 128
+@pytest.mark.parametrize(
+    ("architecture", "pattern", "logged_mib"),
+    [
+        ("gemma3", 12, 194),
+        ("gemma3", [layer > 0 for layer in range(24)], 316),
+        ("gemma3", [layer % 3 == 0 for layer in range(24)], 316),
+        ("gpt-oss", [layer > 0 for layer in range(24)], 804),
+        ("step35", [layer > 0 for layer in range(24)], 133),
+    ],
+)
+def test_a_stated_pattern_counts_only_where_llama_cpp_reads_it(architecture, pattern, logged_mib):
+    stated = {"context_length": 32768, "attention__sliding_window_pattern": pattern, **window(1024)}
+    data = build(shaped(architecture, 24, 1024, 2048, 8, 4, 128, 32000, **stated))
+    assert reading.model(data).mem_usage.inout == logged_mib * MIB
 
 
 @pytest.mark.parametrize(
@@ -191,11 +199,10 @@ def test_an_unknown_architecture_does_not_pass_on_the_workspace_of_a_known_one()
     assert [modelfmt.fit(novel, memory=needed + more).fits for more in (0, scores)] == [None, True]
 
 
-@pytest.mark.parametrize(("pattern", "full_layers"), [([True, True, False], 1), (3, 1), (2, 2)])
-def test_an_unknown_architecture_slides_as_its_pattern_says(pattern, full_layers):
+@pytest.mark.parametrize("pattern", [[True, True, False], 3, 0])
+def test_the_upper_bound_holds_if_the_engine_ignores_a_pattern(pattern):
     sizes = {"block_count": 3, "attention__sliding_window_pattern": pattern, **window(100)}
-    tokens = full_layers * 1024 + (3 - full_layers) * 768
-    assert reading.model(language_model("novel", **sizes)).mem_usage.inout == tokens * 128
+    assert reading.model(language_model("novel", **sizes)).mem_usage.inout == 3 * 1024 * 128
 
 
 def test_check_says_that_it_judged_an_unknown_architecture(tmp_path):

@@ -37,7 +37,8 @@ class _Sliding(NamedTuple):
     period: int | None
     """One layer in this many keeps the whole context, and the others slide.
 
-    With 0, every layer slides. With None, the file must give a flag for each layer.
+    A file may state another period. With 0, every layer slides. With None, the file must give a
+    flag for each layer; the engine reads such flags in no other architecture.
     """
     default_window: int = 0
     fixed_window: int | None = None
@@ -63,9 +64,6 @@ _SLIDING = {
     "smallthinker": _Sliding(4, fixed_window=4096, starts_with_full_layer=True),
     "step35": _Sliding(None),
 }
-# In an unknown architecture, layers slide only by a stated pattern. If that is a period, starting
-# with the full layer gives the larger cache.
-_UNKNOWN_SLIDING = _Sliding(1, starts_with_full_layer=True)
 # fmt: off
 _FULL_ATTENTION = {
     "apertus", "arcee", "arctic", "baichuan", "bailingmoe", "bailingmoe2", "bitnet", "bloom",
@@ -226,17 +224,22 @@ def _layers_without_state(keys: _Keys) -> int:
 
 
 def _windows(keys: _Keys) -> list[int]:
-    """Return each layer's sliding window, with 0 for a layer that keeps the whole context."""
-    rule = _SLIDING.get(keys.architecture) if keys.architecture in _KNOWN else _UNKNOWN_SLIDING
+    """Return each layer's sliding window, with 0 for a layer that keeps the whole context.
+
+    The engine may ignore the window of an unknown architecture, so none of its layers slides here.
+    """
+    rule = _SLIDING.get(keys.architecture)
     if rule is None or (keys.architecture == "exaone4" and keys.layer_count != 64):
         return [0] * keys.layer_count
     window = keys.size("attention.sliding_window", rule.default_window)
     if window and rule.fixed_window:
         window = rule.fixed_window
     key = "attention.sliding_window_pattern"
-    if rule.period is None or isinstance(keys.values.get(key), list):
+    if rule.period is None:
         return [window if slides else 0 for slides in keys.per_layer(key)]
-    period = keys.size(key, rule.period) if rule.period else 0
+    period = rule.period
+    if period and not isinstance(keys.values.get(key), list):
+        period = keys.size(key, period)
     if period == 0:
         return [window] * keys.layer_count
     full_layer = 0 if rule.starts_with_full_layer else period - 1
