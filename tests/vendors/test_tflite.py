@@ -413,6 +413,12 @@ def test_a_zip_is_looked_for_after_the_outside_buffers_and_not_in_them():
         modelfmt.open(built.with_outside_buffer() + labels[:-1])
 
 
+@pytest.mark.parametrize("length", range(8, 26))
+def test_a_tail_too_short_for_an_archives_end_is_truncated(length):
+    with pytest.raises(modelfmt.DamagedFileError, match="truncated"):
+        modelfmt.open(built.with_outside_buffer() + b"PK\3\4PK\5\6".ljust(length, b"\0"))
+
+
 def test_a_text_mode_transfer_is_named():
     data = shared("corpus/tflite/vww_96_int8.tflite").read_bytes().replace(b"\n", b"\r\n")
     with pytest.raises(modelfmt.DamagedFileError, match="text-mode"):

@@ -321,7 +321,7 @@ class _Reader:
             from modelfmt.wire.archive import END_MAGIC, END_SIZE, read_tail  # few files need it
 
             tail = read_tail(self._source, end)
-            if END_MAGIC not in tail[: len(tail) - END_SIZE + len(END_MAGIC)]:
+            if not 0 <= tail.find(END_MAGIC) <= len(tail) - END_SIZE:
                 raise TruncatedFileError(size, size + 1, at_least=True)
 
 
