@@ -91,6 +91,16 @@ def test_the_stated_shapes_of_a_fixed_model_bridge_an_unknown_operator(tmp_path)
     assert last_shape(path, x=(4,)) == (7,)
 
 
+@pytest.mark.parametrize("open_length", [-1, -2])
+def test_a_negative_length_in_a_file_is_unknown(tmp_path, open_length):
+    nodes = [node("Mystery", ["x"], ["y"], domain="mine")]
+    dynamic = save(tmp_path, nodes, {"x": [open_length]}, output=[7])
+    assert last_shape(dynamic, x=(4,)) is None
+    fixed = save(tmp_path, nodes, {"x": [4]}, output=[open_length, 3])
+    (result,) = onnx_shapes.infer(str(fixed), {"x": (4,)})
+    assert (result.problem, result.outputs[0].shape) == (None, (-1, 3))
+
+
 def test_a_range_takes_arrays_of_one_element(tmp_path):
     nodes = [node("Shape", ["x"], ["length"]), node("Range", ["zero", "length", "two"], ["y"])]
     assert last_shape(save(tmp_path, nodes, {"x": ["n"]}, {"zero": 0, "two": 2}), x=(7,)) == (4,)

@@ -44,7 +44,7 @@ class _Known(NamedTuple):
     @property
     def tensor_type(self) -> TensorType:
         tensor = self.type.tensor_type
-        dims = (d.dim_value if d.HasField("dim_value") else -1 for d in tensor.shape.dim)
+        dims = (max(d.dim_value, -1) if d.HasField("dim_value") else -1 for d in tensor.shape.dim)
         shape = tuple(dims) if tensor.HasField("shape") else None
         return TensorType(ONNX_DTYPES.get(tensor.elem_type), shape)
 
@@ -73,9 +73,9 @@ def infer(path: str, shapes: Mapping[str, Sequence[int]]) -> list[InferredNode]:
     inputs = [value for value in model.graph.input if value.name in shapes]
     walker = _Walker(model, Path(path).parent)
     # A dynamic model may state the inner shapes of the run that exported it, which would mislead.
-    if all(_Known(value.type).elements is not None for value in inputs):
+    if all(_declared(value.type).elements is not None for value in inputs):
         stated = [*model.graph.value_info, *model.graph.output]
-        walker.stated = {value.name: _Known(value.type) for value in stated}
+        walker.stated = {value.name: _declared(value.type) for value in stated}
     scope = walker.initializers(model.graph)
     for value in inputs:
         element_type = value.type.tensor_type.elem_type
@@ -264,6 +264,16 @@ class _Walker:
             data = file.read(dense_bytes(dtype, shape) or 0)
         value = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
         return known._replace(value=value)
+
+
+def _declared(stated: TypeProto) -> _Known:
+    """Return a type that the file states. Exporters write a negative length for an unknown one."""
+    known = _Known(TypeProto())
+    known.type.CopyFrom(stated)
+    for dim in known.type.tensor_type.shape.dim:
+        if dim.dim_value < 0:
+            dim.ClearField("dim_value")
+    return known
 
 
 def _domain(stated: str) -> str:
