@@ -20,6 +20,7 @@ from modelfmt.model.tensor import dense_bytes
 from modelfmt.vendors import onnx
 from modelfmt.vendors.onnx.graph import (
     DEFAULT_DOMAIN,
+    NEGATIVE_DIMENSION,
     Constant,
     Graph,
     Node,
@@ -73,8 +74,7 @@ class _OrtGraph(Graph):
     def __init__(
         self, table: _Graph, ops: set[str], repairs: Repairs, outer: Graph | None = None
     ) -> None:
-        super().__init__(ops, outer)
-        self._repairs = repairs
+        super().__init__(ops, repairs, outer)
         for tensor in table.initializers:
             self._add_weight(tensor.name, self._constant(tensor))
         for sparse in table.sparse_initializers:
@@ -92,7 +92,7 @@ class _OrtGraph(Graph):
         for declared in table.node_args:  # It lists the values of outer graphs too.
             value = self._by_name.get((declared.name or "").encode())
             if value and not value.is_constant:
-                _declare(value, declared.type)
+                _declare(value, declared.type, repairs)
 
     def _value(self, name: str) -> Value:
         return self._by_name.get(key := name.encode()) or self._operand(key)
@@ -111,9 +111,7 @@ class _OrtGraph(Graph):
         return node
 
     def _add_weight(self, name: str | None, constant: Constant) -> None:
-        value = self._local((name or "").encode())
-        value.set_constant(constant)
-        value.is_weight = True
+        self._set_weight(self._local((name or "").encode()), constant)
 
     def _add_sparse_weight(self, sparse: _SparseTensor) -> None:
         values, indices = sparse.values, sparse.indices
@@ -165,7 +163,7 @@ def _in_running_order(nodes: Sequence[Node]) -> list[Node]:
     return list(ordered)
 
 
-def _declare(value: Value, type_: _TypeInfo | None) -> None:
+def _declare(value: Value, type_: _TypeInfo | None, repairs: Repairs) -> None:
     """Give a value its dtype, and its shape if it is a tensor whose rank is known."""
     value.dtype = _dtype(type_)
     tensor = type_.value if type_ else None
@@ -177,9 +175,12 @@ def _declare(value: Value, type_: _TypeInfo | None) -> None:
     for dimension in (each.value for each in shape.dim):
         kind = dimension.dim_type if dimension else None
         is_number, is_symbol = kind == _DIMENSION_IS_NUMBER, kind == _DIMENSION_IS_SYMBOL
-        lengths.append(max(dimension.dim_value, -1) if dimension and is_number else -1)
+        lengths.append(dimension.dim_value if dimension and is_number else -1)
         names.append((dimension.dim_param or "") if dimension and is_symbol else "")
-    value.shape, value.dim_names = tuple(lengths), tuple(names) if any(names) else None
+    if any(length < -1 for length in lengths):
+        repairs.add(NEGATIVE_DIMENSION, value.name)
+    value.shape = tuple(max(length, -1) for length in lengths)
+    value.dim_names = tuple(names) if any(names) else None
 
 
 def _dtype(type_: _TypeInfo | None, depth: int = 0) -> str | None:

@@ -17,8 +17,8 @@ from modelfmt.model.dtypes import ONNX_DTYPES
 from modelfmt.model.quant import Quant, scale_shape
 from modelfmt.vendors.onnx import schema as onnx_schema
 from modelfmt.wire import protobuf
-from tests.support import report, shared
-from tests.vendors.builders import onnx as builder
+from tests.support import modelfmt_cli, report, shared
+from tests.vendors.builders import onnx as builder, openvino
 from tests.vendors.builders.onnx import FLOAT, INT8, UINT8, info, node
 from tests.vendors.unmarked import Reader, lookalikes
 
@@ -539,6 +539,20 @@ def test_a_compiled_program_is_found_in_a_function_and_may_not_be_empty(tmp_path
 def test_openvinos_weights_travel_with_the_graph_that_a_context_names():
     built = builder.model([_context_apart("ir/net.xml")], [], [])
     assert list(ONNX.program(built).data_files) == ["ir/net.xml", "ir/net.bin"]
+
+
+@pytest.mark.parametrize(
+    ("xml", "needs_weights"),
+    [(openvino.relu().xml(), False), (openvino.classifier().xml(), True), ("<net", True)],
+    ids=["no constants", "constants", "unreadable"],
+)
+def test_only_an_ir_without_constants_may_lack_its_weights(tmp_path, xml, needs_weights):
+    onnx.save(builder.model([_context_apart("net.xml")], [], []), path := tmp_path / "m.onnx")
+    (tmp_path / "net.xml").write_text(xml)
+    outcome = modelfmt_cli("verify", path)
+    assert (outcome.code != 0, "net.bin" in outcome.stderr) == (needs_weights, needs_weights)
+    (tmp_path / "net.bin").write_bytes(bytes(100))
+    assert modelfmt.pack(path, tmp_path / "packed").files == ("m.onnx", "net.xml", "net.bin")
 
 
 def test_a_data_file_reaches_at_least_to_a_tensor_of_unknown_size(tmp_path):

@@ -124,6 +124,18 @@ def test_an_external_initializer_is_only_listed():
         file.weights().raw("w")
 
 
+def test_an_initializer_that_is_defined_twice_is_read_with_a_warning():
+    twice = holding(tensor("w", FLOAT, [1], bytes(4)), tensor("w", FLOAT, [2], bytes(8)))
+    with pytest.warns(ModelWarning, match="'w': defined more than once; the last definition"):
+        assert modelfmt.open(twice).weights()["w"].shape == (2,)
+
+
+def test_a_dimension_below_minus_one_is_read_with_a_warning():
+    data = session(graph([], ["x"], ["x"], {"x": tensor_type(FLOAT, [-2, 3])}))
+    with pytest.warns(ModelWarning, match="'x': a dimension below -1 is read as unknown"):
+        assert modelfmt.open(data).model.inputs[0].shape == (-1, 3)
+
+
 def test_a_newer_version_is_read_with_a_warning():
     with pytest.warns(ModelWarning, match="'7': this version is read as if it were version 6"):
         assert modelfmt.open(holding(version="7")).model.info["format_version"] == 7

@@ -9,11 +9,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
 from typing import Any
 
-from modelfmt.errors import TruncatedFileError, at_json_path, json_step
+from modelfmt.errors import ModelError, TruncatedFileError, at_json_path, json_step
 from modelfmt.model.contents import Digest, ReadResult, Repairs, Submodel, Weight
 from modelfmt.model.graph import make_names_unique
 from modelfmt.model.memory import MemUsage, take_parts
@@ -55,7 +56,7 @@ def read(bundle: Bundle) -> ReadResult:
     functions = [ProtoGraph(function, parser) for function in root.functions]
     submodel = describe(bundle, main, functions, _info(root, body), repairs)
     graphs = _with_nested([main, *functions]) + _training_graphs(root, parser)
-    sizes, digests = _data_files(graphs, repairs)
+    sizes, digests = _data_files(bundle, graphs, repairs)
     return ReadResult([submodel], sizes, repairs.warnings(), digests, data_files_cover_weights=True)
 
 
@@ -117,7 +118,7 @@ def read_outline(bundle: Bundle) -> ReadResult:
         inputs=_io_tensors(main.inputs, {}),
         outputs=_io_tensors(main.outputs, {}),
     )
-    sizes, digests = _data_files(graphs, parser.repairs)
+    sizes, digests = _data_files(bundle, graphs, parser.repairs)
     return ReadResult([Submodel(model)], sizes, parser.repairs.warnings(), digests)
 
 
@@ -220,7 +221,9 @@ def _calls_a_function(main: Graph, functions: Iterable[Graph]) -> bool:
     return bool(callees) and any((node.domain, node.op) in callees for node in nodes)
 
 
-def _data_files(graphs: Sequence[Graph], repairs: Repairs) -> tuple[dict[str, int], list[Digest]]:
+def _data_files(
+    bundle: Bundle, graphs: Sequence[Graph], repairs: Repairs
+) -> tuple[dict[str, int], list[Digest]]:
     """Return the least size of each file that the graphs refer to, and the digests they state."""
     sizes: dict[str, int] = {}
     digests: dict[str, list[Digest]] = defaultdict(list)
@@ -241,12 +244,27 @@ def _data_files(graphs: Sequence[Graph], repairs: Repairs) -> tuple[dict[str, in
             elif checksum:
                 repairs.add("the checksum is not a SHA-1, and is ignored", value.name)
     # A compiled program lies either in its node or in a file that the node names.
-    for node in (node for graph in graphs for node in graph.nodes_of([CONTEXT_OP])):
-        if node.integer("embed_mode", 1) == 0 and (location := node.text("ep_cache_context")):
-            require(location, 1)
-            if location.endswith(".xml"):  # OpenVINO's IR, whose weights lie beside it
-                require(location.removesuffix(".xml") + ".bin", 0)
+    contexts = (node for graph in graphs for node in graph.nodes_of([CONTEXT_OP]))
+    apart = (n.text("ep_cache_context") for n in contexts if n.integer("embed_mode", 1) == 0)
+    for location in dict.fromkeys(filter(None, apart)):
+        require(location, 1)
+        if weights := _openvino_weights(bundle, data_file_name(location)):
+            require(weights, 0)
     return sizes, [each for file in digests for each in _file_digests(file, digests[file], repairs)]
+
+
+def _openvino_weights(bundle: Bundle, program: str) -> str | None:
+    """Return the `.bin` of a program that is an OpenVINO IR, unless it has none and needs none."""
+    if not program.endswith(".xml"):
+        return None
+    from modelfmt.vendors import openvino  # few files need it
+
+    weights = program.removesuffix(".xml") + ".bin"
+    with suppress(ModelError, OSError):  # An IR that cannot be read may have constants.
+        if not bundle.find(weights):
+            described = openvino.read_outline(Bundle(bundle.open(program)))
+            return weights if described.data_files else None
+    return weights
 
 
 def _file_digests(file: str, stated: list[Digest], repairs: Repairs) -> list[Digest]:

@@ -33,6 +33,7 @@ from modelfmt.wire.source import Extent
 DEFAULT_DOMAIN = "ai.onnx"  # which is usually written as an empty string
 # A node of one of these types holds a program that was compiled for an accelerator.
 COMPILED_OPS = CONTEXT_OP, AXERA_OP = "EPContext", "neu mode"
+NEGATIVE_DIMENSION = "a dimension below -1 is read as unknown"
 _GRAPH_AND_TENSOR_KEYS = (
     *(Attribute.g.key, Attribute.graphs.key, Attribute.t.key, Attribute.tensors.key),
     *(Attribute.sparse_tensor.key, Attribute.sparse_tensors.key),
@@ -171,11 +172,11 @@ class Graph(common.Graph):
     callee: tuple[str | None, str]
     """Only a function has this: the domain and the type of the nodes that call it."""
 
-    def __init__(self, ops: Set[str], outer: Graph | None) -> None:
+    def __init__(self, ops: Set[str], repairs: Repairs, outer: Graph | None) -> None:
         super().__init__(values=[], nodes=[], nested=[])
         self.annotations: list[tuple[Value, Value, Value | None]] = []
         """Each tensor whose quantization the graph itself states, its scale and its zero point."""
-        self._ops = ops
+        self._ops, self._repairs = ops, repairs
         self._outer_graphs: list[Graph] = [outer, *outer._outer_graphs] if outer else []
         self._by_name: dict[bytes, Value] = {}
         self._captured: list[Value] = []  # this graph's values that the current node's graphs read
@@ -209,6 +210,19 @@ class Graph(common.Graph):
                 return value
         return self._local(name)
 
+    def _set_weight(self, value: Value, constant: Constant) -> None:
+        if value.constant:
+            self._repairs.add("defined more than once; the last definition is used", value.name)
+            self._keep_if_external(value.name, value.constant)
+        value.set_constant(constant)
+        value.dim_names, value.is_weight = None, True
+
+    def _keep_if_external(self, label: str, constant: Constant) -> None:
+        """Keep a tensor that no node can name, if it has a data file that a loader may open."""
+        if constant.file:
+            self.values.append(Value(label))
+            self._set_weight(self.values[-1], constant)
+
 
 class ProtoGraph(Graph):
     """A graph or the body of a function. Creating one reads it, and all that is nested in it."""
@@ -218,9 +232,9 @@ class ProtoGraph(Graph):
     def __init__(
         self, proto: schema.Graph | schema.Function, parser: Parser, outer: Graph | None = None
     ) -> None:
-        super().__init__(parser.ops, outer)
+        super().__init__(parser.ops, parser.repairs, outer)
         self.proto = proto
-        self._parser, self._repairs = parser, parser.repairs
+        self._parser = parser
         if isinstance(proto, schema.Graph):
             self._read_graph(proto)
         else:
@@ -274,7 +288,7 @@ class ProtoGraph(Graph):
             if value.shape is None:
                 value.shape, value.dim_names = shape, dim_names
                 if is_repaired:
-                    self._repairs.add("a dimension below -1 is read as unknown", value.name)
+                    self._repairs.add(NEGATIVE_DIMENSION, value.name)
             values.append(value)
         return values
 
@@ -344,13 +358,6 @@ class ProtoGraph(Graph):
         for sparse in (*single_sparse, *attribute.sparse_tensors):
             self._sparse_constant(attribute.name, sparse)  # only its external parts are kept
 
-    def _set_weight(self, value: Value, constant: Constant) -> None:
-        if value.constant:
-            self._repairs.add("defined more than once; the last definition is used", value.name)
-            self._keep_if_external(value.name, value.constant)
-        value.set_constant(constant)
-        value.dim_names, value.is_weight = None, True
-
     def _sparse_constant(self, label: str, sparse: schema.SparseTensor) -> Constant:
         """Return the whole tensor. Its values or indices in a data file become weights too."""
         parts = [_dense_constant(sparse.values), _dense_constant(sparse.indices)]
@@ -358,12 +365,6 @@ class ProtoGraph(Graph):
             self._keep_if_external(label, part)
         size = sum(part.stored_size for part in parts if not part.file)
         return Constant(parts[0].dtype, constant_shape(sparse.dims), size)
-
-    def _keep_if_external(self, label: str, constant: Constant) -> None:
-        """Keep a tensor that no node can name, if it has a data file that a loader may open."""
-        if constant.file:
-            self.values.append(Value(label))
-            self._set_weight(self.values[-1], constant)
 
 
 def as_dict(entries: Iterable[schema.StringStringEntry]) -> dict[str, str]:
