@@ -392,15 +392,19 @@ def _rearranged(array: Array, wanted: Shape | None) -> Array:
 
 
 class _Pair(NamedTuple):
-    """One of A's outputs, and its counterpart in B if it has one."""
+    """One of A's outputs, and its counterpart in B if it has one.
+
+    `problem` is the reason, if any, why the two cannot be compared whatever their values are.
+    """
 
     tally: Tally
     index_in_b: int | None = None
     name_in_b: str | None = None
+    problem: str | None = None
 
     def figures(self) -> OutputFigures:
-        if self.index_in_b is None:
-            return OutputFigures(name=self.tally.name, problem="no output of B matches it")
+        if self.problem:
+            return OutputFigures(name=self.tally.name, problem=self.problem)
         return self.tally.figures()
 
 
@@ -435,7 +439,7 @@ class _Outputs:
         outputs = self._a.runnable.model.outputs
         name = outputs[index].name
         if index_in_b is None:
-            return _Pair(Tally(name, names_classes=False))
+            return _Pair(Tally(name, names_classes=False), problem="no output of B matches it")
         name_in_b = self._b.runnable.model.outputs[index_in_b].name
         expected, found = run.a[index], run.b[index_in_b]
         if expected is not None and found is not None:
@@ -444,7 +448,9 @@ class _Outputs:
         names_classes = len(outputs) == 1 or bool(classes and classes[0].labels)
         if classes and (names_classes or _holds_probabilities(expected)):
             self._graders.append(Grader(name, self._folders, *classes))
-        return _Pair(Tally(name, names_classes=names_classes), index_in_b, name_in_b)
+        is_reordered = classes and _are_reordered(classes[0].labels, classes[1].labels)
+        problem = "the two models' labels are in different orders" if is_reordered else None
+        return _Pair(Tally(name, names_classes=names_classes), index_in_b, name_in_b, problem)
 
     def _classes(
         self, name: str, name_in_b: str, expected: Array | None, found: Array | None
@@ -480,6 +486,13 @@ class _Outputs:
                 warn(f"{problem}; if the other gives logits, only the agreement has a meaning")
 
 
+def _are_reordered(first: Labels | None, second: Labels | None) -> bool:
+    """Return whether two sets of labels give the same names to different classes."""
+    if first is None or second is None or first.by_index == second.by_index:
+        return False
+    return sorted(first.by_index.values()) == sorted(second.by_index.values())
+
+
 def _holds_probabilities(output: Array | None) -> bool:
     rows = None if output is None else score_rows(output)
     return rows is not None and are_probabilities(rows)
@@ -491,9 +504,8 @@ def _choose_grader(graders: Sequence[Grader], folders: set[str]) -> Grader | Non
     if best is None:
         return None
     if best.unmatched and len(folders) > 1:
-        problem = f"{pluralize(len(best.unmatched), 'folder')} whose name is no single class"
+        folder_count, names = pluralize(len(best.unmatched), "folder"), join_names(best.unmatched)
+        problem = f"no single class of both models is named by {folder_count}"
         hint = "" if best.is_labelled else "; give the classes' names with --labels"
-        warn(
-            f"the accuracy leaves out {problem} of both models: {join_names(best.unmatched)}{hint}"
-        )
+        warn(f"{problem}, which the accuracy leaves out: {names}{hint}")
     return best if best.matched else None

@@ -9,6 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 from onnx import helper
 from PIL import Image
 
+from modelfmt.cli import compare as cli
 from modelfmt.loading.labels import parse_labels
 from modelfmt.runtime.grading import Classes, Grader
 from tests.markdown import github
@@ -232,13 +233,20 @@ def test_accuracy_counts_only_the_folders_that_name_a_class(tmp_path):
     assert (outcome.json["sample_count"], accuracy["sample_count"]) == (12, 10)
     assert (accuracy["a"]["top1"], accuracy["b"]["top1"]) == (0.9, 0.9)
     assert accuracy["unmatched_folders"] == ["misc"]
-    assert "of both models: misc" in outcome.stderr
+    assert "the accuracy leaves out: misc" in outcome.stderr
     assert "no photo or array: notes.txt" in outcome.stderr
 
 
-def test_each_model_is_graded_by_its_own_labels(tmp_path):
-    for name, shift, labels in (("a", 0, COLORS), ("b", 1, ["background", *COLORS])):
-        model = linear(tmp_path / "m.onnx", y=np.eye(6, 6 + shift, shift))
+@pytest.mark.parametrize(
+    ("labels_of_b", "matrix_of_b", "problem"),
+    [
+        (["background", *COLORS], np.eye(6, 7, 1), "shapes differ"),
+        (COLORS[::-1], np.eye(6)[::-1], "different orders"),
+    ],
+)
+def test_each_model_is_graded_by_its_own_labels(tmp_path, labels_of_b, matrix_of_b, problem):
+    for name, labels, matrix in (("a", COLORS, np.eye(6)), ("b", labels_of_b, matrix_of_b)):
+        model = linear(tmp_path / "m.onnx", y=matrix)
         (file := tmp_path / "labels.txt").write_text("\n".join(labels))
         assert modelfmt_cli("pack", model, "--attach", file, "-o", tmp_path / name).code == 0
     for color, row in zip(COLORS, np.eye(6, dtype=np.float32), strict=True):
@@ -246,7 +254,7 @@ def test_each_model_is_graded_by_its_own_labels(tmp_path):
         save_array(tmp_path / "val" / color / "x.npy", row)
     result = compare(tmp_path / "a", tmp_path / "b", tmp_path / "val").json
     assert result["accuracy"]["a"] == result["accuracy"]["b"] == {"top1": 1, "top5": 1}
-    assert result["outputs"][0]["top1_agreement"] is None
+    assert problem in result["outputs"][0]["problem"]
 
 
 SYNSETS = (
@@ -309,7 +317,14 @@ def test_markdown_has_the_verdict_first_and_keeps_names_as_text(tmp_path, rows):
     assert github.rows(page.find("table"))[0][:2] == [name, "100.0%"]
 
 
-def test_layers_are_ranked_in_every_form_of_the_result(tmp_path):
+def test_layers_are_ranked_in_every_form_of_the_result(tmp_path, monkeypatch):
+    results, run_once = [], cli.compare
+
+    def remembered(*arguments, **options):
+        results[:] = results or [run_once(*arguments, **options)]
+        return results[0]
+
+    monkeypatch.setattr(cli, "compare", remembered)  # Ranking is slow, and one result serves all.
     int8, config = tmp_path / "int8.onnx", save_config(tmp_path / "config.json")
     assert modelfmt_cli("quantize", ONNX, int8, config).code == 0
     arguments = ["compare", ONNX, int8, PHOTOS, "--spec", SPEC, "--layers"]
