@@ -8,6 +8,7 @@ import pytest
 
 import modelfmt
 from tests.http_server import Server
+from tests.profiles.support import profile
 from tests.support import (
     FIXTURES,
     assert_refused,
@@ -21,10 +22,6 @@ from tests.support import (
 SIMULATOR, BOARD, TOOLKIT_2 = (
     FIXTURES / f"logs/{name}.log" for name in ("simulator", "board", "toolkit2")
 )
-
-
-def profile(*arguments):
-    return modelfmt_cli("profile", *arguments)
 
 
 @pytest.fixture

@@ -54,10 +54,10 @@ def test_each_log_finds_its_parser_by_content(log):
 
 def test_help_and_errors_name_every_tool(log):
     help_text = " ".join(modelfmt_cli("profile", "import", "--help").stdout.split())
-    assert "a log of Stopwatch or the RKNN tools" in help_text
+    assert "a log of Stopwatch, onnxruntime, Vela, benchmark_model or the RKNN tools" in help_text
     log.write_text("something else")
     outcome = modelfmt_cli("profile", "import", log)
-    assert "expected a Stopwatch report; or the output of RKNN's" in outcome.stderr
+    assert "expected a Stopwatch report; or the JSON that onnxruntime" in outcome.stderr
 
 
 def test_a_stored_run_is_judged_by_the_rules_of_its_own_tool(log, tmp_path):

@@ -3,12 +3,13 @@
 This module says what a log parser is, lists the parsers, and finds the right one for a log. Each
 parser is a module of this package, and holds everything that we know about its tool. The other
 modules know no vendor: `runs` works on files, `comparison` explains the difference between two
-runs, and `times` sums and formats times.
+runs, `joining` finds a run's layers in a model's graph, `logtext` helps parsers with text, and
+`times` sums and formats times.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
@@ -16,10 +17,14 @@ from typing import Any
 from modelfmt.errors import UnsupportedFileError
 from modelfmt.model.measurements import Profile
 from modelfmt.model.memory import MemUsage
+from modelfmt.runtime.profiles.joining import Locator, locate_by_name
 
 # Each of these modules defines a `PARSER`. They are tried in this order, so a parser that searches
 # free text belongs after those of stricter formats.
 PARSER_MODULES = [
+    "modelfmt.runtime.profiles.ort_trace",
+    "modelfmt.runtime.profiles.vela",
+    "modelfmt.runtime.profiles.benchmark_model",
     "modelfmt.runtime.profiles.rknn",
 ]
 
@@ -54,6 +59,18 @@ class Parser:
     """The operators that always run on the CPU, and so do not count as a fallback."""
     released_together: Callable[[Mapping[str, Any]], Sequence[str]] = lambda context: ()
     """Given a run's context, returns the components whose `<component>_version` should agree."""
+    names_by_output: bool = False
+    """Whether a layer is named after its output. Compiling a graph may then give the same name to
+    another operator, so two runs' layers are matched only if their operators agree too."""
+    locate: Locator = locate_by_name
+    """Finds the layer of a model's graph that a layer of a run stands for."""
+    combine: Callable[[Sequence[Profile]], Sequence[Profile]] = lambda profiles: profiles
+    """For a tool that spreads a run over several files, merges the profiles that belong together.
+    It returns all others as they are, including those of other tools."""
+    neighbours: Callable[[str], str | None] = lambda name: None
+    """Given a file's name, returns a glob pattern for the files that may complete its run."""
+    check: Callable[[Profile], Iterable[str]] = lambda profile: ()
+    """Returns the warnings about a run that can be given only once its files are combined."""
 
 
 def parsers() -> list[Parser]:
@@ -61,13 +78,15 @@ def parsers() -> list[Parser]:
 
 
 def tool_titles() -> str:
-    return " or ".join(parser.title for parser in parsers())
+    *others, last = (parser.title for parser in parsers())
+    return f"{', '.join(others)} or {last}"
 
 
 def parser_of(profile: Profile) -> Parser:
-    """Return the parser that the profile's context names, or else the parser of release 1.0."""
+    """Return the parser of the profile's tool or engine, or else the parser of release 1.0."""
     by_tool = {parser.tool: parser for parser in parsers()}
-    return by_tool.get(str(profile.context.get("tool")), by_tool[None])
+    tool = profile.context.get("tool") or profile.context.get("engine")
+    return by_tool.get(str(tool), by_tool[None])
 
 
 def parse_log(text: str, name: str) -> Log:

@@ -10,12 +10,16 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
+from modelfmt.model.computation import GraphLayer
 from modelfmt.model.measurements import Layer, Profile
 from modelfmt.model.values import thaw
 from modelfmt.runtime.profiles import parser_of
-from modelfmt.runtime.profiles.times import format_fact, format_us, layers_us, run_us
+from modelfmt.runtime.profiles.joining import Join, join, same_operator
+from modelfmt.runtime.profiles.times import format_fact, format_us, is_estimate, layers_us, run_us
 from modelfmt.wording import join_names, pluralize
 
 _SOURCE_LABELS = {"simulator": "the simulator", "device": "the board", "host": "the host"}
@@ -24,21 +28,28 @@ _SOURCE_DESCRIPTIONS = {
     "device": "measured on a device",
     "host": "measured on a host",
 }
+_KEYS_WITH_OWN_CHECKS = ("source", "debug", "tool", "excludes")
 _MAIN_SHARE = 0.75
 _MAX_MAIN_LAYERS = 5
 
 
-def compare(profile_a: Profile, profile_b: Profile) -> Comparison:
-    """Compare two profiles. Each must have a time above zero."""
+def compare(
+    profile_a: Profile,
+    profile_b: Profile,
+    graph_a: Sequence[GraphLayer] | None = None,
+    graph_b: Sequence[GraphLayer] | None = None,
+) -> Comparison:
+    """Compare two profiles. Each must have a time above zero, and is joined to its graph if any."""
     label_a = _SOURCE_LABELS.get(str(profile_a.context.get("source")))
     label_b = _SOURCE_LABELS.get(str(profile_b.context.get("source")))
     if not label_a or not label_b or label_a == label_b:
         label_a, label_b = "run A", "run B"
-    a, b = Run(label_a, profile_a), Run(label_b, profile_b)
-    matching = _match_layers(profile_a, profile_b)
+    a, b = Run.of(profile_a, graph_a, label_a), Run.of(profile_b, graph_b, label_b)
+    matching = _match_layers(a, b)
     caveats = [
         *_check_debug_mode(a, b),
         *_check_source(a, b),
+        *_check_tools(a, b),
         *_check_clocks(a, b),
         *_check_cpu_fallback(a, b),
         *_check_settings(a, b),
@@ -50,10 +61,19 @@ def compare(profile_a: Profile, profile_b: Profile) -> Comparison:
 
 
 class Run(NamedTuple):
-    """One of the two profiles, with the label that messages give it."""
+    """A profile, with the label that messages give it and its join to a model's layers."""
 
     label: str
     profile: Profile
+    join: Join | None = None
+
+    @classmethod
+    def of(cls, profile: Profile, graph: Sequence[GraphLayer] | None, label: str = "") -> Run:
+        """Return a run that is joined to the graph, if both have layers."""
+        if not graph or not profile.layers:
+            return cls(label, profile)
+        found = join(profile, graph, parser_of(profile).locate)
+        return cls(label, found.profile, found)
 
     @property
     def time_us(self) -> float:
@@ -71,7 +91,17 @@ class Run(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         context = thaw(self.profile.context)
-        return {"name": self.profile.name, "total_us": self.time_us, "context": context}
+        result = {"name": self.profile.name, "total_us": self.time_us, "context": context}
+        return result | ({"joined": self.join.to_json()} if self.join else {})
+
+    def macs(self, layers: Sequence[Layer]) -> int | None:
+        """Return the MACs that the model gives these layers, or None unless all are known."""
+        counts = [self.join.macs(layer) if self.join else None for layer in layers]
+        return None if None in counts else sum(filter(None, counts))
+
+    def layer_to_json(self, layer: Layer) -> dict[str, Any]:
+        result = {key: getattr(layer, key) for key in ("name", "op", "time_us", "id", "uid")}
+        return result | ({"macs": self.macs([layer]), "target": layer.target} if self.join else {})
 
 
 class Comparison(NamedTuple):
@@ -108,16 +138,21 @@ class Comparison(NamedTuple):
     def summary(self) -> list[str]:
         """Return sentences that say which run was slower, and where the time went."""
         if not self.gap_us:
-            return [f"Both took {format_us(self.a.time_us)} us."]
+            has_estimate = is_estimate(self.a.profile) or is_estimate(self.b.profile)
+            return [f"Both {'come to' if has_estimate else 'took'} {format_us(self.a.time_us)} us."]
         slow, fast = (self.b, self.a) if self.gap_us > 0 else (self.a, self.b)
+        took = "is estimated to take" if is_estimate(slow.profile) else "took"
+        time = "estimated time" if is_estimate(fast.profile) else "time"
         ratio = (
-            f"{slow.label[0].upper()}{slow.label[1:]} took {slow.time_us / fast.time_us:.2f}x "
-            f"{fast.label}'s time ({format_us(slow.time_us)} against {format_us(fast.time_us)} us)."
+            f"{slow.label[0].upper()}{slow.label[1:]} {took} {slow.time_us / fast.time_us:.2f}x "
+            f"{fast.label}'s {time} "
+            f"({format_us(slow.time_us)} against {format_us(fast.time_us)} us)."
         )
         return [ratio, *self._explain_gap()]
 
     def to_json(self) -> dict[str, Any]:
-        only_a, only_b = map(_layers_to_json, (self.matching.only_a, self.matching.only_b))
+        only_a = list(map(self.a.layer_to_json, self.matching.only_a))
+        only_b = list(map(self.b.layer_to_json, self.matching.only_b))
         return {
             "fair": not any(caveat.unfair for caveat in self.caveats),
             "caveats": [caveat._asdict() for caveat in self.caveats],
@@ -159,7 +194,7 @@ class Comparison(NamedTuple):
         return f"most of the gap ({part} of {whole} us, {part_us / self.gap_us:.0%})"
 
     def _pair_to_json(self, pair: LayerPair) -> dict[str, Any]:
-        return {
+        result = {
             "name": pair.representative.name,
             str(self.matching.by): pair.key,
             "op": pair.representative.op,
@@ -169,11 +204,16 @@ class Comparison(NamedTuple):
             "ratio": pair.ratio,
             "share": self.share(pair.gap_us),
         }
+        if self.a.join or self.b.join:
+            result |= {"a_macs": self.a.macs(pair.a), "b_macs": self.b.macs(pair.b)}
+            result |= {"a_target": target_of(pair.a), "b_target": target_of(pair.b)}
+        return result
 
 
-def _layers_to_json(layers: Sequence[Layer]) -> list[dict[str, Any]]:
-    keys = ("name", "op", "time_us", "id", "uid")
-    return [{key: getattr(layer, key) for key in keys} for layer in layers]
+def target_of(layers: Sequence[Layer]) -> str | None:
+    """Return the unit that ran these layers, or None unless it is known and the same for all."""
+    targets = {layer.target for layer in layers}
+    return targets.pop() if len(targets) == 1 else None
 
 
 # Matching the layers of the two runs
@@ -218,22 +258,27 @@ class Matching(NamedTuple):
     only_b: Sequence[Layer]
 
 
-def _match_layers(a: Profile, b: Profile) -> Matching:
+def _match_layers(a: Run, b: Run) -> Matching:
     """Match the layers by number if both runs number them, and otherwise by name.
 
     One run's uids may be matched with the other's ids. A run without uids, such as a simulator's,
     gives its layers the numbers that they have in the source graph, and that is what a uid is.
     """
-    field_a, field_b = _key_field(a), _key_field(b)
+    field_a, field_b = _key_field(a.profile), _key_field(b.profile)
     if "name" in (field_a, field_b):
         field_a = field_b = "name"
-    groups_a, groups_b = _group_layers(a, field_a), _group_layers(b, field_b)
+    keys_a, keys_b = _layer_keys(a, field_a, b), _layer_keys(b, field_b, a)
+    groups_a, groups_b = _group_layers(a.profile, keys_a), _group_layers(b.profile, keys_b)
+    pairs = [LayerPair(key, groups_a[key], groups_b[key]) for key in groups_a if key in groups_b]
+    if parser_of(a.profile).names_by_output or parser_of(b.profile).names_by_output:
+        pairs = [pair for pair in pairs if same_operator(pair.a[0].op, pair.b[0].op)]
+    matched = {pair.key for pair in pairs}
     by = "uid" if "uid" in (field_a, field_b) else field_a
     return Matching(
-        by=by if a.layers and b.layers else None,
-        pairs=[LayerPair(key, groups_a[key], groups_b[key]) for key in groups_a if key in groups_b],
-        only_a=[layer for layer in a.layers if _layer_key(layer, field_a) not in groups_b],
-        only_b=[layer for layer in b.layers if _layer_key(layer, field_b) not in groups_a],
+        by=by if a.profile.layers and b.profile.layers else None,
+        pairs=pairs,
+        only_a=list(compress(a.profile.layers, (key not in matched for key in keys_a))),
+        only_b=list(compress(b.profile.layers, (key not in matched for key in keys_b))),
     )
 
 
@@ -241,7 +286,18 @@ def _key_field(profile: Profile) -> str:
     """Return the field that best identifies the run's layers."""
     # A host's ids only count the nodes that the engine ran, so fusion or quantization shifts them.
     fields = ("name", "id") if profile.context.get("source") == "host" else ("uid", "id")
-    return next((field for field in fields if _group_layers(profile, field)), "name")
+    for field in fields:
+        if any(_layer_key(layer, field) is not None for layer in profile.layers):
+            return field
+    return "name"
+
+
+def _layer_keys(run: Run, field: str, other: Run) -> list[int | str | None]:
+    """Return each layer's key. If both runs are joined, a renamed layer has the model's name."""
+    layers = run.profile.layers
+    if field == "name" and run.join and other.join:
+        layers = [replace(layer, name=run.join.name(layer)) for layer in layers]
+    return [_layer_key(layer, field) for layer in layers]
 
 
 def _layer_key(layer: Layer, field: str) -> int | str | None:
@@ -250,10 +306,12 @@ def _layer_key(layer: Layer, field: str) -> int | str | None:
     return None if key == -1 or layer.time_us is None else key
 
 
-def _group_layers(profile: Profile, field: str) -> dict[int | str, list[Layer]]:
+def _group_layers(
+    profile: Profile, keys: Sequence[int | str | None]
+) -> dict[int | str, list[Layer]]:
     groups: dict[int | str, list[Layer]] = {}
-    for layer in profile.layers:
-        if (key := _layer_key(layer, field)) is not None:
+    for layer, key in zip(profile.layers, keys, strict=True):
+        if key is not None:
             groups.setdefault(key, []).append(layer)
     return groups
 
@@ -284,6 +342,12 @@ def _check_debug_mode(a: Run, b: Run) -> Iterator[Caveat]:
 
 
 def _check_source(a: Run, b: Run) -> Iterator[Caveat]:
+    if estimates := [run.label for run in (a, b) if is_estimate(run.profile)]:
+        if len(estimates) == 2:
+            yield Caveat("source", "both times are estimates, and not measurements", unfair=False)
+        else:
+            yield Caveat("source", f"{estimates[0]} is a compiler's estimate, and was never run")
+        return
     source_a = _SOURCE_DESCRIPTIONS.get(str(a.setting("source")), a.setting("source"))
     source_b = _SOURCE_DESCRIPTIONS.get(str(b.setting("source")), b.setting("source"))
     if source_a and source_b and source_a != source_b:
@@ -293,6 +357,13 @@ def _check_source(a: Run, b: Run) -> Iterator[Caveat]:
         yield Caveat("source", f"{unknown.label} does not say where it was measured", unfair=False)
 
 
+def _check_tools(a: Run, b: Run) -> Iterator[Caveat]:
+    if a.setting("tool") != b.setting("tool"):
+        tool_a, tool_b = (run.setting("tool") or "another tool" for run in (a, b))
+        message = f"{a.label} comes from {tool_a}, and {b.label} from {tool_b}"
+        yield Caveat("tool", f"{message}; each tool times and names the layers in its own way")
+
+
 def _check_clocks(a: Run, b: Run) -> Iterator[Caveat]:
     for key in _differing_keys(a, b):
         if not key.endswith("_clock_mhz"):
@@ -300,7 +371,9 @@ def _check_clocks(a: Run, b: Run) -> Iterator[Caveat]:
         known = [run for run in (a, b) if run.setting(key) is not None]
         rates = [f"{format_fact(run.setting(key))} MHz for {run.label}" for run in known]
         message = f"the {key.removesuffix('_clock_mhz').upper()} clock is {join_names(rates)}"
-        if len(known) == 2:
+        if len(known) == 2 and is_estimate(a.profile) and is_estimate(b.profile):
+            yield Caveat("clock", message)
+        elif len(known) == 2:
             yield Caveat("clock", f"{message}; fix it at one rate and measure again")
         else:
             unknown = a if a.setting(key) is None else b
@@ -324,7 +397,8 @@ def _check_cpu_fallback(a: Run, b: Run) -> Iterator[Caveat]:
 def _fallback_layers(run: Run) -> list[Layer]:
     layers = [layer for layer in run.profile.layers if layer.target]
     on_cpu = [layer for layer in layers if str(layer.target).upper() == "CPU"]
-    if run.setting("source") == "host" and len(on_cpu) == len(layers):
+    may_choose_cpu = run.setting("source") == "host" or run.setting("tool") is not None
+    if may_choose_cpu and len(on_cpu) == len(layers):
         return []  # The whole model was meant to run on the CPU.
     cpu_only_ops = parser_of(run.profile).cpu_only_ops
     return [layer for layer in on_cpu if layer.op not in cpu_only_ops]
@@ -334,7 +408,7 @@ def _check_settings(a: Run, b: Run) -> Iterator[Caveat]:
     """Report every other setting that both runs state differently, such as threads or versions."""
     keys = _differing_keys(a, b)
     for key in keys:
-        has_own_check = key in ("source", "debug") or key.endswith("_clock_mhz")
+        has_own_check = key in _KEYS_WITH_OWN_CHECKS or key.endswith("_clock_mhz")
         if has_own_check or a.setting(key) is None or b.setting(key) is None:
             continue
         if key.endswith("_version") and key.removesuffix("_version") in keys:
@@ -384,6 +458,9 @@ def _check_totals(a: Run, b: Run) -> Iterator[Caveat]:
         if run.profile.total_us is None:
             message = f"{run.label} states no total, so the sum of its layers is used"
             yield Caveat("total", message, unfair=False)
+        if excluded := run.setting("excludes"):
+            message = f"{run.label}'s time leaves out {excluded}"
+            yield Caveat("total", message, unfair=run.profile.total_us is None)
 
 
 def _differing_keys(a: Run, b: Run) -> list[str]:

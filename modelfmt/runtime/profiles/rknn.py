@@ -24,17 +24,23 @@ from modelfmt.limits import MAX_INT64
 from modelfmt.model.measurements import Layer, Profile
 from modelfmt.model.memory import MemUsage, memory_with_basis
 from modelfmt.runtime.profiles import Log, Parser
+from modelfmt.runtime.profiles.logtext import (
+    NUMBER,
+    Prefix,
+    at_lines,
+    plain_number,
+    split_lines,
+    to_number,
+)
 from modelfmt.runtime.profiles.times import format_us, layers_us
-from modelfmt.wording import join_names, pluralize
+from modelfmt.wording import pluralize
 
 _MAX_LINE_CHARS = 4096  # This is many times the widest row, and bounds the work of every pattern.
-_INVISIBLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00\ufeff\u200b]")  # colours, NULs, BOMs
-_NUMBER = r"\d{1,15}(?:\.\d{1,15})?(?:e[-+]?\d{1,2})?"
 _MICROSECONDS = {"us": 1, "ms": 1000}
 
 
 def _parse(log: str) -> Log:
-    lines = re.split(r"\r*\n|\r", _INVISIBLE.sub("", log).replace("\xa0", " "))
+    lines = split_lines(log)
     return _LogReader([line if len(line) <= _MAX_LINE_CHARS else "" for line in lines]).read()
 
 
@@ -62,7 +68,7 @@ PARSER = Parser(
 
 # Splitting a log into runs
 
-_VALUE = rf' ?:[ ,;"]*(?P<value>\d{{1,3}}(?:,\d{{3}}){{1,4}}(?!\d)|{_NUMBER})(?![\d.])'
+_VALUE = rf' ?:[ ,;"]*(?P<value>\d{{1,3}}(?:,\d{{3}}){{1,4}}(?!\d)|{NUMBER})(?![\d.])'
 _TOTAL = re.compile(
     r"(?:total|average inference) (?P<of_layers>operator elapsed (?:per frame )?)?"
     rf"time ?\((?P<unit>[um]s)\){_VALUE}"
@@ -173,9 +179,9 @@ class _LogReader:
 
     def _warnings(self) -> Iterator[str]:
         if bad_rows := [line for run in self._runs if run.table for line in run.table.bad_rows]:
-            yield f"left out rows that do not fit their table's headings, {_at_lines(bad_rows)}"
+            yield f"left out rows that do not fit their table's headings, {at_lines(bad_rows)}"
         if self._stray_rows:
-            yield f"left out rows with no headings above them, {_at_lines(self._stray_rows)}"
+            yield f"left out rows with no headings above them, {at_lines(self._stray_rows)}"
         if self._memory.conflicting:
             yield "it gives memory figures more than once, and they differ; the last are kept"
 
@@ -238,17 +244,8 @@ class _Run:
         return None
 
 
-def _number(text: str) -> int | float:
-    value = float(text)
-    return int(value) if value.is_integer() else value
-
-
 def _value(match: re.Match[str]) -> float:
-    return _number(match["value"].replace(",", ""))
-
-
-def _at_lines(numbers: Sequence[int]) -> str:
-    return f"at {'line' if len(numbers) == 1 else 'lines'} {join_names(numbers)}"
+    return to_number(match["value"].replace(",", ""))
 
 
 # The preamble: where and how a run was measured
@@ -287,7 +284,7 @@ class _Preamble:
             self._context["source"] = "device"
         elif self._listed_unit and (clock := _CLOCK.search(text)):
             mhz = int(clock["rate"] or 0) / _RATE_PER_MHZ[self._listed_unit]
-            self._clocks[self._listed_unit].append(_number(str(mhz)) or None)
+            self._clocks[self._listed_unit].append(to_number(str(mhz)) or None)
         else:
             self._listed_unit = None
             for key, pattern in _SETUP_PATTERNS.items():
@@ -316,7 +313,7 @@ def _setup_of(context: Mapping[str, Any]) -> dict[str, Any]:
 # Memory figures
 
 # The runtime writes KB for 1024 bytes, and its older versions give bytes with no unit.
-_SIZE = rf" ?: ?(?P<amount>{_NUMBER}) ?(?:(?P<unit>[kmg])i?b|b|bytes)?$"
+_SIZE = rf" ?: ?(?P<amount>{NUMBER}) ?(?:(?P<unit>[kmg])i?b|b|bytes)?$"
 _BYTES_PER_UNIT = {None: 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _TENSOR_SUM = re.compile(rf"total (?P<label>weight|internal) memory size{_SIZE}")
 _DUMP_START = re.compile(r"memory profile info dump|npu model memory detail|system memory ?:$")
@@ -408,7 +405,7 @@ class _Table:
         """Read a line, and return whether it was part of a row."""
         if self.ended or not line.strip():
             return False
-        line = self.layout.strip_prefix(line)
+        line = self.layout.prefix.strip(line)
         if self.rows and _HORIZONTAL_RULE.match(line):
             self.ended = True
             return False
@@ -479,7 +476,7 @@ class _Table:
 # The columns that the tables of the tools' versions have had
 
 _COUNT = r"\d{1,18}(?:\.0)?"  # pandas writes 12.0 for 12 in a column that has a missing value.
-_NUMBERS = rf"{_NUMBER}(?:/{_NUMBER})*"
+_NUMBERS = rf"{NUMBER}(?:/{NUMBER})*"
 _WORD = r"[a-z_]\S*"
 _SHAPES = r"\(\S*(?:(?<=,) \S+)*"
 _WORKLOAD = r"(?:[\d.]+%(?:/[\d.]+%)*|n/a)(?: ?-+ ?Up:\S+)?"
@@ -517,7 +514,7 @@ def _integer(text: str) -> int:
 
 
 def _numbers(text: str) -> list[int | float]:
-    return [_number(part) for part in text.split("/")]
+    return [to_number(part) for part in text.split("/")]
 
 
 _WRAPPED_NAME = _Column("name", r"(?:Layer *)?Name", r"\S+")
@@ -526,7 +523,7 @@ _COLUMNS = (
     _Column("uid", r"Uid", rf"-1|{_COUNT}", _integer, optional=True),
     _WRAPPED_NAME,
     # A full name may hold spaces, but must not swallow the last cells of a row that is too long.
-    _Column("name", r"Full *Name", rf"(?!(?:{_NUMBER}|{_MISSING}) )\S.*?", optional=True),
+    _Column("name", r"Full *Name", rf"(?!(?:{NUMBER}|{_MISSING}) )\S.*?", optional=True),
     _Column("op", r"Op[ _]*Type|Operator", _WORD),
     _Column("dtype", r"Data *Type", _WORD),
     _Column("target", r"Target", _WORD),
@@ -536,15 +533,15 @@ _COLUMNS = (
     _Column("ddr_cycles", r"DDR *Cycles", _COUNT, _integer),
     _Column("npu_cycles", r"NPU *Cycles", _COUNT, _integer),
     _Column("total_cycles", r"(?:Total|Max) *Cycles", _COUNT, _integer),
-    _Column("time_us", r"Time *\([uµ]s\)", _NUMBER, _number),
-    _Column("time_us", r"Time *\(ms\)", _NUMBER, lambda ms: round(float(ms) * 1000, 6)),
+    _Column("time_us", r"Time *\([uµ]s\)", NUMBER, to_number),
+    _Column("time_us", r"Time *\(ms\)", NUMBER, lambda ms: round(float(ms) * 1000, 6)),
     _Column("mac_usage_percent", r"Mac *Usage *\(%\)", _NUMBERS, _numbers, optional=True),
     _Column("workload", r"WorkLoad *\([\d/]+\)(?:-+Improve\w+)?", _WORKLOAD, optional=True),
     _Column("tasks", r"Task *Number", rf"{_COUNT}(?:/{_COUNT})?"),
     _Column("task_size", r"Task *Size", _COUNT, _integer),
     _Column("regcmd_size", r"Regcmd *Size", _COUNT, _integer),
     _Column("luts", r"Lut *Number", _COUNT, _integer),
-    _Column("rw_kb", r"RW *\(KB\)", _NUMBER, _number),
+    _Column("rw_kb", r"RW *\(KB\)", NUMBER, to_number),
 )
 
 # `eval_perf.csv` has no headings. These are the tables that it may hold, the widest first.
@@ -593,8 +590,6 @@ _ANY_HEADING = re.compile(r'[^\s,;|"]+(?: [^\s,;|"]+)*')
 _ID_HEADING = re.compile(r'id(?:[\s,;|"]|$)')
 _CSV_ROW = re.compile(r'[\s,;]*"?(?:[\d.]+|#?n/a)"? *(?P<delimiter>[,;\t]) *"?[-#\\a-z]', re.I)
 _SPLIT_WORKLOAD = re.compile(r"[,;\t]-[,;\t]Up:")  # The toolkit's CSV is split at every space.
-_GROUPED_BY_COMMAS = re.compile(r"[1-9]\d{0,2}(?:(?P<mark>[,' ])\d{3})+(?:[.,]\d+)?")
-_GROUPED_BY_POINTS = re.compile(r"[1-9]\d{0,2}(?:(?P<mark>[.' ])\d{3})+(?:[.,]\d+)?")
 _MAX_UNKNOWN_COLUMNS = 6  # Each may be blank, which doubles the number of ways to read a row.
 
 
@@ -615,17 +610,11 @@ class _Layout:
         self.keys = {column.key for column in columns}
         self.offsets = offsets
         self.delimiter = delimiter
-        # A logger's prefixes differ only in their numbers, and in the padding of those numbers.
-        parts = [r"\d++" if p.isdigit() else re.escape(p) for p in re.findall(r"\d+|\S", prefix)]
-        self._prefix = re.compile("".join(rf"\s*+{part}" for part in parts))
+        self.prefix = Prefix(prefix)
         self._cell_patterns = [re.compile(column.cell, re.I) for column in columns]
         self._required = [index for index, column in enumerate(columns) if not column.optional]
         cells = (f"(?: ({column.cell})){'?' if column.optional else ''}" for column in columns)
         self._row_pattern = re.compile("".join(cells), re.I)
-
-    def strip_prefix(self, line: str) -> str:
-        match = self._prefix.match(line)
-        return line[match.end() :] if match else line
 
     def cells(self, line: str) -> dict[_Column, str] | None:
         """Return the cells of a row, or None if the line is not a row.
@@ -659,7 +648,7 @@ class _Layout:
             return [line]
         line = _SPLIT_WORKLOAD.sub(" - Up:", line)
         fields = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True), [])
-        return [_plain_number(cell.strip(), self.delimiter) for cell in fields]
+        return [plain_number(cell.strip(), self.delimiter) for cell in fields]
 
     def _split_at_offsets(self, line: str) -> list[str]:
         """Return the text under each heading, or an empty list if any of it is out of line."""
@@ -711,14 +700,3 @@ def _column_of(heading: re.Match[str]) -> _Column:
 def _csv_layouts(delimiter: str) -> list[_Layout]:
     tables = [list(map(_column_of, _KNOWN_HEADING.finditer(line))) for line in _CSV_HEADINGS]
     return [_Layout(columns, (), "", delimiter) for columns in tables]
-
-
-def _plain_number(cell: str, delimiter: str) -> str:
-    """Turn a spreadsheet's 1,404 into 1404, and its 3,15 into 3.15.
-
-    A spreadsheet separates cells with `;` in the locales that group thousands with a point.
-    """
-    pattern = _GROUPED_BY_POINTS if delimiter == ";" else _GROUPED_BY_COMMAS
-    if grouped := pattern.fullmatch(cell):
-        cell = cell.replace(grouped["mark"], "")
-    return cell.replace(",", ".") if re.fullmatch(r"\d+,\d+", cell) else cell
