@@ -1,6 +1,7 @@
 """Coverage-guided fuzzing with atheris, outside CI: `make fuzz [TARGETS=onnx] [FUZZ_SECONDS=60]`.
 
-Anything but a result or a `ModelError`, within the limits of time and memory, is a finding. Each
+Anything but a result or a `ModelError`, within the limits of time and memory, is a finding. The
+target `c` is the loader for boards, which clang builds with libFuzzer, ASan and UBSan. Each
 target's corpus and findings stay in `build/fuzz/<target>`.
 """
 
@@ -29,18 +30,19 @@ with atheris.instrument_imports(include=["modelfmt"], enable_loader_override=Fal
         for module in pkgutil.walk_packages(folder, f"modelfmt.{package}."):
             import_module(module.name)
 
+from tests.c.loader import build_fuzzer
 from tests.container.samples import with_metadata, write_quantized
 from tests.vendors.builders import task
 from tests.vendors.test_mutation import READ_FORMATS, samples, try_sample
 
-TARGETS = ("container", "report", "c_array", *(format_.name for format_ in READ_FORMATS))
+TARGETS = ("container", "c", "report", "c_array", *(format_.name for format_ in READ_FORMATS))
 SEPARATOR = b"\n--next file--\n"
 LIMITS = ("-timeout=10", "-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-max_len=65536")
 
 
 def seeds(target):
-    if target == "container":
-        paths = (FIXTURES / "v1").glob("*.bin")
+    if target in ("container", "c"):
+        paths = FIXTURES.glob("v1*/*.bin")
         return {path.name: path.read_bytes() for path in paths} | newer_containers()
     if target == "report":
         paths = [*FIXTURES.glob("[!v]*/*.json"), FIXTURES / "birds.json"]
@@ -96,6 +98,9 @@ def fuzz(target, seconds):
     for name, data in seeds(target).items():
         (folder / "corpus" / name).write_bytes(data)
     options = [f"-max_total_time={seconds}", f"-artifact_prefix={folder}/", *LIMITS]
+    if target == "c":
+        fuzzer = build_fuzzer(folder / "build")
+        sys.exit(subprocess.run([fuzzer, folder / "corpus", *options]).returncode)
     use = {"container": use_container, "report": use_vendor_file}.get(target)
     use = use or partial(use_sample, known_samples=samples(target))
     atheris.Setup([sys.argv[0], str(folder / "corpus"), *options], use)

@@ -320,8 +320,11 @@ modelfmt_status modelfmt_get_quant(const modelfmt_model *model, const modelfmt_t
 
 /* ---- Weights and files ----------------------------------------------------------------------- */
 
-/* `payload.size` bounds the data, whatever the tensor says. If the vendor's file holds the weight
- * in an encoding of its own, mapping or reading it gives MODELFMT_NOT_STORED_PLAINLY. */
+/* If the dtype is an integer, a float or BOOL, the payload has room for every element of the shape.
+ * If you follow strides or blocks, stay within `payload.size`.
+ *
+ * A weight that the vendor's file holds in an encoding of its own has an empty payload. Mapping or
+ * reading that gives MODELFMT_NOT_STORED_PLAINLY. */
 typedef struct {
     modelfmt_tensor tensor;
     modelfmt_payload payload;

@@ -320,6 +320,35 @@ static modelfmt_string weight_name(mft_reader *reader, const weight_index *index
     return (modelfmt_string){(const char *)index->names.data + start, end - start};
 }
 
+/* Returns the width in bits of a numeric dtype, or 0 for any other, such as ggml's Q4_K. */
+static uint32_t element_bits(modelfmt_string dtype) {
+    static const char families[][8] = {"INT", "UINT", "FLOAT", "BFLOAT", "COMPLEX"};
+    if (modelfmt_equal(dtype, modelfmt_str("BOOL"))) return 8;
+    for (size_t family = 0; family < sizeof families / sizeof *families; family++) {
+        size_t i = strlen(families[family]);
+        if (dtype.size <= i || memcmp(dtype.data, families[family], i) != 0) continue;
+        uint32_t bits = 0;
+        for (; i < dtype.size && dtype.data[i] >= '0' && dtype.data[i] <= '9' && bits < 100; i++)
+            bits = 10 * bits + (uint32_t)(dtype.data[i] - '0');
+        return bits;
+    }
+    return 0;
+}
+
+/* Returns whether `size` bytes have room for all of a tensor's elements. */
+static bool has_room(const modelfmt_tensor *tensor, size_t size) {
+    uint32_t bits = element_bits(tensor->dtype);
+    if (bits == 0 || !tensor->shape.data) return true;
+    /* Dividing the room by each dimension cannot overflow, as multiplying them could. */
+    uint64_t room = (uint64_t)size * 8 / bits;
+    for (size_t i = 0; i < tensor->shape.count; i++) {
+        int64_t length = modelfmt_integer_at(tensor->shape, i);
+        if (length == 0) return true;
+        room /= (uint64_t)length;
+    }
+    return room > 0;
+}
+
 modelfmt_status modelfmt_get_weight(const modelfmt_model *model, size_t row,
                                     modelfmt_weight *weight) {
     mft_reader reader;
@@ -331,8 +360,11 @@ modelfmt_status modelfmt_get_weight(const modelfmt_model *model, size_t row,
     if (reader.malformed) return mft_status(&reader);
 
     uint64_t offset = index.offset ? load_u64(index.offset + 8 * row) : 0;
-    return mft_weight_payload(model->container_, index.segment + 4 * row, offset,
-                              load_u64(index.size + 8 * row), &weight->payload);
+    modelfmt_payload *payload = &weight->payload;
+    modelfmt_status status = mft_weight_payload(model->container_, index.segment + 4 * row, offset,
+                                                load_u64(index.size + 8 * row), payload);
+    if (status != MODELFMT_OK || payload->readable_ == MODELFMT_NOT_STORED_PLAINLY) return status;
+    return has_room(&weight->tensor, payload->size) ? MODELFMT_OK : MODELFMT_MALFORMED_METADATA;
 }
 
 /* Orders names by their unsigned bytes, as `sorted_rows` does. */

@@ -9,6 +9,7 @@
 #include "describe.h"
 
 enum { BUDGET = 20000 };
+enum { LAST_KEY_FROM_END = 96 }; /* A signed file ends with a key and its signature. */
 
 static void store(uint8_t *bytes, uint64_t number, int size) {
     for (int i = 0; i < size; i++) bytes[i] = (uint8_t)(number >> 8 * i);
@@ -16,7 +17,6 @@ static void store(uint8_t *bytes, uint64_t number, int size) {
 
 /* Makes the header match the metadata, or nearly every mutation would stop at a digest. */
 static void reseal(uint8_t *data, size_t size) {
-    if (size < MIN_HEADER_SIZE) return;
     uint64_t offset = load_u64(data + HEADER_METADATA_OFFSET);
     if (offset >= MIN_HEADER_SIZE && offset <= size) {
         mft_blake3 hash;
@@ -40,18 +40,19 @@ static void use(const uint8_t *data, size_t size, modelfmt_options options) {
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     modelfmt_container container;
     modelfmt_open(&container, input, size, NULL);
+    if (size < MIN_HEADER_SIZE) return 0;
 
     uint8_t *data = malloc(size);
     memcpy(data, input, size);
     reseal(data, size);
-    /* Each input takes one path, which a reserved byte of the header chooses. */
-    unsigned path = size < MIN_HEADER_SIZE ? 0 : data[MIN_HEADER_SIZE - 1] % 4;
-    if (path == 3) {
-        /* In a signed file, this is the key of the last signature. */
-        use(data, size, (modelfmt_options){.keys = data + size - 96, .key_count = 1});
-    } else {
-        use(data, size, (modelfmt_options){.check = (modelfmt_check)(MODELFMT_CHECK_NOTHING - path)});
-    }
+    /* A reserved byte of the header chooses the options. */
+    const modelfmt_options choices[] = {
+        {.check = MODELFMT_CHECK_NOTHING}, /* Only this lets changed bytes reach zstd. */
+        {.check = MODELFMT_CHECK_CHECKSUMS},
+        {.check = MODELFMT_CHECK_DIGESTS},
+        {.keys = data + size - LAST_KEY_FROM_END, .key_count = 1},
+    };
+    use(data, size, choices[data[MIN_HEADER_SIZE - 1] % (sizeof choices / sizeof *choices)]);
     free(data);
     return 0;
 }
