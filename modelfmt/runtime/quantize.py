@@ -1,42 +1,47 @@
 """`modelfmt quantize`: calibrate a float model to int8 with its engine's own quantizer.
 
-All that can be checked without an engine is checked first. The photos are then brought to the
-model's size, the quantizer runs in a child process, and the two models are compared on photos that
-were held out. The result is written only if it is close enough to the float model.
+All that can be checked without an engine is checked first. The samples are then prepared, from
+photos or from arrays, the quantizer runs in a child process, and the two models are compared on
+samples that were held out. The result is written only if it passes the gates.
 """
 
 from __future__ import annotations
 
 import errno
-import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from modelfmt.buffers.elements import Array, dtype_name, widened
+from modelfmt.buffers.elements import Array
 from modelfmt.buffers.photos import MAX_PIXELS, Frame, frame_of, possible_frames
 from modelfmt.errors import ModelError, SpecError, UnsupportedFileError, UsageError, in_file, warn
 from modelfmt.loading.detection import open_store
-from modelfmt.loading.labels import related_files
+from modelfmt.loading.labels import parse_labels, related_files, stored_labels
 from modelfmt.loading.revision import INFERRED_FOR
 from modelfmt.loading.store import Meter, Progress, Store
-from modelfmt.model.measurements import Calibration
+from modelfmt.model.measurements import Calibration, OutputAccuracy
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 from modelfmt.model.tensor import Tensor
 from modelfmt.packing.pack import pack_parts
 from modelfmt.packing.parts import Part
 from modelfmt.packing.safeguards import require_replaceable
 from modelfmt.report.sections import Json, to_json
+from modelfmt.runtime.accuracy import (
+    Gates,
+    OutputFigures,
+    Tally,
+    describe_problem,
+    format_share,
+    score_rows,
+)
 from modelfmt.runtime.engines import Settings, calibration
-from modelfmt.runtime.engines.calibration import Config, Method, Samples
+from modelfmt.runtime.engines.calibration import Config, Method, PhotoInput, SampleFile, Samples
 from modelfmt.runtime.engines.catalog import QUANTIZING_ENGINES, Engine, Quantizer, list_formats
 from modelfmt.runtime.engines.process import EngineError, EngineProcess, start_engine
 from modelfmt.runtime.inference import Inference
@@ -44,8 +49,14 @@ from modelfmt.runtime.inputs import input_shapes, sample_inputs
 from modelfmt.runtime.program import Runnable, open_runnable, write_files
 from modelfmt.wire.atomic import atomic_write, descriptor_at
 from modelfmt.wire.locations import first_same_file
+from modelfmt.wording import pluralize
 
-_POOR_COSINE = 0.9
+# An output that falls below one of these gets a warning, unless a gate judges it.
+_POOR_AGREEMENT = 0.9
+_POOR_SNR_DB = 10
+_POOR_CENTERED_COSINE = 0.95
+_FEW_HELD_OUT = 20  # With fewer, a model that errs one time in ten may well agree on them all.
+_MASK = "attention_mask"  # Tokenizers give it this name, and put 0 in it where they have padded.
 
 
 def quantize(
@@ -53,11 +64,12 @@ def quantize(
     destination: str,
     config_file: str,
     *,
-    model: str | None = None,
+    gates: Gates,
     min_cosine: float | None = None,
+    model: str | None = None,
     progress: Progress | None = None,
 ) -> Quantization:
-    """Quantize a model, and write it unless an output's cosine is below `min_cosine`.
+    """Quantize a model, and write it unless an output fails `gates` or is below `min_cosine`.
 
     `destination` becomes a bare program if it has the suffix of one, and else a container.
     """
@@ -69,24 +81,24 @@ def quantize(
         original = cleanup.enter_context(open_runnable(store, name))
         quantizer = _choose_quantizer(original)
         config = calibration.read_config(config_file)
-        photos = calibration.find_photos(config.folder)
-        sources = [source, *store.local_paths(), config_file, *photos]
+        files = config.array_files or calibration.find_photos(config.path)
+        sources = [source, *store.local_paths(), config_file, *files]
         _check_destination(destination, quantizer, sources)
-        frame, preprocess, size_mismatch = _size_input(original, config)
-        method = quantizer.choose_method(config)
+        method = quantizer.choose_method(config, original.model.inputs)
 
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="modelfmt-")))
-        photos, test_photos = calibration.split_photos(photos, config.photo_limit)
-        meter = Meter(2 * (len(photos) + len(test_photos)), progress)  # Each is resized, then run.
-        samples = calibration.write_samples(photos, frame, preprocess, folder / "samples", meter)
-        held_out = calibration.write_samples(test_photos, frame, preprocess, folder / "test", meter)
+        if config.array_files:
+            prepared = _prepare_arrays(original, config, folder, progress)
+        else:
+            prepared = _prepare_photos(original, config, files, folder, progress)
+        samples, held_out, meter = prepared.samples, prepared.held_out, prepared.meter
 
         reference = cleanup.enter_context(start_engine(original))
         version = reference.load(Settings())
-        _check_float_model_runs(reference, held_out, size_mismatch, config)
+        _check_float_model_runs(reference, prepared, config)
         stem = PurePosixPath(next(iter(store.files(name)))).stem
         program = str(folder / f"{stem}_int8{quantizer.suffix}")
-        samples = _drop_partial_batch(samples, quantizer.batch_size(method, len(photos)), config)
+        samples = _drop_partial_batch(samples, quantizer.batch_size(method, samples), config)
         with start_engine(original) as process, in_file(original.file):
             reported = _calibrate(process, quantizer, program, samples, method)
             method = quantizer.method_used(reported, process.read_log(), config, original.file)
@@ -103,19 +115,22 @@ def quantize(
             held_out_count=len(held_out.files),
             size_before=original.size,
             size_after=quantized.size,
-            cosine=_compare(reference, quantized, held_out, meter),
+            sample_noun=config.sample_noun,
+            outputs=_compare(reference, quantized, held_out, _label_counts(store, name), meter),
+            gates=gates,
             min_cosine=min_cosine,
         )
-        _warn_of_poor_outputs(result)
         if result.failures:
             return result
+        for warning in _warnings(result):
+            warn(f"{result.source}: {warning}")
         if _suffix(destination) == quantizer.suffix:
             with atomic_write(destination) as file, open(program, "rb") as stream:
                 shutil.copyfileobj(stream, file)
         else:
-            steps, record = {frame.tensor.name: preprocess}, result.to_record(method)
-            spec = to_json({"preprocess": steps, "calibration": record})
-            _pack(destination, program, store, original, spec, frame.tensor)
+            record = result.to_record(method)
+            spec = to_json({"preprocess": prepared.preprocess, "calibration": record})
+            _pack(destination, program, store, original, spec, samples.inputs)
     return result
 
 
@@ -123,8 +138,8 @@ def quantize(
 class Quantization:
     """The result of `quantize`.
 
-    The sizes are those of the programs, without a container's metadata. `cosine` gives each
-    output's similarity to the float model's, or None where the two could not be compared.
+    The sizes are those of the programs, without a container's metadata. `outputs` compares each
+    output with the float model's, on the samples that were held out.
     """
 
     source: str
@@ -136,29 +151,55 @@ class Quantization:
     held_out_count: int
     size_before: int
     size_after: int
-    cosine: Mapping[str, float | None]
+    sample_noun: str
+    outputs: Sequence[OutputFigures]
+    gates: Gates
     min_cosine: float | None
 
     @property
     def failures(self) -> list[str]:
-        """The outputs that do not reach `min_cosine`, including any that could not be compared."""
-        if (least := self.min_cosine) is None:
-            return []
-        return [name for name, cosine in self.cosine.items() if cosine is None or cosine < least]
+        """A sentence for each way in which the outputs fail. What is unknown fails too."""
+        failures = self.gates.failures(self.outputs)
+        if (least := self.min_cosine) is not None:
+            for output in self.outputs:
+                if output.cosine is None:
+                    failures.append(describe_problem(output))
+                elif output.cosine < least:
+                    failures.append(f"the cosine of {output.name!r} does not reach {least}")
+        return list(dict.fromkeys(failures))
 
     def to_json(self) -> dict[str, Any]:
-        size_ratio = self.size_before / self.size_after
-        return {"ok": not self.failures, **vars(self), "size_ratio": size_ratio}
+        plain = {k: v for k, v in vars(self).items() if k not in ("sample_noun", "gates")}
+        return {
+            "ok": not self.failures,
+            **plain,
+            **vars(self.gates),
+            "size_ratio": self.size_before / self.size_after,
+            "cosine": {output.name: output.cosine for output in self.outputs},
+            "outputs": [output.to_json() for output in self.outputs],
+            "failures": self.failures,
+        }
 
     def to_record(self, method: Method) -> Calibration:
         """Return what a container records of this quantization."""
-        engine = {"engine": self.engine, "engine_version": self.engine_version}
+        cosines, accuracies = {}, {}
+        for output in self.outputs:
+            figures = output.to_json()
+            if output.cosine is not None:
+                cosines[output.name] = output.cosine
+            stored = {field.name: figures[field.name] for field in fields(OutputAccuracy)}
+            accuracies[output.name] = OutputAccuracy(**stored)
         return Calibration(
             method=self.method,
             sample_count=self.sample_count,
             held_out_count=self.held_out_count,
-            cosine={name: value for name, value in self.cosine.items() if value is not None},
-            options={**engine, **method.options},
+            cosine=cosines,
+            outputs=accuracies,
+            options={
+                "engine": self.engine,
+                "engine_version": self.engine_version,
+                **method.options,
+            },
         )
 
 
@@ -179,12 +220,6 @@ def _choose_quantizer(runnable: Runnable) -> Quantizer:
         if has_data_file and not engine.quantizer.reads_data_files:
             problem = f"{engine.title}'s quantizer reads no weights from a data file"
             raise UnsupportedFileError(f"{problem}; convert the model without one")
-        if (count := len(runnable.model.inputs)) != 1:
-            problem = f"it has {count} inputs, and photos can calibrate only a model of one"
-            raise UnsupportedFileError(problem)
-        if (dtype := runnable.model.inputs[0].dtype) != "FLOAT32":
-            problem = f"its input is {dtype}, and only a FLOAT32 model can be quantized"
-            raise UnsupportedFileError(problem)
     return engine.quantizer
 
 
@@ -214,12 +249,77 @@ def _check_destination(target: str, quantizer: Quantizer, sources: Iterable[obje
         require_replaceable(target)
 
 
-def _size_input(runnable: Runnable, config: Config) -> tuple[Frame, Preprocess, str | None]:
+class _Prepared(NamedTuple):
+    """The samples of a quantization.
+
+    Attributes:
+        samples: Those to calibrate on.
+        held_out: Those on which to measure the error.
+        meter: The progress. It counts each sample twice, as it is written and as it is used.
+        preprocess: The preprocessing to store with the result, by input name.
+        size_mismatch: If the config's size differs from the model's, a description of that.
+    """
+
+    samples: Samples
+    held_out: Samples
+    meter: Meter
+    preprocess: Mapping[str, Preprocess]
+    size_mismatch: str | None = None
+
+
+def _prepare_arrays(
+    runnable: Runnable, config: Config, folder: Path, progress: Progress | None
+) -> _Prepared:
+    inputs = runnable.model.inputs
+    files = calibration.open_array_files(config, inputs)
+    chosen, kept_out = calibration.split_samples(sum(map(len, files)), config)
+    meter = Meter(2 * (len(chosen) + len(kept_out)), progress)
+    samples = calibration.write_arrays(files, chosen, inputs, folder / "samples", meter)
+    held_out = calibration.write_arrays(files, kept_out, inputs, folder / "test", meter)
+    if any(not feed[_MASK].all() for feed in held_out.feeds() if _MASK in feed):
+        warn(
+            f"{config.path}: {_MASK} shows padding. Outputs at those positions mean nothing, but "
+            "they lower the figures; to avoid that, save each sample unpadded in a file of its own"
+        )
+    return _Prepared(samples, held_out, meter, runnable.model.preprocess)
+
+
+def _prepare_photos(
+    runnable: Runnable,
+    config: Config,
+    photos: Sequence[Path],
+    folder: Path,
+    progress: Progress | None,
+) -> _Prepared:
+    _require_one_float_input(runnable)
+    photo_input, size_mismatch = _size_input(runnable, config)
+    split = calibration.split_samples(len(photos), config)
+    chosen, kept_out = ([photos[index] for index in indices] for indices in split)
+    meter = Meter(2 * (len(chosen) + len(kept_out)), progress)
+    samples = calibration.write_photos(chosen, photo_input, folder / "samples", meter)
+    held_out = calibration.write_photos(kept_out, photo_input, folder / "test", meter)
+    preprocess = {photo_input.frame.tensor.name: photo_input.preprocess}
+    return _Prepared(samples, held_out, meter, preprocess, size_mismatch)
+
+
+def _require_one_float_input(runnable: Runnable) -> None:
+    inputs = runnable.model.inputs
+    if len(inputs) != 1:
+        problem = f"it has {len(inputs)} inputs, and photos can calibrate only a model of one"
+    elif inputs[0].dtype != "FLOAT32":
+        problem = f"its input is {inputs[0].dtype}, and photos can calibrate only one of FLOAT32"
+    else:
+        return
+    advice = "let the config's path name .npy or .npz files"
+    raise UnsupportedFileError(f"{problem}; {advice}", file=runnable.file)
+
+
+def _size_input(runnable: Runnable, config: Config) -> tuple[PhotoInput, str | None]:
     """Check that the config's photos suit the model's input, and choose their size.
 
     Returns:
-        The input with every dimension fixed, the way to prepare the photos, and a description of
-        the mismatch if the config's size differs from the model's. Otherwise the last is None.
+        The input with every dimension fixed, and a description of the mismatch if the config's size
+        differs from the model's. Otherwise the second is None.
     """
     tensor, color = runnable.model.inputs[0], str(config.preprocess.color)
     with in_file(config.file):
@@ -249,7 +349,7 @@ def _size_input(runnable: Runnable, config: Config) -> tuple[Frame, Preprocess, 
     preprocess = replace(config.preprocess, size=size)
     if layout_count > 1:
         preprocess = replace(preprocess, layout="NHWC" if frame.axes.endswith("C") else "NCHW")
-    return Frame(sized, frame.axes), preprocess, mismatch
+    return PhotoInput(Frame(sized, frame.axes), preprocess), mismatch
 
 
 def _cannot_resize(engine: Engine, size_mismatch: str, engine_message: str = "") -> SpecError:
@@ -258,13 +358,18 @@ def _cannot_resize(engine: Engine, size_mismatch: str, engine_message: str = "")
     return SpecError("", f"{problem}; correct width and height{quote}")
 
 
-def _check_float_model_runs(
-    reference: EngineProcess, samples: Samples, size_mismatch: str | None, config: Config
-) -> None:
-    """Run one photo. A quantizer would crash on a model that fails, or calibrate on nothing."""
-    original = reference.runnable
+def _check_float_model_runs(reference: EngineProcess, prepared: _Prepared, config: Config) -> None:
+    """Raise if the model fails. A quantizer would crash on it, or calibrate on nothing.
+
+    One photo stands for all, but any array may have a shape or an index that the model refuses.
+    """
+    original, samples, size_mismatch = reference.runnable, prepared.samples, prepared.size_mismatch
+    if config.array_files:
+        for file in samples.files:
+            _run(reference, samples, file)
+        return
     try:
-        reference.run([next(samples.arrays())])
+        reference.run(list(next(samples.feeds()).values()))
     except EngineError as error:
         if size_mismatch is None:
             raise
@@ -282,13 +387,24 @@ def _check_float_model_runs(
         )
 
 
+def _run(process: EngineProcess, samples: Samples, file: SampleFile) -> dict[str, Array | None]:
+    """Return a model's outputs for one sample, by name. An error names the sample."""
+    model, feed = process.runnable.model, samples.read(file)
+    try:  # A quantizer may have changed the order of the inputs.
+        arrays = process.run([feed[tensor.name] for tensor in model.inputs])
+    except EngineError as error:
+        error.part = f"on {file.name}"
+        raise
+    return {tensor.name: array for tensor, array in zip(model.outputs, arrays, strict=True)}
+
+
 def _drop_partial_batch(samples: Samples, batch_size: int, config: Config) -> Samples:
     """Delete the photos that the quantizer would silently drop, so that our count is right."""
     files = samples.files
     if spare := len(files) % batch_size:
         warn(f"{config.file}: batch_size leaves {spare} of the {len(files)} photos unused")
         for file in files[-spare:]:
-            file.unlink()
+            file.path.unlink()
     return samples._replace(files=files[: len(files) - spare])
 
 
@@ -323,71 +439,77 @@ def _open_result(program: str, writer: EngineProcess, cleanup: ExitStack) -> Run
     return quantized._replace(file=label)
 
 
+def _label_counts(store: Store, name: str) -> set[int]:
+    """Return the number of classes in each file of labels that is stored with a model."""
+    return {parse_labels(*each).classes for each in stored_labels(related_files(store, name))}
+
+
 def _compare(
-    reference: EngineProcess, quantized: Runnable, samples: Samples, meter: Meter
-) -> dict[str, float | None]:
-    """Run both models on the samples, and return the cosine similarity of each output."""
-    cosines = {tensor.name: Cosine() for tensor in reference.runnable.model.outputs}
-    names = [tensor.name for tensor in quantized.model.outputs]
+    reference: EngineProcess,
+    quantized: Runnable,
+    samples: Samples,
+    label_counts: Collection[int],
+    meter: Meter,
+) -> list[OutputFigures]:
+    """Run both models on the samples, and return the figures of each output."""
+    tallies: dict[str, Tally] = {}
     with start_engine(quantized) as process:
         process.load(Settings())
-        for array in samples.arrays():
-            found = dict(zip(names, process.run([array]), strict=True))
-            for name, expected in zip(cosines, reference.run([array]), strict=True):
-                cosines[name].add(expected, found.get(name))
+        for file in samples.files:
+            expected, found = _run(reference, samples, file), _run(process, samples, file)
+            for name, array in expected.items():
+                if name not in tallies:
+                    names_classes = len(expected) == 1 or _class_count(array) in label_counts
+                    tallies[name] = Tally(name, names_classes=names_classes)
+                tallies[name].add(file.name, array, found.get(name))
             meter.advance(1)
-    return {name: cosine.value for name, cosine in cosines.items()}
+    return [tally.figures() for tally in tallies.values()]
 
 
-class Cosine:
-    """The cosine similarity of one output over all photos, as if they made one long vector."""
-
-    def __init__(self) -> None:
-        self._sums = np.zeros(3)  # These are the dot product and the two squared norms.
-
-    @np.errstate(all="ignore")
-    def add(self, expected: Array | None, found: Array | None) -> None:
-        a, b = _to_vector(expected), _to_vector(found)
-        self._sums += (a @ b, a @ a, b @ b) if a.shape == b.shape else math.nan
-
-    @property
-    def value(self) -> float | None:
-        """The similarity, or None if a value was not a finite number, or the sizes differed."""
-        if not np.isfinite(self._sums).all():
-            return None
-        dot, first, second = self._sums.tolist()
-        if not (first and second):  # The result is 1 if both vectors are zero, and else 0.
-            return float(first == second)
-        return max(-1.0, min(1.0, float(dot) / (math.sqrt(first) * math.sqrt(second))))
+def _class_count(output: Array | None) -> int | None:
+    rows = None if output is None else score_rows(output)
+    return None if rows is None else rows.shape[1]
 
 
-def _to_vector(array: Array | None) -> Array:
-    """Return an output as a row of doubles. One that holds no numbers becomes a NaN."""
-    if array is None or dtype_name(array.dtype) is None:
-        return np.array([math.nan])
-    return widened(array).astype(np.float64).ravel()
-
-
-def _warn_of_poor_outputs(result: Quantization) -> None:
-    for name, cosine in result.cosine.items():
-        if cosine is None:
-            reason = "it is not finite, or its size differs from the float's"
-            warn(f"output {name!r} has no cosine: {reason}")
-        elif cosine < _POOR_COSINE and result.min_cosine is None:
-            warn(
-                f"{result.source}: once quantized, output {name!r} has a cosine of only "
-                f"{cosine:.2f} to the float model's; --min-cosine keeps such a model from being "
-                "written"
+def _warnings(result: Quantization) -> Iterator[str]:
+    """Yield a sentence for each reason to distrust a result that has passed its gates."""
+    held_out = pluralize(result.held_out_count, f"held-out {result.sample_noun}")
+    for output in result.outputs:
+        if output.problem:
+            yield f"once quantized, {describe_problem(output)}"
+        elif figure := _poor_figure(output, result.gates):
+            yield (
+                f"once quantized, output {output.name!r} has {figure} on {held_out}; "
+                "--min-agreement or --min-snr keeps such a model from being written"
             )
+    if result.gates.min_agreement and result.held_out_count < _FEW_HELD_OUT:
+        yield f"--min-agreement was judged on only {held_out}; `modelfmt compare` can take more"
+
+
+def _poor_figure(output: OutputFigures, gates: Gates) -> str | None:
+    """Return the first figure that shows a poor output, of those on which no gate has ruled."""
+    agreement, snr, centered = output.top1_agreement, output.snr_db, output.centered_cosine
+    if gates.min_agreement is None and agreement is not None and agreement < _POOR_AGREEMENT:
+        return f"a top-1 agreement of only {format_share(agreement)}"
+    if gates.min_snr is None and snr is not None and snr < _POOR_SNR_DB:
+        return f"an SNR of only {snr:.1f} dB"
+    if not gates.are_set and centered is not None and centered < _POOR_CENTERED_COSINE:
+        return f"a centered cosine of only {centered:.3f}"
+    return None
 
 
 def _pack(
-    target: str, program: str, store: Store, original: Runnable, spec: Json, calibrated: Tensor
+    target: str,
+    program: str,
+    store: Store,
+    original: Runnable,
+    spec: Json,
+    calibrated: Sequence[Tensor],
 ) -> None:
     """Pack the quantized program with a spec, and with what the float model's container added.
 
     That is its name, its device, any info that was set, and attachments such as labels. The
-    quantized program's shapes are inferred, for the `calibrated` input if its own is dynamic.
+    quantized program's shapes are inferred, for the `calibrated` inputs where its own are dynamic.
     """
     model, program_info = original.model, original.program_model.info
     info = {
@@ -407,15 +529,16 @@ def _pack(
     )
 
 
-def _with_shapes(quantized: Store, calibrated: Tensor, label: str) -> Store:
+def _with_shapes(quantized: Store, calibrated: Sequence[Tensor], label: str) -> Store:
     """Return the quantized model with its shapes. Failing to infer them does not lose the work."""
     quantized.name = label  # Messages would otherwise name our temporary file.
-    [tensor] = quantized.model(quantized.names[0]).inputs
-    lengths = calibrated.shape or ()
-    stated = zip(tensor.shape or lengths, lengths, strict=False)
-    shape = tuple(fixed if fixed >= 0 else length for fixed, length in stated)
+    inputs, shapes = quantized.model(quantized.names[0]).inputs, {}
+    for sized in calibrated:
+        lengths = sized.shape or ()
+        stated = zip(inputs[sized.name].shape or lengths, lengths, strict=False)
+        shapes[sized.name] = tuple(fixed if fixed >= 0 else length for fixed, length in stated)
     try:
-        return Inference({tensor.name: shape}, keep_dynamic=True)(quantized)
+        return Inference(shapes, keep_dynamic=True)(quantized)
     except (EngineError, UsageError) as error:
         warn(f"{error}; its memory is not stored")
         return quantized

@@ -9,9 +9,8 @@ from PIL import Image
 
 import modelfmt
 from modelfmt import buffers
-from modelfmt.runtime.engines.calibration import read_config, split_photos
+from modelfmt.runtime.engines.calibration import read_config, split_samples
 from modelfmt.runtime.engines.onnx_quantizer import entropy_ranges
-from modelfmt.runtime.quantize import Cosine
 from tests.runtime.models import (
     PHOTOS,
     assert_one_line,
@@ -45,7 +44,7 @@ def no_engine(monkeypatch):
 def test_ultraface(format_, ratio, quantize, tmp_path):
     source = shared(f"corpus/{format_}/ultraface_RFB-320.{format_}")
     photos = {"mean": [127] * 3, "width": 320, "height": 240, "path": str(shared("corpus/images"))}
-    outcome = quantize(source, "--min-cosine", 0.98, "--json", target=f"q.{format_}", **photos)
+    outcome = quantize(source, "--min-snr", 12, "--json", target=f"q.{format_}", **photos)
     assert (outcome.code, outcome.stderr) == (0, "")
     assert outcome.json["size_after"] == (tmp_path / f"q.{format_}").stat().st_size
     assert source.stat().st_size / outcome.json["size_after"] >= ratio
@@ -67,6 +66,10 @@ def test_the_recorded_preprocessing_reproduces_the_recorded_cosine(make, quantiz
     cosine = found @ expected / np.linalg.norm(found) / np.linalg.norm(expected)
     assert model.calibration.cosine["mixed"] == pytest.approx(cosine, abs=1e-6)
     assert 0.99 < cosine < 1
+    errors, signals = (np.square(v).reshape(2, -1).sum(1) for v in (found - expected, expected))
+    stored = model.calibration.outputs["mixed"]
+    assert stored.snr_db == pytest.approx(10 * np.log10(signals.sum() / errors.sum()), abs=0.01)
+    assert stored.worst_input == held_out[np.argmin(signals / errors)].name
     assert model.quant_info
 
 
@@ -178,7 +181,7 @@ def test_what_mnn_passes_over_is_said_and_not_recorded(quantize, tmp_path):
 
 def test_a_poor_result_is_a_warning_where_there_is_no_gate(quantize, tmp_path):
     outcome = quantize(mixer_mnn(tmp_path / "m", "NCHW"), feature_clamp_value=1, mean=0)
-    assert (outcome.code, "'mixed' has a cosine of only" in outcome.stderr) == (0, True)
+    assert (outcome.code, "'mixed' has an SNR of only" in outcome.stderr) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -225,11 +228,20 @@ def test_a_container_keeps_its_name_info_and_labels(quantize, tmp_path):
     assert_one_line(quantize(tmp_path / "out.bin", target="again.bin"), 3, "quantized already")
 
 
-def test_a_failed_gate_leaves_the_destination(quantize, tmp_path):
+@pytest.mark.parametrize(
+    ("gate", "words"),
+    [
+        (("--min-cosine", 1), "the cosine of 'mixed' does not reach 1"),
+        (("--min-snr", 90), "'mixed' has an SNR of"),
+        (("--min-agreement", 0.1), "no output is a classifier's"),
+    ],
+)
+def test_a_failed_gate_leaves_the_destination(gate, words, quantize, tmp_path):
     (tmp_path / "out.bin").write_bytes(b"old")
-    outcome = quantize(mixer_mnn(tmp_path / "m"), "--min-cosine", 1, "--json")
+    outcome = quantize(mixer_mnn(tmp_path / "m"), *gate, "--json")
     assert (outcome.code, outcome.json["ok"]) == (1, False)
-    assert "'mixed'" in outcome.stderr
+    assert words in outcome.stderr
+    assert words in outcome.json["failures"][0]
     assert (tmp_path / "out.bin").read_bytes() == b"old"
     assert {path.name for path in tmp_path.iterdir()} == {"m", "out.bin", "config.json"}
 
@@ -296,6 +308,7 @@ def test_bad_arguments_stop_before_the_engine(quantize, tmp_path):
     assert_one_line(quantize(source, target="m.MNN"), 2, "does not convert")
     assert_one_line(quantize(source, target="no/m.bin"), 3, "does not exist")
     assert_one_line(quantize(source, "--min-cosine", "nan"), 2, "--min-cosine")
+    assert_one_line(quantize(source, "--min-agreement", 95), 2, "--min-agreement")
     assert_one_line(quantize(FIXTURES / "colors.tflite"), 3, "only ONNX and MNN")
 
 
@@ -311,9 +324,9 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch):
     assert (config.preprocess.color, config.preprocess.mean) == ("RGB", (5, 5, 5))
     assert json.dumps(config.options) == '{"feature_quantize_method": "ADMM", "batch_size": 2}'
     assert (config.width, config.height) == (16, None)
-    assert config.folder == tmp_path / "configs/a/b"
+    assert config.path == tmp_path / "configs/a/b"
     Path("a/b").mkdir(parents=True)
-    assert read_config(str(file)).folder == Path("a/b")
+    assert read_config(str(file)).path == Path("a/b")
 
 
 def test_a_misspelt_key_gets_a_hint(tmp_path):
@@ -321,26 +334,11 @@ def test_a_misspelt_key_gets_a_hint(tmp_path):
         read_config(str(save_config(tmp_path / "c.json", normals=[1])))
 
 
-def test_one_photo_in_five_is_held_out():
-    assert split_photos(range(11), None) == ([0, 1, 2, 3, 5, 6, 7, 8, 10], [4, 9])
-    assert split_photos(range(3), None) == ([0, 1], [2])
-    assert split_photos(range(100), 5) == ([0, 1, 2, 3, 5], [4, 9])
-
-
-@pytest.mark.parametrize(
-    ("a", "b", "expected"),
-    [
-        ([3, 4], [4, 3], 0.96),
-        ([0, 0], [0, 0], 1),
-        ([1, 1], [0, 0], 0),
-        ([1, 1], [1, np.nan], None),
-        ([1, 1], [1], None),
-    ],
-)
-def test_cosine(a, b, expected):
-    cosine = Cosine()
-    cosine.add(np.float32(a), np.float32(b))
-    assert cosine.value == expected
+def test_one_sample_in_five_is_held_out(tmp_path):
+    config = read_config(str(save_config(tmp_path / "c.json")))
+    assert split_samples(11, config) == ([0, 1, 2, 3, 5, 6, 7, 8, 10], [4, 9])
+    assert split_samples(3, config) == ([0, 1], [2])
+    assert split_samples(100, config._replace(sample_limit=5)) == ([0, 1, 2, 3, 5], [4, 9])
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,23 @@
-"""What a quantizer is given: a config, a method, and photos at the model's size.
+"""What a quantizer is given: a config, a method, and samples made from photos or from arrays.
 
 The config has the form that MNN's quantizer reads, whichever engine does the work. The parent reads
-it and prepares the photos. It then sends a `Method` and `Samples` to the child.
+it and prepares the samples. It then sends a `Method` and `Samples` to the child.
 """
 
 from __future__ import annotations
 
 import math
 import os
+import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from modelfmt import errors
 from modelfmt.buffers.elements import Array
@@ -23,7 +27,9 @@ from modelfmt.errors import SpecError, UnsupportedFileError, in_file, unknown_na
 from modelfmt.loading.store import Meter
 from modelfmt.model import values
 from modelfmt.model.preprocess import CHANNELS, Preprocess
+from modelfmt.model.tensor import Tensor
 from modelfmt.report.schemas import conform, validator
+from modelfmt.runtime.arrays import ArrayFile, find_array_files, is_array_file
 from modelfmt.wire.text import read_json
 from modelfmt.wording import join_names, pluralize
 
@@ -35,8 +41,10 @@ _QUANTIZER_OPTIONS = (
     *(FEATURE_METHOD, "weight_quantize_method", SKIPPED_OPS, "feature_clamp_value"),
     *("weight_clamp_value", "quant_bits", "batch_size", "winogradOpt"),
 )
+_PHOTO_OPTIONS = ("format", "mean", "normal", "width", "height", "center_crop_h", "center_crop_w")
 _SCHEMA = "quantize"
 _HOLD_OUT_EVERY = 5
+_TWO_ARE_NEEDED = "at least two are needed, as one is kept out to measure the error"
 
 
 class Config(NamedTuple):
@@ -47,8 +55,9 @@ class Config(NamedTuple):
         preprocess: How to prepare the photos. It has no size, which depends on the model too.
         height: The height to calibrate at, or None for the model's own.
         width: The width to calibrate at, or None for the model's own.
-        folder: The folder of the photos.
-        photo_limit: The most photos to calibrate on, or None for all.
+        path: The folder of the samples, or a file of arrays.
+        array_files: The `.npy` and `.npz` files there. It is empty if the samples are photos.
+        sample_limit: The most samples to calibrate on, or None for all.
         options: What is meant for the quantizer itself, under MNN's keys.
     """
 
@@ -56,9 +65,14 @@ class Config(NamedTuple):
     preprocess: Preprocess
     height: int | None
     width: int | None
-    folder: Path
-    photo_limit: int | None
+    path: Path
+    array_files: Sequence[Path]
+    sample_limit: int | None
     options: Mapping[str, Any]
+
+    @property
+    def sample_noun(self) -> str:
+        return "sample" if self.array_files else "photo"
 
 
 class Method(NamedTuple):
@@ -79,28 +93,55 @@ class Method(NamedTuple):
         return Method(self.name, {k: v for k, v in self.options.items() if k not in keys})
 
 
-class Samples(NamedTuple):
-    """Photos that are cropped and resized already, so that every engine sees the same pixels.
-
-    Attributes:
-        frame: The model's input, with the height and width of the photos.
-        preprocess: The steps that are left to do.
-        files: The photos, as PNG files in one folder.
-    """
+class PhotoInput(NamedTuple):
+    """An input with the height and width of the photos, and the steps that lead to its values."""
 
     frame: Frame
     preprocess: Preprocess
-    files: Sequence[Path]
 
-    def arrays(self) -> Iterator[Array]:
-        return (real_input(self.frame.tensor, self.preprocess, file) for file in self.files)
+
+class SampleFile(NamedTuple):
+    """A sample's name in reports, and the temporary file that holds it."""
+
+    name: str
+    path: Path
+
+
+class Samples(NamedTuple):
+    """Samples that wait in a temporary folder, so that only one is in memory at a time.
+
+    Attributes:
+        inputs: The model's inputs, with the shapes of the largest sample.
+        files: The samples. Each is a PNG file, or else a pickle that we made of its arrays.
+        photo_input: For photos, what is left to do. They are cropped and resized already, so that
+            every engine sees the same pixels.
+    """
+
+    inputs: Sequence[Tensor]
+    files: Sequence[SampleFile]
+    photo_input: PhotoInput | None = None
+
+    def read(self, file: SampleFile) -> dict[str, Array]:
+        """Return a sample's arrays by the names of their inputs."""
+        if self.photo_input:
+            frame, preprocess = self.photo_input
+            return {frame.tensor.name: real_input(frame.tensor, preprocess, file.path)}
+        return dict(pickle.loads(file.path.read_bytes()))
+
+    def feeds(self) -> Iterator[dict[str, Array]]:
+        return map(self.read, self.files)
 
 
 def read_config(file: str) -> Config:
     with in_file(file):
         stated = _normalize(read_json(file), file)
         conform(stated, _SCHEMA)
-        if "format" not in stated:
+        path = _find_path(stated["path"], file)
+        if array_files := _choose_array_files(path):
+            if unused := [key for key in _PHOTO_OPTIONS if key in stated]:
+                warn(f"{file}: arrays are taken as they are, without {join_names(unused)}")
+            stated = {key: value for key, value in stated.items() if key not in unused}
+        elif "format" not in stated:
             warn(f"{file}: it states no format; taking BGR, as MNN does")
         color = stated.get("format", "BGR")
         crop = (stated.get("center_crop_h", 1.0), stated.get("center_crop_w", 1.0))
@@ -119,8 +160,9 @@ def read_config(file: str) -> Config:
             preprocess=preprocess,
             height=stated.get("height"),
             width=stated.get("width"),
-            folder=_find_folder(stated["path"], file),
-            photo_limit=stated.get("used_sample_num") or stated.get("used_image_num") or None,
+            path=path,
+            array_files=array_files,
+            sample_limit=stated.get("used_sample_num") or stated.get("used_image_num") or None,
             options={key: stated[key] for key in _QUANTIZER_OPTIONS if key in stated},
         )
 
@@ -176,31 +218,48 @@ def _per_channel(file: str, key: str, numbers: list[float], color: str) -> list[
     return numbers[:channels]
 
 
-def _find_folder(path: str, config_file: str) -> Path:
+def _find_path(path: str, config_file: str) -> Path:
     """Look from the current folder, and then from the config's. The path may have backslashes."""
     if not path.strip() or "\0" in path:
-        raise SpecError("path", f"expected the folder of the calibration photos, found {path!r}")
+        raise SpecError("path", f"expected the folder of the calibration samples, found {path!r}")
     literal, portable = map(os.path.expanduser, (path, path.strip().replace("\\", "/")))
     bases = ("", os.path.dirname(config_file))
-    for folder in (Path(base, spelling) for base in bases for spelling in (literal, portable)):
-        if os.path.isdir(folder):
-            return folder
+    for found in (Path(base, spelling) for base in bases for spelling in (literal, portable)):
+        if os.path.isdir(found) or is_array_file(found):
+            return found
     tried = " or ".join(dict.fromkeys(os.path.abspath(Path(base, portable)) for base in bases))
-    raise SpecError("path", f"the image folder {path!r} is missing; there is no folder at {tried}")
+    raise SpecError("path", f"{path!r} is missing; there is no folder, .npy or .npz at {tried}")
+
+
+def _choose_array_files(path: Path) -> list[Path]:
+    """Return the files of arrays to calibrate on. There are none in a folder that has photos."""
+    if not path.is_dir():
+        return [path]
+    files = find_array_files(path)
+    others = sorted({*_visible_names(path)} - {file.name for file in files})
+    if files and others:
+        require_pillow()
+        if any(_is_photo(path / name) for name in others):
+            return []
+        warn(f"{path}: left out what is no .npy or .npz: {join_names(others)}")
+    return files
+
+
+def _visible_names(folder: Path) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
 
 
 def find_photos(folder: Path) -> list[Path]:
     """Return a folder's photos in the order of their names, and warn of its other files."""
     require_pillow()
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    names = _visible_names(folder)
     is_photo = {name: _is_photo(folder / name) for name in names}
     photos = [folder / name for name in names if is_photo[name]]
     others = [name for name in names if not is_photo[name]]
     if len(photos) < 2:
-        problem = "is empty; put the calibration photos in it"
+        problem = "is empty; put the calibration photos or arrays in it"
         if photos:
-            reason = "one is kept out to measure the error"
-            problem = f"holds one photo; at least two are needed, as {reason}"
+            problem = f"holds one photo; {_TWO_ARE_NEEDED}"
         elif others:
             problem = f"holds no photo, only {join_names(others)}"
         raise UnsupportedFileError(f"the image folder {problem}", file=str(folder))
@@ -224,28 +283,25 @@ def _is_photo(path: Path) -> bool:
     return False
 
 
-def split_photos(photos: Sequence[Path], limit: int | None) -> tuple[list[Path], list[Path]]:
-    """Return at most `limit` photos to calibrate on, and those held out to measure the error.
+def split_samples(count: int, config: Config) -> tuple[list[int], list[int]]:
+    """Return the indices of the samples to calibrate on, and of those that measure the error.
 
-    Every fifth photo is held out, or the last one if there are fewer than five.
+    Every fifth sample is held out, or the last one if there are fewer than five.
     """
-    held_out = list(photos[_HOLD_OUT_EVERY - 1 :: _HOLD_OUT_EVERY] or photos[-1:])
-    excluded = set(held_out)
-    calibration = [photo for photo in photos if photo not in excluded]
-    if limit is None:
-        return calibration, held_out
-    if limit > len(calibration):
-        warn(
-            f"used_image_num is {limit}, but the folder has {pluralize(len(calibration), 'photo')} "
-            f"beside the {len(held_out)} held out"
-        )
-    return calibration[:limit], held_out[: math.ceil(limit / (_HOLD_OUT_EVERY - 1))]
+    held_out = range(_HOLD_OUT_EVERY - 1, count, _HOLD_OUT_EVERY) or range(count - 1, count)
+    available = count - len(held_out)
+    limit = config.sample_limit or available
+    if limit > available:
+        found = pluralize(available, config.sample_noun)
+        warn(f"used_image_num is {limit}, but there are only {found} beside those held out")
+    calibration = islice((index for index in range(count) if index not in held_out), limit)
+    return list(calibration), list(held_out[: math.ceil(limit / (_HOLD_OUT_EVERY - 1))])
 
 
-def write_samples(
-    photos: Sequence[Path], frame: Frame, preprocess: Preprocess, folder: Path, meter: Meter
+def write_photos(
+    photos: Sequence[Path], photo_input: PhotoInput, folder: Path, meter: Meter
 ) -> Samples:
-    """Write the photos to a new folder, cropped and resized for the input `frame`.
+    """Write the photos to a new folder, cropped and resized for the input.
 
     They become PNG files, since MNN reads fewer formats than we do, ignores EXIF, and resizes in
     its own way. They are ordered by content, so that their names cannot change the result. The
@@ -254,14 +310,57 @@ def write_samples(
     from PIL import Image
 
     folder.mkdir()
+    frame, preprocess = photo_input
     color = str(preprocess.color).replace("BGR", "RGB")  # The channels are swapped on reading.
     size = frame.length("H"), frame.length("W")
-    files = [folder / f"new{index}.png" for index in range(len(photos))]
-    for photo, file in zip(photos, files, strict=True):
+    names = {}
+    for index, photo in enumerate(photos):
         (image,) = load_photos(photo)
         pixels = fitted(cropped(image, preprocess), preprocess, color, size)
-        Image.fromarray(pixels[..., 0] if color == "GRAY" else pixels).save(file, compress_level=1)
+        path = folder / f"new{index}.png"
+        Image.fromarray(pixels[..., 0] if color == "GRAY" else pixels).save(path, compress_level=1)
+        names[path] = photo.name
         meter.advance(1)
-    files.sort(key=lambda file: (-file.stat().st_size, zlib.crc32(file.read_bytes())))
-    files = [file.rename(folder / f"{index:08}.png") for index, file in enumerate(files)]
-    return Samples(frame, replace(preprocess, crop=None), files)
+    paths = sorted(names, key=lambda path: (-path.stat().st_size, zlib.crc32(path.read_bytes())))
+    files = [
+        SampleFile(names[path], path.rename(folder / f"{index:08}.png"))
+        for index, path in enumerate(paths)
+    ]
+    return Samples([frame.tensor], files, PhotoInput(frame, replace(preprocess, crop=None)))
+
+
+def open_array_files(config: Config, inputs: Sequence[Tensor]) -> list[ArrayFile]:
+    """Return the config's files of arrays, once their names and shapes have been checked."""
+    files = [ArrayFile(path, inputs) for path in config.array_files]
+    if sum(map(len, files)) < 2:
+        raise UnsupportedFileError(f"it holds one sample; {_TWO_ARE_NEEDED}", file=files[0].path)
+    return files
+
+
+def write_arrays(
+    sources: Sequence[ArrayFile],
+    indices: Sequence[int],
+    inputs: Sequence[Tensor],
+    folder: Path,
+    meter: Meter,
+) -> Samples:
+    """Write the samples at these rising indices to a new folder, in the types of the inputs."""
+    folder.mkdir()
+    wanted, files, shapes = set(indices), [], []
+    for index, sample in enumerate(islice(chain(*sources), indices[-1] + 1)):
+        if index not in wanted:
+            continue
+        arrays = sample.converted(inputs)
+        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays):
+            raise UnsupportedFileError("it holds NaN, which has no range", file=sample.name)
+        path = folder / f"{index:08}.pickle"
+        path.write_bytes(pickle.dumps({t.name: a for t, a in zip(inputs, arrays, strict=True)}))
+        files.append(SampleFile(os.path.basename(sample.name), path))
+        shapes.append([array.shape for array in arrays])
+        meter.advance(1)
+    largest = max(shapes, key=lambda each: sum(map(math.prod, each)))
+    sized = [
+        Tensor(name=tensor.name, dtype=tensor.dtype, shape=shape, format=tensor.format)
+        for tensor, shape in zip(inputs, largest, strict=True)
+    ]
+    return Samples(sized, files)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from modelfmt.errors import SpecError, UnsupportedFileError, in_file, missing_extra, warn
+from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.engines import calibration
 from modelfmt.runtime.engines.calibration import Config, Method, Samples
 from modelfmt.vendors import registry
@@ -71,11 +72,11 @@ class Quantizer(ABC):
     reads_data_files = True
 
     @abstractmethod
-    def choose_method(self, config: Config) -> Method:
+    def choose_method(self, config: Config, inputs: Sequence[Tensor]) -> Method:
         """Return the method that a config asks for, and warn of the options that do not apply."""
 
-    def batch_size(self, method: Method, photo_count: int) -> int:
-        """Return how many photos it calibrates on at once, regardless of the model's own batch."""
+    def batch_size(self, method: Method, samples: Samples) -> int:
+        """Return how many samples it calibrates on at once, regardless of the model's own batch."""
         return 1
 
     def find_failure(self, log: str, samples: Samples, method: Method) -> str | None:
@@ -90,7 +91,7 @@ class Quantizer(ABC):
 class _OnnxQuantizer(Quantizer):
     module, suffix = "onnx_quantizer", ".onnx"
 
-    def choose_method(self, config: Config) -> Method:
+    def choose_method(self, config: Config, inputs: Sequence[Tensor]) -> Method:
         equivalents = {"KL": "Entropy", "EMA": "MovingAverage"}
         method = Method("MinMax", config.options)
         if name := equivalents.get(config.options.get(calibration.FEATURE_METHOD, "")):
@@ -103,9 +104,11 @@ class _MnnQuantizer(Quantizer):
     module, suffix = "mnn_quantizer", ".mnn"
     reads_data_files = False
 
-    def choose_method(self, config: Config) -> Method:
+    def choose_method(self, config: Config, inputs: Sequence[Tensor]) -> Method:
         options = {"weight_quantize_method": "MAX_ABS", **config.options}
-        name = options.pop(calibration.FEATURE_METHOD, "KL")
+        name = options.pop(calibration.FEATURE_METHOD, "EMA" if config.array_files else "KL")
+        if name == "KL" and config.array_files:
+            self._require_plain_floats(inputs, config)
         if (bits := options.get("quant_bits", 8)) != 8:
             with in_file(config.file):
                 raise SpecError(
@@ -115,21 +118,25 @@ class _MnnQuantizer(Quantizer):
                     "instead",
                 )
         if name == "ADMM":
-            warn(f"{config.file}: MNN's ADMM takes its ranges from only some of the photos")
+            samples = f"{config.sample_noun}s"
+            warn(f"{config.file}: MNN's ADMM takes its ranges from only some of the {samples}")
         return self._drop_unused_options(Method(name, options), config)
 
-    def batch_size(self, method: Method, photo_count: int) -> int:
+    def batch_size(self, method: Method, samples: Samples) -> int:
+        count = len(samples.files)
         if method.name == "ADMM":
-            return photo_count
-        return min(int(method.options.get("batch_size", 1)), photo_count)
+            return count
+        return min(int(method.options.get("batch_size", 1)), count) if samples.photo_input else 1
 
     def find_failure(self, log: str, samples: Samples, method: Method) -> str | None:
         # MNN goes on, and reports success, after it has failed to run the model.
         errors = r"Compute Shape Error|Reshape error|Broad cast error|code=\d+ in onForward"
         if not re.search(errors, log):
             return None
-        needed = max(samples.frame.length("N"), 1)
-        batch = 1 if needed > 1 else self.batch_size(method, len(samples.files))
+        if samples.photo_input is None:
+            return "cannot quantize it"
+        needed = max(samples.photo_input.frame.length("N"), 1)
+        batch = 1 if needed > 1 else self.batch_size(method, samples)
         if batch == needed:
             return "cannot quantize it"
         return f"calibrates at batch {batch}, and this model needs {needed}"
@@ -143,6 +150,18 @@ class _MnnQuantizer(Quantizer):
             warn(f"{file}: it has batch norms, so MNN took EMA in place of {reported.name}")
             return self._drop_unused_options(reported._replace(name="EMA"), config)
         return reported
+
+    def _require_plain_floats(self, inputs: Sequence[Tensor], config: Config) -> None:
+        """Refuse the inputs on which MNN's KL crashes when it is given arrays."""
+        for tensor in inputs:
+            is_plain = tensor.dtype == "FLOAT32" and tensor.format in ("FMT_NCHW", "FMT_ND")
+            if not is_plain or -1 in (tensor.shape or ())[1:]:
+                problem = (
+                    "MNN's KL takes arrays only for FLOAT32 inputs of a fixed size in NCHW order, "
+                    f"and {tensor.name!r} is not one; choose EMA"
+                )
+                with in_file(config.file):
+                    raise SpecError(calibration.FEATURE_METHOD, problem)
 
     def _drop_unused_options(self, method: Method, config: Config) -> Method:
         unused = ["batch_size", "winogradOpt"]
