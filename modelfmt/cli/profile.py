@@ -147,7 +147,7 @@ def _print_layers(run: Run, layers: Sequence[Layer]) -> None:
 
 
 def _format_count(count: object) -> str | None:
-    return f"{count:,.0f}" if isinstance(count, int | float) else None
+    return f"{round(count):,}" if isinstance(count, int | float) else None
 
 
 def _print_comparison(comparison: Comparison) -> None:

@@ -1,6 +1,8 @@
-"""Logs in the forms of benchmark_model, which no package ships."""
+"""Logs in the forms of benchmark_model, which is not installed."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -15,7 +17,7 @@ from modelfmt.errors import UnsupportedFileError
 from modelfmt.runtime.profiles import parse_log
 from modelfmt.runtime.profiles.comparison import compare
 from tests.profiles.support import imported, profile
-from tests.support import FIXTURES, assert_refused, report
+from tests.support import FIXTURES, assert_refused, report, shared
 from tests.vendors.builders import tflite
 
 LOG = FIXTURES / "logs/benchmark_model.log"
@@ -122,6 +124,24 @@ def test_through_logcat_among_other_programs_lines(prefix):
         lines += [prefix.format(second=second) + line.removeprefix("INFO: ") + "\r"]
         lines += ["03-09 08:15:00.121   300   310 D wifi    : scan count=3 first=1, 12% done"]
     assert only(lines) == only(benchmark_model())
+
+
+def test_a_paste_that_starts_inside_the_initialization_s_tables():
+    assert rows(only(list(profiling_report(BENCHMARK_LAYERS))[1:])) == LAYERS
+
+
+def test_the_python_version_of_litert_s_tool():
+    model = shared("corpus/tflite/vww_96_int8.tflite")
+    command = [
+        sys.executable,
+        "-m",
+        "ai_edge_litert.tools.benchmark_litert_model",
+        "--model",
+        model,
+    ]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    (result,) = (line for line in lines if line.startswith("Inference (avg)"))
+    assert only(lines).total_us == pytest.approx(1000 * float(result.split()[2]))
 
 
 def test_a_paste_that_lost_its_tabs():

@@ -154,6 +154,8 @@ def test_files_that_a_spreadsheet_saved(outputs, tmp_path):
     for original in outputs["u55"][:2]:
         rows = csv.reader(original.read_text().splitlines())
         lines = [";".join(re.sub(r"^(\d+)\.", r"\1,", cell) for cell in row) for row in rows]
+        if original == outputs["u55"].layers:
+            lines.append("Total;;;" + "99;" * 12)
         paths.append(tmp_path / original.name)
         paths[-1].write_text("\r\n".join(["Estimate;;", *lines, ";;;"]), "utf-8-sig")
     assert imported(*paths) == imported(*outputs["u55"][:2])

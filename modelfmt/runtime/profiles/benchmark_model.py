@@ -6,8 +6,8 @@ subgraph, and for the inside of a delegate. Only the main graph's table in run o
 the time of every later table is already part of it. A CSV file has the tables alone.
 
 The forms come from TensorFlow's lite/tools/benchmark/benchmark_model.cc, lite/profiling/
-profile_summarizer.cc and core/util/stats_calculator.cc, and from logs of releases 1.14 to 2.x and
-of LiteRT. Every pattern is searched for, so that a prefix such as logcat's does no harm.
+profile_summarizer.cc and core/util/stats_calculator.cc, and from public logs of TFLite and LiteRT.
+Every pattern is searched for, so that a prefix such as logcat's does no harm.
 """
 
 from __future__ import annotations
@@ -159,6 +159,8 @@ class _Run:
             return self._advance(_Stage.INITIALIZATION_TABLES)
         if "Operator-wise Profiling Info" in line:
             self.skips_tables = False
+            if self.table and not self.table.layers():  # The paste began after the first title.
+                self.table = None
             return self.table is None and self._advance(_Stage.TABLES)
         if _SKIPPED_SECTION.search(line):
             self.skips_tables = True
@@ -198,6 +200,8 @@ class _Run:
         if profile is None:
             if self.has_failed:
                 yield "benchmark_model failed, so its times are left out"
+            elif self.summary_us == 0:
+                yield "benchmark_model rounded its time to zero"
             else:
                 yield "benchmark_model's output ends before its result"
             return
@@ -239,6 +243,7 @@ _ROW_WITH_START = re.compile(rf"[{_BETWEEN_CELLS}]-?{NUMBER}{_GAP}{_CELLS}", re.
 _LIKE_A_ROW = re.compile(rf"\d%{_GAP}[\d.,]{{1,20}}%")
 _TABLE_END = re.compile(r"=====|node type|Number of nodes executed|Timings \(micro", re.I)
 _OUTPUTS = re.compile(r"\[(?P<outputs>.*)\](?::\w{1,15})?")  # The number is the node's index.
+_INITIALIZATION_STEPS = ("AllocateTensors/", "ModifyGraphWithDelegate/")
 _MAX_PREFIX_CHARS = 200
 
 
@@ -276,6 +281,9 @@ class _Table:
         return not self.bad_rows and not percent < 99.9 - 0.0005 * len(self._rows)
 
     def layers(self) -> list[Layer]:
+        """Return the rows as layers, or none if this turns out to be the initialization's table."""
+        if all(row["name"].startswith(_INITIALIZATION_STEPS) for row in self._rows):
+            return []
         return [self._layer(row) for row in self._rows]
 
     def _layer(self, row: re.Match[str]) -> Layer:

@@ -22,6 +22,7 @@ from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INT64
 from modelfmt.model.computation import CPU, GraphLayer
 from modelfmt.model.measurements import Layer, Profile
+from modelfmt.model.values import integer, real
 from modelfmt.runtime.profiles import Log, Parser
 from modelfmt.runtime.profiles.joining import GraphIndex
 from modelfmt.runtime.profiles.logtext import to_number
@@ -52,8 +53,8 @@ def _parse(text: str) -> Log:
         warnings.append("left out a run that has no end")
     usual = _usual_runs(runs)
     if odd_count := len(runs) - len(usual):
-        cause = "not the usual nodes, as when a run fails"
-        warnings.append(f"left out {pluralize(odd_count, 'run')} with {cause}")
+        count = pluralize(odd_count, "run")
+        warnings.append(f"left out {count} with an unusual number of nodes, as after a failure")
     profile = _to_profile(usual)
     return Log([profile], warnings=[*warnings, *_warnings(profile, usual)])
 
@@ -121,10 +122,10 @@ def _to_event(entry: Any) -> _Event | None:
 
 
 def _time(value: Any) -> float:
-    time = float(value) if isinstance(value, str) else value
+    time = real("time", value)
     if not 0 <= time <= MAX_INT64:
-        raise ValueError(f"{value} is not a time")
-    return float(time)
+        raise ValueError("the time is out of range")
+    return time
 
 
 def _first_shape(outputs: Any) -> tuple[int, ...] | None:
@@ -132,7 +133,7 @@ def _first_shape(outputs: Any) -> tuple[int, ...] | None:
     if not outputs:
         return None
     (shape,) = outputs[0].values()
-    return tuple(int(str(length)) for length in shape)
+    return tuple(integer("shape", length, -1) for length in shape)
 
 
 # From events to a profile
@@ -151,7 +152,7 @@ def _split_runs(events: Sequence[_Event]) -> tuple[list[_Run], list[_Event]]:
     nodes in those are dropped.
     """
     callers = {event.thread for event in events if event.name == _RUN and event.op is None}
-    workers = {event.thread for event in events} - callers
+    busy_workers: set[str] = set()
     pending: dict[str, list[_Event]] = defaultdict(list)
     last_graph_start: dict[str, float] = {}
     runs = []
@@ -160,12 +161,14 @@ def _split_runs(events: Sequence[_Event]) -> tuple[list[_Run], list[_Event]]:
             if last_graph_start.pop(event.thread, -1) >= event.start:
                 _take_since(pending[event.thread], event.start)
             pending[event.thread].append(event)
+            if event.thread not in callers:
+                busy_workers.add(event.thread)
         elif event.name == _GRAPH:
             last_graph_start[event.thread] = event.start
         else:
             nodes = _take_since(pending[event.thread], event.start)
-            for thread in workers & pending.keys():
-                nodes += pending.pop(thread)
+            while busy_workers:
+                nodes += pending.pop(busy_workers.pop())
             runs.append(_Run(event.duration, sorted(nodes, key=lambda node: node.start)))
     return runs, [node for nodes in pending.values() for node in nodes]
 

@@ -53,7 +53,7 @@ def _parse(text: str) -> Log:
     for row in _rows(text):
         if "core_clock" in row.cells:
             summaries.append(_summary(row))
-        else:
+        elif row.text("nng operator"):  # A row without one is a total that someone added.
             layer_rows.append(row)
     tables = [_per_layer(rows) for rows in _split_compilations(layer_rows)]
     if not summaries and not tables:
