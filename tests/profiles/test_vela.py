@@ -108,14 +108,21 @@ def test_files_of_several_compilations_find_their_partners(outputs, tmp_path):
     assert [run["total_us"] is None for run in apart["profiles"]] == [False, True]
 
 
-def test_layers_get_the_model_s_macs_but_a_layer_s_last_step_does_not(outputs):
+def test_a_layer_s_steps_are_added_up_and_joined_to_the_model(outputs):
     run, _ = imported(outputs["u55"].layers, "--graph", COLORS)
     found = {layer["name"]: layer["macs"] for layer in run["layers"]}
-    assert (found["mean"], found["logits"], found["scores"]) == (None, 18, 0)
+    assert found == {"mean": 0, "logits": 18, "scores": 0}
     rows = list(csv.DictReader(outputs["u55"].layers.read_text().splitlines()))
     steps = [int(row["Op Cycles"]) for row in rows if row["Original Operator"] == "Softmax"]
     assert len(steps) > 20
     assert run["layers"][-1]["details"]["cycles"] == sum(steps)
+
+
+def test_the_last_of_several_unknown_steps_is_not_joined(outputs, tmp_path):
+    text = outputs["u55"].layers.read_text().replace("mean_intermediate", "partial_sums")
+    (path := tmp_path / "layers.csv").write_text(text)
+    run, _ = imported(path, "--graph", COLORS)
+    assert [layer["macs"] for layer in run["layers"]] == [None, None, 18, 0]
 
 
 def test_the_compiled_model_s_one_operator_is_not_its_last_layer(outputs):

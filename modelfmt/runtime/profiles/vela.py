@@ -198,13 +198,14 @@ def _layer(row: _Row) -> Layer:
 def _continues(row: Layer, previous: Layer) -> bool:
     """Return whether a row belongs to the same layer of the model as the row before it.
 
-    A fused activation has an empty row under its layer's name. A softmax takes some thirty steps,
-    of which only the last has the layer's name.
+    A fused activation has an empty row under its layer's name. A mean or a softmax takes several
+    steps, of which only the last has the layer's name.
     """
     if row.op != previous.op or CPU in (row.target, previous.target):
         return False
     is_activation = row.name == previous.name and not any(row.details.values())
-    return is_activation or _SOFTMAX_STEP.search(previous.name or "") is not None
+    name = previous.name or ""
+    return is_activation or name == f"{row.name}_intermediate" or bool(_SOFTMAX_STEP.search(name))
 
 
 def _combine(profiles: Sequence[Profile]) -> list[Profile]:
