@@ -64,6 +64,8 @@ if(MODELFMT_BUILD_FUZZER)
   target_link_libraries(fuzzer PRIVATE modelfmt::modelfmt)
   target_compile_options(modelfmt PUBLIC
     -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  # Tracing the hash would only slow the search down.
+  set_source_files_properties(src/blake3.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
   target_link_options(modelfmt PUBLIC -fsanitize=address,undefined)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 endif()

@@ -2,8 +2,8 @@
  *
  *     load_model CONTAINER PROGRAM [KEY]
  *
- * The program is written to the file PROGRAM, where firmware would give it to its runtime. With KEY,
- * the container must be signed by that key. The file holds the key's 32 bytes, as this writes them:
+ * Firmware would give the program to its runtime. Here it is written to the file PROGRAM. If KEY is
+ * given, the container must be signed by that key. KEY is a file of 32 bytes, which this writes:
  *
  *     openssl pkey -pubin -in public.pem -outform DER | tail -c 32 > public.key
  */

@@ -1,5 +1,5 @@
 /* Opens a container. Trust runs down a chain: a signature or a pinned digest vouches for the
- * FlatBuffer, which holds the digest of every segment. Nothing parses the FlatBuffer before that. */
+ * FlatBuffer, which holds the digest of every segment. Both are checked before it is parsed. */
 
 #include "container.h"
 

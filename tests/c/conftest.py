@@ -4,7 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.c.loader")
 
-from tests.c.loader import CORE_ONLY, SANITIZERS, Driver, build  # noqa: E402
+from tests.c.loader import CORE_ONLY, SANITIZERS, Driver, build, run  # noqa: E402
 from tests.support import tool  # noqa: E402
 
 
@@ -24,6 +24,10 @@ def build_once(tmp_path_factory, name, flags, **variables):
 
 @pytest.fixture(scope="session")
 def full_build(tmp_path_factory):
+    for header in "zstd.h", "xxhash.h", "sodium.h":
+        line = [tool("gcc"), "-E", "-x", "c", "-include", header, os.devnull]
+        if not os.environ.get("CI") and run(*line).code != 0:
+            pytest.skip(f"needs {header}; run scripts/install-system-tools")
     return build_once(tmp_path_factory, "c-full", f"-O1 -g {SANITIZERS}")
 
 

@@ -61,7 +61,7 @@ def build(folder, flags, source=SOURCE, **variables):
 
 def build_fuzzer(folder):
     options = {"MODELFMT_BUILD_FUZZER": "ON", "MODELFMT_BUILD_EXAMPLE": "OFF"}
-    return build(folder, "-O1 -g", CMAKE_C_COMPILER="clang", **options) / "fuzzer"
+    return build(folder, "-O2 -g", CMAKE_C_COMPILER="clang", **options) / "fuzzer"
 
 
 def write(path, model=None, *, compress=False, **contents):

@@ -7,8 +7,10 @@ import warnings
 import numpy as np
 import pytest
 from blake3 import blake3
+from hypothesis import given, settings
 
 import modelfmt
+from tests import strategies
 from tests.c.loader import (
     CHECKSUMS,
     DIGESTS,
@@ -41,6 +43,13 @@ def test_packed_corpus(driver, tmp_path, name, compress):
     with warnings.catch_warnings(action="ignore"):
         modelfmt.pack(shared(name), tmp_path / "m", compress=compress, sync=False)
         assert_agrees(driver, tmp_path / "m", eager=1, check=CHECKSUMS if compress else DIGESTS)
+
+
+@pytest.mark.filterwarnings("ignore::modelfmt.ModelWarning")  # Its values are arbitrary.
+@settings(max_examples=40)
+@given(strategies.models())
+def test_any_model(driver, tmp_path_factory, model):
+    assert_agrees(driver, write(tmp_path_factory.getbasetemp() / "any.bin", model))
 
 
 @pytest.mark.parametrize("step", [1, 63, 1024, 1 << 20])
