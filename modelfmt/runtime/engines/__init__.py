@@ -89,7 +89,8 @@ class LayerError:
         skip: The names to put in `skip_quant_op_names` to remove this error. Those after its own
             are of the layers that share a rounded tensor with it.
         snr_db: The SNR of the model's worst output if only this layer is quantized.
-        weight_snr_db: The SNR of its own worst weight, or None if it rounds none.
+        weight_snr_db: The SNR of its own worst weight. It is None if the layer rounds none, or if
+            they were rescaled, so that the float model's cannot be compared with them.
         activation_snr_db: The SNR of its own worst activation, or None if it rounds none.
         problem: The reason why it could not be measured, in which case it has no SNR.
     """

@@ -17,13 +17,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import GraphProto, ModelProto, NodeProto
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidGraph
 from onnxruntime.quantization.qdq_loss_debug import compute_signal_to_quantization_noice_ratio
 from onnxruntime.quantization.quant_utils import (
     DEQUANT_OP_NAME,
@@ -34,8 +33,10 @@ from onnxruntime.quantization.quant_utils import (
 )
 
 from modelfmt.buffers.elements import Array
+from modelfmt.model.dtypes import ONNX_DTYPES
 from modelfmt.runtime.engines import LayerError, onnx_folding
 from modelfmt.runtime.engines.onnx_folding import QUANTIZABLE_OPS, name_nodes, tensor_names
+from modelfmt.wording import shorten
 
 Feeds = Mapping[str, Array]
 
@@ -45,6 +46,7 @@ _INTEGER_OP_PREFIXES = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "Ma
 _INTEGER_OP_SUFFIX = "Integer"
 # A fusion may put three nodes in place of a layer, of which only the last keeps its output's name.
 _MIN_SHARED_OUTPUTS = 0.25
+_MAX_QUOTED_CHARS = 200
 _LOG_FATAL_ONLY = 4
 
 onnxruntime.disable_telemetry_events()
@@ -65,11 +67,10 @@ def find_obstacle(float_path: str, quantized_path: str, float_name: str) -> str 
         return f"{float_name} is quantized too; give the float model first"
     if op := next(filter(_is_integer_op, _ops(quantized)), None):
         return f"it has {op} operators, and only a model in QDQ form can be taken apart"
-    known = tensor_names(original)
-    layers = [node for node in quantized.node if node.op_type not in _QDQ_OPS]
-    outputs = [name.removesuffix(QUANT_INPUT_SUFFIX) for node in layers for name in node.output]
-    if sum(name in known for name in outputs) < _MIN_SHARED_OUTPUTS * len(outputs):
-        return f"few of its tensors have the names of those in {float_name}"
+    if not _judged_outputs(original):
+        return "none of its outputs is an array of numbers"
+    if not _are_related(original, quantized):
+        return f"its tensors do not match those of {float_name}; give the model that it came from"
     return None
 
 
@@ -87,6 +88,24 @@ def _ops(graph: GraphProto) -> Iterator[str]:
         yield node.op_type
         for attribute in node.attribute:
             yield from _ops(attribute.g)
+
+
+def _judged_outputs(graph: GraphProto) -> list[str]:
+    """Return the outputs that hold floats, or else those of integers, such as class indices."""
+    dtypes = {v.name: ONNX_DTYPES.get(v.type.tensor_type.elem_type, "") for v in graph.output}
+    floats = [name for name, dtype in dtypes.items() if dtype.startswith("FLOAT")]
+    return floats or [name for name, dtype in dtypes.items() if dtype.startswith(("INT", "UINT"))]
+
+
+def _are_related(original: GraphProto, quantized: GraphProto) -> bool:
+    """Whether two graphs have enough tensor names in common, and agree on their weights' shapes."""
+    shapes = {each.name + TENSOR_NAME_QUANT_SUFFIX: each.dims for each in original.initializer}
+    if any(shapes.get(each.name, each.dims) != each.dims for each in quantized.initializer):
+        return False
+    known = tensor_names(original)
+    layers = [node for node in quantized.node if node.op_type not in _QDQ_OPS]
+    outputs = [name.removesuffix(QUANT_INPUT_SUFFIX) for node in layers for name in node.output]
+    return sum(name in known for name in outputs) >= _MIN_SHARED_OUTPUTS * len(outputs)
 
 
 class _Rounding(NamedTuple):
@@ -147,7 +166,7 @@ class Ranking:
         self._model, origins = _float_model(float_path, quantized, roundings)
         self._parameters = {tensor.name: tensor for tensor in quantized.graph.initializer}
         self._samples = samples
-        self._outputs = [value.name for value in self._model.graph.output]
+        self._outputs = _judged_outputs(self._model.graph)
         self.layers = _Layers(self._model.graph, origins).find(quantized.graph, roundings)
         # From here on, the model only refers to its weights, so a copy of it costs little.
         onnx.save(self._model, "reference.onnx", save_as_external_data=True)
@@ -167,13 +186,14 @@ class Ranking:
         weights = [name for pair in probe.weights for name in pair]
         try:
             found = _run(probe.model, self._samples, [*self._outputs, *activations], weights)
-        except (Fail, InvalidArgument, InvalidGraph) as error:
-            return replace(result, problem=f"the float model does not run with it: {error}")
+        except Exception as error:  # onnxruntime's exceptions have no base class of their own.
+            reason = shorten(" ".join(str(error).split()), _MAX_QUOTED_CHARS)
+            return replace(result, problem=f"the float model does not run with it: {reason}")
 
         ratios = []
         for name in self._outputs:
             if (ratio := _snr(self._expected[name], found[name])) is None:
-                problem = f"output {name!r} changes its shape, or holds other than finite numbers"
+                problem = f"output {name!r} changes its shape, or holds NaN or infinity"
                 return replace(result, problem=problem)
             ratios.append(ratio)
         return replace(
@@ -199,9 +219,8 @@ def _find_roundings(graph: GraphProto) -> dict[str, _Rounding]:
             nodes = [dequantize]
             tensor = dequantize.input[0].removesuffix(TENSOR_NAME_QUANT_SUFFIX)
         writer = writers.get(nodes[0].input[0])
-        roundings.setdefault(
-            tensor, _Rounding(tensor, nodes, writer, readers[dequantize.output[0]])
-        )
+        rounding = _Rounding(tensor, nodes, writer, readers[dequantize.output[0]])
+        roundings.setdefault(tensor, rounding)
     return roundings
 
 
@@ -230,6 +249,7 @@ class _Layers:
         self._graph, self._origins = graph, origins
         self._nodes = {node.name: node for node in graph.node}
         self._writers, self._readers = _writers(graph), _readers(graph)
+        self._scalars = {each.name for each in graph.initializer if math.prod(each.dims) == 1}
         self._layers: dict[str, _Layer] = {}
         self._owners: dict[tuple[str, str], _Layer] = {}  # by tensor and scale
 
@@ -244,9 +264,8 @@ class _Layers:
                 self._add_unshared(rounding, constants)
         for node in quantized.node:
             if any(_is_quantized(attribute.g) for attribute in node.attribute):
-                self._layer_of(
-                    node
-                ).problem = "only the main graph is measured, not this one's body"
+                layer = self._layer_of(self._twin_of(node) or node)
+                layer.problem = "its body is quantized, and only the main graph is measured"
         return list(self._layers.values())
 
     def _add_shared(self, rounding: _Rounding) -> None:
@@ -254,11 +273,11 @@ class _Layers:
 
         The quantizer rounds it for the writer and for each reader, so all of them must be skipped.
         """
-        writer = self._writers.get(rounding.tensor)
-        while writer and rounding.writer and _was_dropped(writer, rounding.writer):
-            writer = self._writers.get(writer.input[0])
+        writer = self._writer_of(rounding.tensor, rounding.writer)
         neighbours = [*filter(None, [writer]), *self._readers[rounding.tensor]]
         causes = [node for node in neighbours if node.op_type in QUANTIZABLE_OPS]
+        if rounding.tensor in self._scalars:  # Many layers may share one, and it loses nothing.
+            del causes[1:]
         # An operator such as Reshape passes on its input's integers, along with their scale.
         source = writer.input[0] if writer and writer.input else ""
         layer = self._owners.get((source, rounding.scale))
@@ -270,19 +289,37 @@ class _Layers:
     def _add_unshared(self, rounding: _Rounding, constants: Collection[str]) -> None:
         """Give the rounding of a tensor that the float model lacks to each of its readers."""
         writer = rounding.writer
-        is_scaled = writer is not None and writer.op_type == "Mul" and writer.input[1] in constants
         problem = f"the float model has no tensor {rounding.tensor!r}"
-        if writer and (not is_scaled or writer.name in self._nodes):
-            self._layer_of(writer).problem = problem
-            return
+        if writer:
+            twin = self._twin_of(writer)
+            if twin or writer.op_type != "Mul" or writer.input[1] not in constants:
+                self._layer_of(twin or writer).problem = problem
+                return
         nodes = [*filter(None, [writer]), *rounding.nodes]
         for reader in rounding.readers:
-            layer, twin = self._layer_of(reader), self._nodes.get(reader.name)
-            if twin and (twin.op_type, len(twin.input)) == (reader.op_type, len(reader.input)):
+            twin = self._twin_of(reader)
+            if twin and len(twin.input) == len(reader.input):
                 position = list(reader.input).index(nodes[-1].output[0])
-                layer.detours.append(_Detour(reader.name, position, nodes))
+                self._layer_of(twin).detours.append(_Detour(twin.name, position, nodes))
             else:
-                layer.problem = problem
+                self._layer_of(twin or reader).problem = problem
+
+    def _writer_of(self, tensor: str, quantized_writer: NodeProto | None) -> NodeProto | None:
+        """Return the float node that does the work of a tensor's writer in the quantized model.
+
+        The quantizer may drop a Relu or a Clip, and narrow the range of the node before it instead.
+        """
+        op = quantized_writer and quantized_writer.op_type
+        writer = self._writers.get(tensor)
+        while writer and writer.op_type in ("Relu", "Clip") and writer.op_type != op:
+            writer = self._writers.get(writer.input[0])
+        return writer
+
+    def _twin_of(self, node: NodeProto) -> NodeProto | None:
+        """Return the float model's form of a quantized node, found by its output or its name."""
+        output = node.output[0].removesuffix(QUANT_INPUT_SUFFIX)
+        candidates = self._writer_of(output, node), self._nodes.get(node.name)
+        return next((each for each in candidates if each and each.op_type == node.op_type), None)
 
     def _layer_of(self, node: NodeProto) -> _Layer:
         skip = self._user_names([node])
@@ -291,11 +328,6 @@ class _Layers:
 
     def _user_names(self, nodes: Iterable[NodeProto]) -> list[str]:
         return [name for node in nodes for name in self._origins.get(node.name, ())[:1]]
-
-
-def _was_dropped(writer: NodeProto, quantized_writer: NodeProto) -> bool:
-    """Whether the quantizer dropped a tensor's writer, and narrowed its input's range instead."""
-    return writer.op_type in ("Relu", "Clip") and writer.op_type != quantized_writer.op_type
 
 
 def _writers(graph: GraphProto) -> dict[str, NodeProto]:
@@ -323,7 +355,7 @@ class _Probe:
         self.activations: list[tuple[str, str]] = []
 
     def add_rounding(self, rounding: _Rounding) -> None:
-        """Round a tensor for all its readers, those in nested graphs included."""
+        """Round a tensor for all its readers."""
         graph, name = self.model.graph, rounding.tensor
         before, after = f"{name}{QUANT_INPUT_SUFFIX}", name
         weight = next((each for each in graph.initializer if each.name == name), None)
@@ -340,12 +372,14 @@ class _Probe:
 
     def add_detour(self, detour: _Detour) -> None:
         reader = next(node for node in self.model.graph.node if node.name == detour.reader)
-        before, after = reader.input[detour.position], detour.nodes[-1].output[0]
+        first, after = detour.nodes[0], detour.nodes[-1].output[0]
+        is_weight = first.input[0] in self._parameters
+        source = first.input[0] if is_weight else reader.input[detour.position]
         reader.input[detour.position] = after
         if after not in tensor_names(self.model.graph):
-            self._append(detour.nodes, before, after)
-            if detour.nodes[0].op_type == "Mul":
-                self.activations.append((detour.nodes[0].output[0], after))
+            self._append(detour.nodes, source, after)
+            if first.op_type == "Mul":
+                self.activations.append((first.output[0], after))
 
     def _append(self, chain: Sequence[NodeProto], source: str, result: str) -> None:
         """Copy a chain of nodes, with the scales and the stored integers that they read."""
@@ -363,7 +397,7 @@ def _run(
     samples: Sequence[Feeds],
     tensors: Sequence[str],
     constants: Sequence[str] = (),
-) -> dict[str, list[Any]]:
+) -> dict[str, list[Array]]:
     """Return the values of `tensors` for each sample, and those of `constants` for the first."""
     names = list(dict.fromkeys([*tensors, *constants]))
     outputs = {value.name for value in model.graph.output}
@@ -384,20 +418,22 @@ def _run(
     return values
 
 
-def _lowest_snr(pairs: Iterable[tuple[str, str]], values: Mapping[str, list[Any]]) -> float | None:
+def _lowest_snr(
+    pairs: Iterable[tuple[str, str]], values: Mapping[str, list[Array]]
+) -> float | None:
     ratios = (_snr(values[before], values[after]) for before, after in pairs)
     return min((ratio for ratio in ratios if ratio is not None), default=None)
 
 
-def _snr(expected: Sequence[Any], found: Sequence[Any]) -> float | None:
+def _snr(expected: Sequence[Array], found: Sequence[Array]) -> float | None:
     """Return the signal-to-noise ratio in decibels, or None if the values cannot be compared."""
-    pairs = [(np.asarray(a), np.asarray(b)) for a, b in zip(expected, found, strict=True)]
+    pairs = list(zip(expected, found, strict=True))
     if all(np.array_equal(a, b) for a, b in pairs):
         return math.inf
-    if any(a.shape != b.shape or a.dtype.kind not in "biuf" for a, b in pairs):
+    if any(a.shape != b.shape for a, b in pairs):
         return None
     # The squares of an attention mask, which holds the lowest float, need double precision.
-    x, y = (np.concatenate(side, axis=None, dtype=np.float64) for side in zip(*pairs, strict=True))
+    x, y = (np.concatenate(side, axis=None, dtype=np.float64) for side in (expected, found))
     if not (np.isfinite(x).all() and np.isfinite(y).all()):
         return None
     return float(compute_signal_to_quantization_noice_ratio(x, y))
