@@ -37,11 +37,10 @@ class ModelTable:
         """Add a file, with the figures of the model of this name, or else of its default."""
         with in_file(store.name):
             model = store.outline(store.choose(model_name))
-            size = sum(map(os.path.getsize, set(store.local_paths()))) or store.source.size
             row = Row(
                 file=store.name,
                 format=store.format,
-                size=format_size(size),
+                size=format_size(viewmodel.total_size(store)),
                 parameters=viewmodel.format_count(store.computation(model.name).compute.parameters),
                 memory=viewmodel.model_memory(model).total.figure,
                 about="; ".join(_remarks(store, model)),

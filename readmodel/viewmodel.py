@@ -222,10 +222,14 @@ def not_shown(number: int, noun: str, flag: str) -> str:
 def file_summary(store: Store) -> list[str]:
     """Return the phrases that introduce a file: its format, its size and its number of models."""
     label = {CONTAINER: "modelfmt container", REPORT: "JSON report"}.get(store.format, store.format)
-    size = store.source.size
-    if store.name != store.source.name:  # The model is a folder, and its source only one file.
-        size = sum(file.size or 0 for file in store.files().values())
-    return [label, format_size(size), pluralize(len(store.names), "model")]
+    return [label, format_size(total_size(store)), pluralize(len(store.names), "model")]
+
+
+def total_size(store: Store) -> int:
+    """Return the bytes of a file together with its data files, or of a model that is a folder."""
+    if store.format in (CONTAINER, REPORT):  # The files that it lists do not lie beside it.
+        return store.source.size
+    return sum(file.size or 0 for file in store.files().values())
 
 
 def io_summary(model: Model) -> str:

@@ -17,7 +17,8 @@ from modelfmt.model.dtypes import ONNX_DTYPES
 from modelfmt.model.quant import Quant, scale_shape
 from modelfmt.vendors.onnx import schema as onnx_schema
 from modelfmt.wire import protobuf
-from tests.support import modelfmt_cli, report, shared
+from tests.http_server import Server
+from tests.support import modelfmt_cli, readmodel, report, shared
 from tests.vendors.builders import onnx as builder, openvino
 from tests.vendors.builders.onnx import FLOAT, INT8, UINT8, info, node
 from tests.vendors.unmarked import Reader, lookalikes
@@ -713,3 +714,15 @@ def test_a_zero_point_that_a_cast_wraps_is_not_listed(stored, listed):
     [zero] = session_of(built).run(None, {"x": np.zeros(1, np.float32)})[0]
     assert (zero == stored) == bool(listed)
     assert ONNX.model(built).quant_info["y"].zero_point == listed
+
+
+def test_every_view_gives_the_size_of_the_model_with_its_data_file(tmp_path):
+    built = builder.holding(numpy_helper.from_array(np.zeros(1 << 18, np.float32), "w"))
+    onnx.save(built, path := tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    assert "1.0 MiB" in readmodel("--pretty", tmp_path).stdout
+    with Server() as server:
+        url = server.add("m.onnx", path.read_bytes())
+        server.add("m.data", (tmp_path / "m.data").read_bytes())
+        for location in (path, url):
+            title = readmodel("--pretty", location).stdout.partition("1 model")[0]
+            assert "1.0 MiB" in title
