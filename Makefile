@@ -30,6 +30,7 @@ webgpu:
 	PYTHON=$(PYTHON) scripts/try-webgpu
 
 fuzz: .venv/installed-dev
+	scripts/install-system-tools fuzz
 	$(INSTALL) atheris
 	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS) $(TARGETS)
 
