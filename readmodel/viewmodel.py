@@ -24,7 +24,7 @@ from modelfmt.loading.store import CONTAINER, REPORT, Store
 from modelfmt.model.build_options import as_json
 from modelfmt.model.computation import Computation, GraphLayer
 from modelfmt.model.kv_cache import KV_CACHE, SizedCache, described_cache
-from modelfmt.model.measurements import Calibration, OutputAccuracy, Profile
+from modelfmt.model.measurements import Calibration, OutputAccuracy, Profile, is_estimate
 from modelfmt.model.memory import PARTS, MemUsage, beyond_parts, declared_total, part_bytes
 from modelfmt.model.model import Model
 from modelfmt.model.quant import Quant
@@ -576,7 +576,9 @@ def format_duration(time_us: float | None) -> str:
 
 
 def total_time(profile: Profile) -> str:
-    """Return the time of one run as text, which says so if it is only the sum of the layers."""
+    """Return the time of one run as text, and say if it is an estimate or a sum of layers."""
+    if is_estimate(profile) and run_us(profile) is not None:
+        return f"{format_duration(run_us(profile))} (estimate)"
     is_sum = profile.total_us is None and run_us(profile) is not None
     return format_duration(run_us(profile)) + (" (sum of layers)" if is_sum else "")
 

@@ -19,12 +19,12 @@ from heapq import nlargest
 
 from modelfmt.cli import options
 from modelfmt.errors import UsageError
-from modelfmt.model.measurements import Layer
+from modelfmt.model.measurements import Layer, is_estimate
 from modelfmt.report.sections import memory_to_json, profile_to_json
 from modelfmt.runtime.profiles import Log, tool_titles
 from modelfmt.runtime.profiles.comparison import Comparison, Run, compare, target_of
 from modelfmt.runtime.profiles.runs import pick_runs, read_graph, read_log, store_log
-from modelfmt.runtime.profiles.times import format_fact, format_us, is_estimate
+from modelfmt.runtime.profiles.times import format_fact, format_us
 from modelfmt.terminal import OK, print_json, print_line, print_table
 from modelfmt.wording import format_size
 

@@ -19,6 +19,7 @@ from modelfmt.gates.verify import chips
 from modelfmt.limits import MAX_LITERAL_CHARS
 from modelfmt.loading.revision import INFERRED_FOR
 from modelfmt.model.build_options import as_json
+from modelfmt.model.measurements import is_estimate
 from modelfmt.model.memory import PARTS
 from modelfmt.model.model import Model
 from modelfmt.model.preprocess import Preprocess
@@ -422,9 +423,16 @@ def _compare_quant_info(at: Address, old: Model, new: Model) -> Iterator[Change]
 
 
 def _compare_profiles(at: Address, old: Model, new: Model) -> Iterator[Change]:
-    """Compare only the total times. `modelfmt profile compare` goes into the layers."""
-    before, after = ([p.total_us for p in model.profiles] or None for model in (old, new))
-    return at.with_key("total_us").compare(before, after)
+    """Compare only the total times, and estimates only with estimates.
+
+    `modelfmt profile compare` goes into the layers.
+    """
+    for key, estimated in (("total_us", False), ("estimated_us", True)):
+        before, after = (
+            [p.total_us for p in model.profiles if is_estimate(p) == estimated] or None
+            for model in (old, new)
+        )
+        yield from at.with_key(key).compare(before, after)
 
 
 # Changes are listed in this order, and then those of every other section.

@@ -132,8 +132,8 @@ class Profile:
     Attributes:
         name: A label for it, or None.
         total_us: The time of one run in microseconds, or None if it is unknown.
-        context: What the time depends on, such as `source` (`simulator`, `device` or `host`),
-            `debug` and `threads`.
+        context: What the time depends on, such as `source` (`simulator`, `device`, `host`
+            or `estimate`), `debug` and `threads`.
         statistics: Further figures, such as the spread of a series of runs.
         layers: The time of each layer, if that was measured.
 
@@ -153,3 +153,10 @@ class Profile:
         coerce_field(self, "context", known_values)
         coerce_field(self, "statistics", known_values)
         object.__setattr__(self, "layers", tuple(self.layers))
+
+
+ESTIMATE = "estimate"  # the `source` of a profile that a compiler worked out without a run
+
+
+def is_estimate(profile: Profile) -> bool:
+    return profile.context.get("source") == ESTIMATE

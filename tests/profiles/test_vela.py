@@ -9,7 +9,15 @@ from typing import NamedTuple
 import pytest
 
 from tests.profiles.support import caveats, imported, profile
-from tests.support import FIXTURES, assert_refused, command_line, modelfmt_cli, report, shared
+from tests.support import (
+    FIXTURES,
+    assert_refused,
+    command_line,
+    modelfmt_cli,
+    readmodel,
+    report,
+    shared,
+)
 
 COLORS = FIXTURES / "colors.tflite"
 SETUPS = {
@@ -154,6 +162,16 @@ def test_a_stored_estimate_stays_one(outputs, tmp_path):
         assert profile("import", path, "--into", container).code == 0
     (stored,) = report(container, "--profiles")["profiles"]
     assert stored["context"]["source"] == "estimate"
+    for flags in (["--pretty"], ["--pretty", "--profiles"], ["--markdown"]):
+        assert " us (estimate)" in readmodel(container, *flags).stdout
+    assert readmodel(container, "--html", tmp_path / "page.html").code == 0
+    assert " us (estimate)" in (tmp_path / "page.html").read_text("utf-8")
+    measured = tmp_path / "measured.bin"
+    assert modelfmt_cli("pack", COLORS, "-o", measured).code == 0
+    assert profile("import", FIXTURES / "logs/benchmark_model.log", "--into", measured).code == 0
+    changes = modelfmt_cli("diff", measured, container, "--json").json["not_compared"]
+    kinds = {change["key"]: change["kind"] for change in changes}
+    assert kinds == {"total_us": "only_old", "estimated_us": "only_new"}
 
 
 def test_files_that_a_spreadsheet_saved(outputs, tmp_path):

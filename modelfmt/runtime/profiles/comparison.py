@@ -15,11 +15,11 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from modelfmt.model.computation import GraphLayer
-from modelfmt.model.measurements import Layer, Profile
+from modelfmt.model.measurements import Layer, Profile, is_estimate
 from modelfmt.model.values import thaw
 from modelfmt.runtime.profiles import parser_of
 from modelfmt.runtime.profiles.joining import Join, join, same_operator
-from modelfmt.runtime.profiles.times import format_fact, format_us, is_estimate, layers_us, run_us
+from modelfmt.runtime.profiles.times import format_fact, format_us, layers_us, run_us
 from modelfmt.wording import join_names, pluralize
 
 _SOURCE_LABELS = {"simulator": "the simulator", "device": "the board", "host": "the host"}

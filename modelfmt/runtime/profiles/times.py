@@ -7,12 +7,6 @@ from typing import Any
 
 from modelfmt.model.measurements import Layer, Profile
 
-ESTIMATE = "estimate"  # the `source` of a profile that a compiler worked out without running it
-
-
-def is_estimate(profile: Profile) -> bool:
-    return profile.context.get("source") == ESTIMATE
-
 
 def layers_us(layers: Iterable[Layer]) -> float | None:
     """Return the sum of the layers' times, or None if no layer has a time."""

@@ -23,11 +23,10 @@ from itertools import pairwise
 from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INT64
 from modelfmt.model.computation import CPU, NPU, GraphLayer
-from modelfmt.model.measurements import Layer, Profile
+from modelfmt.model.measurements import ESTIMATE, Layer, Profile
 from modelfmt.runtime.profiles import Log, Parser
 from modelfmt.runtime.profiles.joining import GraphIndex, locate_by_name
 from modelfmt.runtime.profiles.logtext import plain_number, split_lines, to_number
-from modelfmt.runtime.profiles.times import ESTIMATE
 from modelfmt.wording import join_names, pluralize, shorten
 
 _TOOL = "vela"
