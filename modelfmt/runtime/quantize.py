@@ -38,6 +38,7 @@ from modelfmt.runtime.accuracy import (
     Tally,
     describe_problem,
     format_share,
+    format_snr,
     score_rows,
 )
 from modelfmt.runtime.engines import Settings, calibration
@@ -492,7 +493,7 @@ def _poor_figure(output: OutputFigures, gates: Gates) -> str | None:
     if gates.min_agreement is None and agreement is not None and agreement < _POOR_AGREEMENT:
         return f"a top-1 agreement of only {format_share(agreement)}"
     if gates.min_snr is None and snr is not None and snr < _POOR_SNR_DB:
-        return f"an SNR of only {snr:.1f} dB"
+        return f"an SNR of only {format_snr(snr)}"
     if not gates.are_set and centered is not None and centered < _POOR_CENTERED_COSINE:
         return f"a centered cosine of only {centered:.3f}"
     return None

@@ -214,6 +214,21 @@ def test_a_bias_that_stops_scales_per_channel_gets_one_per_tensor(quantize, tmp_
     assert quantize(source, "--min-cosine", 0.95).code == 0
 
 
+def test_a_skipped_operator_stays_in_float_once_it_is_fused(quantize, tmp_path):
+    nodes = [
+        helper.make_node("Conv", ["image", "kernel"], ["mixed"]),
+        helper.make_node("Flatten", ["mixed"], ["flat"]),
+        helper.make_node("MatMul", ["flat", "weights"], ["product"]),
+        helper.make_node("Add", ["product", "bias"], ["y"]),
+    ]
+    weights = {"kernel": noise(3, 3, 1, 1), "weights": noise(48, 4), "bias": noise(4)}
+    source = save_onnx(tmp_path / "m", nodes, {"image": [1, 3, 4, 4]}, {"y": [1, 4]}, weights)
+    assert quantize(source, skip_quant_op_names="product").code == 0
+    stored = report(tmp_path / "out.bin", "--weights")["weights"]
+    dtypes = {weight["name"]: weight["dtype"] for weight in stored}
+    assert (dtypes["weights"], dtypes["kernel_quantized"]) == ("FLOAT32", "INT8")
+
+
 def test_a_container_keeps_its_name_info_and_labels(quantize, tmp_path):
     part, labels = modelfmt.Part(file=ONNX, name="hue"), FIXTURES / "labels.txt"
     facts = {"team": "vision", "device": 1}

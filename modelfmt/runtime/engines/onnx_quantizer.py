@@ -22,14 +22,13 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper, version_converter
+from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from modelfmt.buffers.elements import Array
+from modelfmt.runtime.engines import onnx_folding
 from modelfmt.runtime.engines.calibration import Method, Samples
 
-_PER_CHANNEL_OPSET = 13  # This is the first opset that allows a scale for each channel.
-_PER_CHANNEL_IR_VERSION = 7
 _PROBABILITY_OPS = ("Softmax", "Sigmoid")
 _LOG_ERRORS = 3
 
@@ -49,17 +48,12 @@ onnxruntime.set_default_logger_severity(_LOG_ERRORS)
 
 def quantize(source: str, target: str, samples: Samples, method: Method) -> Method:
     """Write the quantized `source` to `target`, and return the method with the options it used."""
-    model = onnx.load(source, format="protobuf")
-    skipped = method.skipped_operators([node.name for node in model.graph.node])
-    _make_weights_constant(model)
-    model, per_channel = _upgrade_opset(model)
-    onnx.save(model, "float.onnx")
-    # This folds batch norms and constants. Its symbolic pass needs sympy, and is of no use to us.
-    quantization.quant_pre_process("float.onnx", "folded.onnx", skip_symbolic_shape=True)
-    model = onnx.load("folded.onnx")
+    folding = onnx_folding.fold(source)
+    skipped = folding.folded_names(method.skipped_operators(folding.names))
+    model, per_channel = onnx.load(folding.path), folding.per_channel
     used = dict(method.options)
     extra: dict[str, Any] = {"CalibMovingAverage": method.name == "MovingAverage"}
-    options: dict[str, Any] = {"nodes_to_exclude": list(skipped), "extra_options": extra}
+    options: dict[str, Any] = {"nodes_to_exclude": skipped, "extra_options": extra}
     if _is_transformer(model.graph):
         options["nodes_to_exclude"] = _prepare_transformer(model, samples, skipped)
         options["op_types_to_quantize"] = list(_WEIGHTED_OPS)
@@ -67,10 +61,10 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
         options["activation_type"] = quantization.QuantType.QUInt8
         extra["OpTypesToExcludeOutputQuantization"] = ["Conv", "Gemm", "MatMul"]
         used["smoothing"] = _SMOOTHING
-        onnx.save(model, "folded.onnx")
+        onnx.save(model, folding.path)
     if method.name == "Entropy":
         extra["TensorQuantOverrides"] = _entropy_overrides(model, samples)
-    calibrate = partial(quantization.quantize_static, "folded.onnx", target, **options)
+    calibrate = partial(quantization.quantize_static, folding.path, target, **options)
     try:
         calibrate(_CalibrationDataReader(samples), per_channel=per_channel)
     except ValueError:  # Its per-channel code fails on some biases, such as one of shape [1, n].
@@ -87,26 +81,6 @@ class _CalibrationDataReader:
 
     def get_next(self) -> dict[str, Array] | None:
         return next(self.feeds, None)
-
-
-def _make_weights_constant(model: onnx.ModelProto) -> None:
-    """Remove weights from the inputs, where old files list them, so that they can be folded."""
-    weights = {initializer.name for initializer in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
-    del model.graph.input[:]
-    model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, _PER_CHANNEL_IR_VERSION)
-
-
-def _upgrade_opset(model: onnx.ModelProto) -> tuple[onnx.ModelProto, bool]:
-    """Return the model, upgraded if it can be, and whether it now allows per-channel scales."""
-    versions = [opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
-    if max(versions, default=_PER_CHANNEL_OPSET) >= _PER_CHANNEL_OPSET:
-        return model, True
-    try:
-        return version_converter.convert_version(model, _PER_CHANNEL_OPSET), True
-    except (RuntimeError, version_converter.ConvertError):
-        return model, False
 
 
 def _observe(
@@ -162,8 +136,6 @@ def _prepare_transformer(
 ) -> list[str]:
     """Smooth the inputs of the matrix products, and return the names of the nodes to leave out."""
     graph = model.graph
-    for index, node in enumerate(graph.node):  # A node can be left out only by its name.
-        node.name = node.name or f"{node.op_type}#{index}"
     weights = _find_weights(graph)
     weighted = [node for node in graph.node if _weight_of(node) in weights]
     chosen = {node.name: node for node in weighted if node.name not in skipped}
