@@ -292,9 +292,13 @@ def _with_a_line_per_output(values: dict[str, Any], calibration: Calibration) ->
 
 
 def _describe_accuracy(output: OutputAccuracy, cosine: float | None) -> str:
+    top1, top5 = (
+        None if share is None else format_percent(share, 1)
+        for share in (output.top1_agreement, output.top5_agreement)
+    )
     figures = {
-        "top-1 agreement {:.1%}": output.top1_agreement,
-        "top-5 agreement {:.1%}": output.top5_agreement,
+        "top-1 agreement {}": top1,
+        "top-5 agreement {}": top5,
         "SNR {:.1f} dB": output.snr_db,
         "cosine {:.6f}": cosine,
         "centered cosine {:.6f}": output.centered_cosine,

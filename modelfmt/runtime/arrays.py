@@ -16,7 +16,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, NamedTuple
@@ -97,8 +97,9 @@ def is_array_file(path: str | os.PathLike[str]) -> bool:
         return False
     if os.fspath(path).lower().endswith(ARRAY_SUFFIXES):
         return True
-    with open(path, "rb") as stream:
+    with suppress(OSError), open(path, "rb") as stream:
         return stream.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
+    return False
 
 
 def find_array_files(folder: Path) -> list[Path]:

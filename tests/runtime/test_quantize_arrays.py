@@ -152,7 +152,7 @@ def test_a_high_cosine_does_not_hide_a_changed_class(quantize, tmp_path):
     stored = report(target, "--all")["calibration"]["outputs"]
     assert stored == {figures.pop("name"): {k: v for k, v in figures.items() if v is not None}}
     assert figures["worst_input"].startswith("x.npy[")
-    shown = f"top-1 agreement {figures['top1_agreement']:.1%}"
+    shown = f"top-1 agreement {figures['top1_agreement']:.0%}"
     assert shown in readmodel(target, "--pretty", "--all").stdout
     readmodel(target, "--html", tmp_path / "page.html")
     assert shown in (tmp_path / "page.html").read_text()

@@ -21,7 +21,7 @@ import numpy as np
 
 from modelfmt import errors
 from modelfmt.buffers.elements import Array
-from modelfmt.buffers.photos import Frame, cropped, fitted, load_photos, require_pillow
+from modelfmt.buffers.photos import Frame, cropped, fitted, is_photo, load_photos
 from modelfmt.buffers.preparation import real_input
 from modelfmt.errors import SpecError, UnsupportedFileError, in_file, unknown_name, warn
 from modelfmt.loading.store import Meter
@@ -238,8 +238,7 @@ def _choose_array_files(path: Path) -> list[Path]:
     files = find_array_files(path)
     others = sorted({*_visible_names(path)} - {file.name for file in files})
     if files and others:
-        require_pillow()
-        if any(_is_photo(path / name) for name in others):
+        if any(is_photo(path / name) for name in others):
             return []
         warn(f"{path}: left out what is no .npy or .npz: {join_names(others)}")
     return files
@@ -251,11 +250,9 @@ def _visible_names(folder: Path) -> list[str]:
 
 def find_photos(folder: Path) -> list[Path]:
     """Return a folder's photos in the order of their names, and warn of its other files."""
-    require_pillow()
     names = _visible_names(folder)
-    is_photo = {name: _is_photo(folder / name) for name in names}
-    photos = [folder / name for name in names if is_photo[name]]
-    others = [name for name in names if not is_photo[name]]
+    photos = [folder / name for name in names if is_photo(folder / name)]
+    others = sorted({*names} - {photo.name for photo in photos})
     if len(photos) < 2:
         problem = "is empty; put the calibration photos or arrays in it"
         if photos:
@@ -266,21 +263,6 @@ def find_photos(folder: Path) -> list[Path]:
     if others:
         warn(f"{folder}: left out what is no photo: {join_names(others)}")
     return photos
-
-
-def _is_photo(path: Path) -> bool:
-    """Judge by the extension first, so that a damaged photo is refused rather than left out."""
-    from PIL import Image
-
-    suffix = path.suffix.lower()
-    has_decoder = Image.registered_extensions().get(suffix) in Image.OPEN
-    # Pillow also claims the extensions of some data that is no photo, and that it cannot decode.
-    if has_decoder and suffix not in (".h5", ".hdf", ".mpg", ".mpeg"):
-        return not path.is_dir()
-    if path.is_file():
-        with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path):
-            return True
-    return False
 
 
 def split_samples(count: int, config: Config) -> tuple[list[int], list[int]]:
