@@ -1,6 +1,7 @@
 """`quantize` on .npy and .npz files, and the figures that it reports and stores."""
 
 import json
+import os
 
 import numpy as np
 import onnx
@@ -173,6 +174,14 @@ def test_arrays_keep_a_containers_preprocessing_and_not_the_configs(quantize, tm
     assert "without format and mean" in outcome.stderr
     stored = report(tmp_path / "out.bin", "--all")["preprocess"]
     assert stored == report(source, "--all")["preprocess"]
+
+
+def test_a_file_name_that_is_not_utf8_can_be_stored(quantize, tmp_path):
+    (folder := tmp_path / "samples").mkdir()
+    np.save(folder / os.fsdecode(b"\xbc\xcd.npy"), noise(5, 8))
+    assert quantize(close_call_onnx(tmp_path / "m"), folder).code == 0
+    stored = report(tmp_path / "out.bin", "--all")["calibration"]["outputs"]["scores"]
+    assert stored["worst_input"] == r"\xbc\xcd.npy[4]"
 
 
 def test_bad_samples_are_named(quantize, tmp_path):

@@ -301,7 +301,7 @@ def write_photos(
         pixels = fitted(cropped(image, preprocess), preprocess, color, size)
         path = folder / f"new{index}.png"
         Image.fromarray(pixels[..., 0] if color == "GRAY" else pixels).save(path, compress_level=1)
-        names[path] = photo.name
+        names[path] = _sample_name(photo)
         meter.advance(1)
     paths = sorted(names, key=lambda path: (-path.stat().st_size, zlib.crc32(path.read_bytes())))
     files = [
@@ -337,7 +337,7 @@ def write_arrays(
             raise UnsupportedFileError("it holds NaN, which has no range", file=sample.name)
         path = folder / f"{index:08}.pickle"
         path.write_bytes(pickle.dumps({t.name: a for t, a in zip(inputs, arrays, strict=True)}))
-        files.append(SampleFile(os.path.basename(sample.name), path))
+        files.append(SampleFile(_sample_name(sample.name), path))
         shapes.append([array.shape for array in arrays])
         meter.advance(1)
     largest = max(shapes, key=lambda each: sum(map(math.prod, each)))
@@ -346,3 +346,8 @@ def write_arrays(
         for tensor, shape in zip(inputs, largest, strict=True)
     ]
     return Samples(sized, files)
+
+
+def _sample_name(path: str | Path) -> str:
+    """Return a file's name without its folder, as text that a container can store."""
+    return os.fsencode(os.path.basename(path)).decode(errors="backslashreplace")
