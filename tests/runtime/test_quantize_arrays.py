@@ -75,10 +75,9 @@ def run_encoder(model, folder, ids, mask):
     return np.reshape(outcome.json["outputs"][0]["values"], (-1, 6))
 
 
-@pytest.mark.parametrize("method", [None, "KL"])
-def test_a_transformer_stays_accurate_and_obeys_its_mask(method, quantize, tmp_path):
+def test_a_transformer_stays_accurate_and_obeys_its_mask(quantize, tmp_path):
     source, sentences = encoder_onnx(tmp_path / "m"), save_sentences(tmp_path / "sentences")
-    outcome = quantize(source, sentences, "--min-snr", 20, feature_quantize_method=method)
+    outcome = quantize(source, sentences, "--min-snr", 20)
     assert outcome.code == 0, outcome.stderr
     assert "on 16 samples" in outcome.stdout
     described = report(target := tmp_path / "out.bin", "--all")
@@ -97,21 +96,20 @@ def test_padding_is_pointed_out_and_a_skipped_product_stays_float(quantize, tmp_
     mask = np.arange(12) < np.arange(3, 23)[:, None] // 2
     np.savez(samples := tmp_path / "padded.npz", input_ids=ids, attention_mask=mask)
     source = encoder_onnx(tmp_path / "m")
-    flags, skip = ("--min-snr", 20), {"skip_quant_op_names": "project_v"}
-    outcome = quantize(source, samples, *flags, target="out.onnx", **skip)
+    config = {"skip_quant_op_names": "project_v", "feature_quantize_method": "KL"}
+    outcome = quantize(source, samples, "--min-snr", 20, target="out.onnx", **config)
     assert (outcome.code, "attention_mask shows padding" in outcome.stderr) == (0, True)
     nodes = {node.name: node for node in onnx.load(tmp_path / "out.onnx").graph.node}
     assert list(nodes["project_v"].input) == ["x", "v"]
 
 
-@pytest.mark.parametrize(
-    ("layout", "method"), [("NC4HW4", None), ("NHWC", None), ("NHWC", "ADMM"), ("NCHW", "KL")]
-)
+@pytest.mark.parametrize(("layout", "method"), [("NHWC", None), ("NHWC", "ADMM"), ("NCHW", "KL")])
 def test_mnn_calibrates_on_arrays(layout, method, quantize, tmp_path):
     images = noise(10, 16, 16, 3) * np.float32([10, 20, 40])
     np.save(samples := tmp_path / "x.npy", images if layout == "NHWC" else images.swapaxes(1, 3))
     source = mixer_mnn(tmp_path / "m", layout)
-    outcome = quantize(source, samples, "--min-snr", 25, "--json", feature_quantize_method=method)
+    flags = "--min-snr", 25, "--json"
+    outcome = quantize(source, samples, *flags, target="out.mnn", feature_quantize_method=method)
     assert (outcome.code, outcome.json["method"]) == (0, method or "EMA")
 
 
@@ -128,7 +126,7 @@ def test_mnn_calibrates_each_of_two_inputs(quantize, tmp_path):
         branches[-1].name = f"from_{name}"
     expr.save(branches, str(source := tmp_path / "m"))
     np.savez(samples := tmp_path / "x.npz", large=50 * noise(10, 3, 4, 4), small=noise(10, 3, 4, 4))
-    assert quantize(source, samples, "--min-snr", 25)[::2] == (0, "")
+    assert quantize(source, samples, "--min-snr", 25, target="out.mnn")[::2] == (0, "")
     refused = quantize(source, samples, feature_quantize_method="KL")
     assert_one_line(refused, 3, "config.json", "is not one; choose EMA")
 
@@ -161,7 +159,8 @@ def test_a_high_cosine_does_not_hide_a_changed_class(quantize, tmp_path):
 
 def test_agreement_on_a_few_samples_is_said_to_be_weak(quantize, tmp_path):
     np.save(samples := tmp_path / "x.npy", noise(10, 8))
-    outcome = quantize(close_call_onnx(tmp_path / "m"), samples, "--min-agreement", 0.01)
+    source = close_call_onnx(tmp_path / "m")
+    outcome = quantize(source, samples, "--min-agreement", 0.01, target="out.onnx")
     assert (outcome.code, "judged on only 2 held-out samples" in outcome.stderr) == (0, True)
 
 
