@@ -1,7 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its API reference is complete.
 
-Every `sh`, `console` and `python` block runs, page by page, beside a copy of `fixtures/`. In a
-`console` block, what follows a `$` command must also be what it prints.
+Every `sh`, `console` and `python` block runs, page by page, beside a copy of `fixtures/` and
+`c/`. In a `console` block, what follows a `$` command must also be what it prints.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 SET_UP = re.compile(r"(?m)^(make|pip install|git clone) ")
 
 DOWNLOAD = re.compile(r'snapshot_download\(\s*"([^"]+)"')
+SYSTEM_PROGRAM = re.compile(r"\b(busybox|cmake|openssl) ")
 
 # Blocks share their variables. So that files appear in the page's order, one
 # Python process runs both kinds.
@@ -51,6 +53,11 @@ def examples(page):
             yield kind, code, None
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
 def skip_unless_on_the_hub(repository):
     from huggingface_hub import hf_hub_download
 
@@ -64,13 +71,16 @@ def skip_unless_on_the_hub(repository):
 def test_the_examples_run(tmp_path, page):
     for repository in DOWNLOAD.findall(page.read_text("utf-8")):
         skip_unless_on_the_hub(repository)
+    for program in SYSTEM_PROGRAM.findall("".join(code for _, code, _ in examples(page))):
+        tool(program)
     shutil.copytree(FIXTURES, tmp_path / "fixtures")
+    shutil.copytree(ROOT / "c", tmp_path / "c")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
         [sys.executable, "-c", RUNNER, tool("bash")],
         input=ascii(list(examples(page))),
         cwd=tmp_path,
-        env={**os.environ, "PATH": path, "PYTHONUTF8": "1", "COLUMNS": "80"},
+        env={**os.environ, "PATH": path, "PYTHONUTF8": "1", "COLUMNS": "80", "PORT": free_port()},
         capture_output=True,
         encoding="utf-8",
         timeout=240,

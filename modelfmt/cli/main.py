@@ -29,7 +29,7 @@ COMMANDS = {
     "compare": "run two models on the same inputs, and measure how well they agree",
     "quantize": "calibrate an ONNX or MNN model to int8, and measure what that costs",
     "bench": "time models on their engines, and compare them",
-    "profile": "import a device's timings from its log, or compare two runs",
+    "profile": "import timings from a tool's log, or compare two runs",
 }
 
 
