@@ -353,14 +353,14 @@ def test_the_check_names_the_file(runnable):
 def test_from_external_data_to_a_container_and_back_to_the_config(runnable, tmp_path):
     (tmp_path / "float").mkdir()
     external = {"save_as_external_data": True, "size_threshold": 0, "location": "weights"}
-    a = convolutions("float/a.onnx", bad=1, **external)
+    a = convolutions("float/a.onnx", bad=1, named=False, **external)
     config = save_config(tmp_path / "config.json")
     assert modelfmt_cli("quantize", a, "b.bin", config).code == 0
     endless, progress = iter(lambda: ([IMAGES[0]["x"]], []), None), []
     meter = Meter(MAX_INPUTS, lambda done, total: progress.append(done))
     layers = rank_layers(runnable(a), runnable("b.bin"), endless, meter)
     assert [layer.problem for layer in layers] == [None] * 4
-    assert layers[0].skip == ("conv1", "conv2")
+    assert layers[0].skip == ("sums1", "sums2")
     assert layers == sorted(layers, key=lambda layer: layer.snr_db)
     assert progress[-1] == MAX_INPUTS
     assert sorted(file.name for file in (tmp_path / "float").iterdir()) == ["a.onnx", "weights"]
