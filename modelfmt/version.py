@@ -1,3 +1,3 @@
 """The release's number. The file format has its own, in `container.header`."""
 
-VERSION = "1.0.0"
+VERSION = "1.1.0"

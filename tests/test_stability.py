@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,8 @@ from tests.vendors.builders import bmodel
 PINNED = Path(__file__).with_name("stable.txt")
 
 # Below these, keys are a model's own words and not ours.
-NAME_KEYED = {"models", "devices", "quant_info", "preprocess", "cosine", "shapes"}
+NAME_KEYED = ("models", "devices", "quant_info", "preprocess", "cosine", "shapes")
+NAME_KEYED += ("calibration.outputs",)
 FREE = {"info", "vendor_quant_info", "parameters", "options", "details", "old", "new"}
 
 
@@ -87,7 +89,8 @@ def key_lines(path, value):
             yield from key_lines(f"{path}[]", item)
     elif isinstance(value, dict) and path.rpartition(".")[2] not in FREE:
         for key, item in value.items():
-            inner = f"{path}.{'*' if path.rpartition('.')[2] in NAME_KEYED else key}"
+            is_a_name = any(path.endswith(f".{parent}") for parent in NAME_KEYED)
+            inner = f"{path}.{'*' if is_a_name else key}"
             yield inner
             if not inner.endswith("models.*"):  # these repeat the top level
                 yield from key_lines(inner, item)
@@ -97,19 +100,28 @@ def json_lines():
     Path("config.json").write_text(json.dumps({"format": "RGB", "path": str(FIXTURES / "photos")}))
     birds, llm, onnx = (FIXTURES / name for name in ("birds.bin", "llm.bin", "colors.onnx"))
     board, simulator = FIXTURES / "logs/board.log", FIXTURES / "logs/simulator.log"
+    benchmark_log = FIXTURES / "logs/benchmark_model.log"
+    for color in ("red", "green"):
+        os.makedirs(f"classes/{color}")
+        shutil.copy(FIXTURES / f"photos/{color}.png", f"classes/{color}")
+    described = ("--spec", FIXTURES / "colors.json", "--labels", FIXTURES / "labels.txt")
     for name, *arguments in [
         ("pack", birds, "-o", "packed.bin"),
         ("extract", birds, "-o", "extracted"),
         ("sign", "packed.bin", "--key", make_keys(Path()).private),
+        ("pull", "packed.bin", "-o", "pulled.bin"),
         ("verify", birds),
         ("diff", onnx, FIXTURES / "colors.tflite"),
         ("check", birds, "--target", "other"),
         ("fit", llm, "--memory", "1GB"),
         ("run", onnx, FIXTURES / "photos/red.png", "--spec", FIXTURES / "colors.json"),
         ("quantize", onnx, "int8.bin", "config.json"),
+        ("compare", onnx, "int8.bin", "classes", "--layers", *described),
         ("bench", onnx, birds, "--layers", "--loops", "5"),
         ("profile import", FIXTURES / "logs/toolkit2.log"),
         ("profile compare", simulator, board),
+        ("profile import", benchmark_log, "--graph", FIXTURES / "colors.tflite"),
+        ("profile compare", benchmark_log, benchmark_log, "--graph", FIXTURES / "colors.tflite"),
     ]:
         outcome = modelfmt_cli(*name.split(), *arguments, "--json")
         yield from key_lines(f"json {name}", outcome.json)
@@ -121,7 +133,8 @@ def json_lines():
     ).stdout
     for report in reports.splitlines():
         yield from key_lines("json readmodel", json.loads(report))
-    yield from key_lines("json readmodel", readmodel("--all", FIXTURES / "v1/edited.bin").json)
+    for golden in ("v1/edited.bin", "v1.1/described.bin", "v1.1/bundle.bin"):
+        yield from key_lines("json readmodel", readmodel("--all", FIXTURES / golden).json)
 
 
 def schema_lines(path, schema):

@@ -60,7 +60,7 @@ def test_models_have_the_sections_asked_for():
 
 
 def test_help_version_and_usage():
-    assert readmodel("-v") == readmodel("--version") == (0, "readmodel 1.0.0\n", "")
+    assert readmodel("-v") == readmodel("--version") == (0, "readmodel 1.1.0\n", "")
     assert "--quant_info" in readmodel("-h").stdout
     assert "pack" in modelfmt_cli("--help").stdout
     assert_refused(readmodel(), "model.bin", code=2)
