@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 
 from modelfmt.errors import describe_error
 from modelfmt.terminal import printable
-from modelfmt.wording import pluralize, shorten
+from modelfmt.wording import pluralize
 
 MAX_CHARACTERS = 16_000  # so that four summaries fit in one comment, which may have 65,536
 MAX_ROWS = 50  # of one list or table
@@ -40,9 +40,9 @@ _MARKS = {True: "\N{WHITE HEAVY CHECK MARK} ", False: "\N{CROSS MARK} ", None: "
 # word, and so does a command or a flag that one of our messages has put in backticks.
 _WORD = r"""(?x)
     (?P<before> \(? )
-    (?: `(?P<command> (?:--|modelfmt\ |readmodel\ ) [\w\ -]+ )`
+    (?: `(?P<command> (?:--|modelfmt\ |readmodel\ ) [\w\ =.,-]+ )`
       | (?P<word> '[^']*' | "[^"]*" | (?: \[[^][]*\] | \([^()\ ]*\) | [^\ ] )+? ) )
-    (?P<after> \)? [.,;:]? ) (?= \ | $ )
+    (?P<after> \)? (?: \.\.\. | [.,;:] )? ) (?= \ | $ )
 """
 # The words that mean nothing to Markdown or to GitHub. A hyphen before a digit may make a reference
 # to an issue, as in GH-12, and a repository can define others like it.
@@ -256,15 +256,20 @@ def _code_element(text: str) -> str:
     return f"<code>{escape(text)}</code>"
 
 
+def _abridge(text: str) -> str:
+    """Cut the middle out of a long text. A message starts with a file, and ends with the reason."""
+    if len(text) <= _MAX_TEXT_CHARACTERS:
+        return text
+    kept = (_MAX_TEXT_CHARACTERS - len("...")) // 2
+    return f"{text[:kept]}...{text[-kept:]}"
+
+
 def _inline(value: object, as_code: Callable[[str], str] = _code_span) -> str:
     """Return a value as one line of bounded length, with all but its ordinary words as code."""
     from modelfmt.wire.urls import without_credentials
 
-    text = without_credentials(str(value))[: _MAX_TEXT_CHARACTERS + 1]
-    # A CI runner obeys `##[command]` anywhere in a line of its log, and `::command` at the start.
-    # The second is no ordinary word, so a backtick comes before it.
-    text = printable(text).replace("##[", r"#\x23[")
-    text = shorten(text, _MAX_TEXT_CHARACTERS).strip()
+    # Escaping is slow on a huge text and may lengthen it, so it is cut both before and after.
+    text = _abridge(printable(_abridge(without_credentials(str(value))))).strip()
     if isinstance(value, Code) and text:
         return as_code(text)
 

@@ -1,7 +1,8 @@
 """What both commands need of a terminal: arguments, exit codes, printing and progress.
 
 `run_command` ends a command with an exit code and a line of explanation, never with a traceback.
-Text from a model is untrusted, so whatever is printed here has its control codes escaped.
+Text from a model is untrusted, so whatever is printed here has its control codes escaped, and
+the commands that a CI runner would take from its log.
 """
 
 from __future__ import annotations
@@ -193,11 +194,18 @@ def _termination_as_exception() -> Iterator[None]:
 
 
 def printable(text: object) -> str:
-    """Escape what a terminal would act on: control codes, line breaks, changes of direction."""
+    """Escape what a terminal or a CI runner would act on.
+
+    A terminal acts on control codes, line breaks and changes of direction. GitHub Actions obeys
+    `::command::` at the start of a line and `##[command]` anywhere, and Azure Pipelines obeys
+    `##vso[command]`. So text that is wrapped or joined afterwards must be escaped again.
+    """
     text = str(text)
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    if text.lstrip().startswith("::"):
+        text = text.replace("::", r":\x3a", 1)
+    return text.replace("##[", r"#\x23[").replace("##vso[", r"#\x23vso[")
 
 
 def print_line(text: object = "", *, file: TextIO | None = None) -> None:

@@ -14,6 +14,8 @@ OUR_TAGS |= {"table", "thead", "tbody", "tr", "th", "td"}
 
 # Mentions, references, commits, emoji, math and addresses are found in all text that is not code.
 FILTERED = re.compile(r"(?i)[@#$]|\b(gh|ghsa|cve|jira)-\w|[0-9a-f]{7}|:[\w+-]+:|://|www\.")
+# The runners of GitHub Actions and of Azure Pipelines look for these on both output streams.
+LOG_COMMAND = re.compile(r"^\s*::.*::|##\[|##vso\[", re.MULTILINE)
 
 
 class _Parser(HTMLParser):
@@ -47,8 +49,7 @@ def render(markdown):
     """Return the elements of a summary, once it is known to hold nothing that GitHub acts on."""
     assert len(markdown) < COMMENT_CHARACTERS
     assert not [c for c in markdown if unicodedata.category(c).startswith("C") and c != "\n"]
-    assert not [line for line in markdown.splitlines() if line.lstrip().startswith("::")]
-    assert "##[" not in markdown
+    assert not LOG_COMMAND.search(markdown)
     parser = _Parser()
     parser.feed(f"<body>{to_html(markdown)}</body>")
     body = parser.tree.close()

@@ -49,13 +49,13 @@ def outline(element):
 def test_any_text_is_shown_as_it_is_and_changes_no_structure(seed):
     expected_outline = outline(render(everywhere("word")))
     for value in [*PIECES[seed::4], *hostile_texts(seed, 500)]:
-        shown = printable(value).replace("##[", r"#\x23[").strip()
+        shown = printable(value).strip()
         if not shown or ("://" in value and set(value) & set("@?#")):  # It loses its credentials.
             render(everywhere(value))
             continue
         body = render(everywhere(value))
         assert outline(body) == expected_outline, value
-        assert texts(body, "h3") == [f"diff: {printable(value).rstrip()}".replace("##[", r"#\x23[")]
+        assert texts(body, "h3") == [printable(f"diff: {value}").rstrip()]
         assert texts(body, "details/summary") == [shown]
         for section in (body, body.find("details")):
             found = [text(section.find(path)) for path in ("p", "h4", "ul/li", "table//th")]
@@ -70,6 +70,21 @@ def test_ordinary_words_stay_plain_and_names_become_code():
         "### ❌ check: 1 of 1,024 files failed (top-1 is 12.5%)\n\n"
         "- `models/a.bin`: `[1, 3]` -> `[1, 4]`; try `--infer`.\n- `image`\n\n"
     )
+
+
+def test_advice_in_backticks_stays_one_piece_of_code():
+    summary = Summary("readmodel")
+    summary.paragraph("try `--infer --shape input=...`")
+    assert texts(render(summary.render()), "p/code") == ["--infer --shape input=..."]
+
+
+def test_a_long_message_keeps_its_file_and_its_reason():
+    summary = Summary("check")
+    summary.warn([f"a.tflite: {'name, ' * 200}and 9 more: LiteRT refuses this file"])
+    [warning] = texts(render(summary.render()), "ul/li")
+    assert warning.startswith("a.tflite: name")
+    assert warning.endswith("LiteRT refuses this file")
+    assert len(warning) <= 500
 
 
 def test_a_long_table_is_cut_with_a_count():
