@@ -74,5 +74,7 @@ def _remarks(store: Store, model: Model) -> Iterator[str]:
             yield shorten(str(value), _MAX_REMARK_LENGTH)
     if len(store.names) > 1:
         yield f"{shorten(model.name, _MAX_REMARK_LENGTH)}, one of {len(store.names):,}"
+    if viewmodel.model_memory(model).total.is_estimate:
+        yield "memory estimated"
     if missing := sum(file.size is None for file in store.files().values()):
         yield f"{pluralize(missing, 'file')} missing"

@@ -128,14 +128,16 @@ def _summarize(outcome: Benchmark, plan: Plan, summary: markdown.Summary) -> Non
 
 
 def _headline(outcome: Benchmark) -> str:
-    """Return the time of the only result, or else the best speed-up over the first."""
+    """Return the time of the only result, or else compare the best of the others with the first."""
     first, *others = outcome.results
     if not others:
         return f"{first.name} takes a median of {_milliseconds(first.timing.median_us)} ms"
     best = min(others, key=lambda result: result.timing.median_us)
     ratio, noise = _verdict(outcome, best)
-    speedup = "a speed-up of" if len(others) == 1 else f"the best of {len(others):,} speed-ups,"
-    return f"{best.name} has {speedup} {ratio} ({noise})" if ratio else "the speed-up is unknown"
+    if ratio is None:
+        return "the speed-up is unknown"
+    name = best.name if len(others) == 1 else f"{best.name}, the best of {len(others):,} others,"
+    return f"{name} runs at {ratio} the speed of {first.name} ({noise})"
 
 
 def _table(outcome: Benchmark) -> tuple[list[str], list[list[object]]]:

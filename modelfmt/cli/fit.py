@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from modelfmt import markdown
 from modelfmt.cli import options
 from modelfmt.gates.fit import DeviceFit, Fit, FitOptions, Footprint, fit_files
+from modelfmt.model.memory import PARTS
 from modelfmt.terminal import (
     GATE_SAID_NO,
     OK,
@@ -81,13 +82,15 @@ def _print_fit(result: Fit) -> None:
 
 
 def _summarize(result: Fit, summary: markdown.Summary) -> None:
-    summary.verdict(f"the {_verdict(result)}", passed=None if result.memory is None else result.ok)
+    scope = "" if result.parts == PARTS else f", counting only {join_names(result.parts)}"
+    passed = None if result.memory is None else result.ok
+    summary.verdict(f"the {_verdict(result)}{scope}", passed=passed)
     files = dict.fromkeys(model.file for device in result.devices for model in device.models)
     summary.paragraph(f"This counts the models of {join_names([*files])}.")
     summary.bullets(result.problems, title="Problems")
     headers = _headers(result)
     summary.table(headers, _rows(result), right=range(2, len(headers)))
-    summary.fold(f"Assumptions ({len(result.assumptions):,})").bullets(result.assumptions)
+    summary.bullets(result.assumptions, title="Assumptions")  # The verdict rests on them.
     if len(result.devices) > 1:
         summary.fold("Placement").bullets(_placements(result))
 

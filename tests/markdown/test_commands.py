@@ -12,7 +12,7 @@ from modelfmt import Model, Tensor
 from modelfmt.markdown import MAX_ROWS
 from readmodel.main import build_parser
 from tests.gates.made import container, damaged_copy
-from tests.markdown.github import render, rows, text, texts
+from tests.markdown.github import LOG_COMMAND, render, rows, text, texts
 from tests.markdown.test_builder import hostile_texts
 from tests.support import FIXTURES, assert_refused, command_line, modelfmt_cli, readmodel
 
@@ -120,16 +120,20 @@ def test_fit_gives_its_verdict_with_every_problem_and_assumption(arguments, code
     body = summary("fit", *arguments, code=code)
     result = call("fit", *arguments, "--json").json
     assert text(body[0]).startswith(verdict)
-    assert texts(body, "ul/li") == result["problems"]
-    assert set(result["assumptions"]) <= set(texts(body, "details/ul/li"))
+    assert texts(body, "ul/li") == result["problems"] + result["assumptions"]
+
+
+def test_fit_says_in_its_verdict_that_it_left_parts_out():
+    body = summary("fit", TFLITE, "--memory", "1MiB", "--parts", "workspace,inout")
+    assert text(body[0]).endswith("per device, counting only inout and workspace")
 
 
 def test_bench_says_whether_a_speed_up_is_noise():
     pytest.importorskip("onnxruntime")
     body = summary("bench", ONNX, "--fusion", "on,off", "--layers", *QUICKLY)
     ratio = rows(body.find("table"))[1][-2]
-    verdict = f"bench: {ONNX} fusion=off has a speed-up of {ratio} (too few loops to judge)"
-    assert text(body[0]) == verdict
+    verdict = f"{ONNX} fusion=off runs at {ratio} the speed of {ONNX} fusion=on"
+    assert text(body[0]) == f"bench: {verdict} (too few loops to judge)"
     assert texts(body, "ul/li") == ["2 loops after 0 to warm up, on 1 thread"]
     times = [float(row[1]) for row in rows(body.find("details/table"))]
     assert times == sorted(times, reverse=True)
@@ -179,6 +183,7 @@ def test_readmodel_gives_a_row_and_the_warnings_of_each_file():
     old = FIXTURES / "v1/programs.bin"
     body = summary("readmodel", TFLITE, old)
     assert [row[1] for row in rows(body.find("table"))] == ["tflite", "modelfmt"]
+    assert rows(body.find("table"))[0][4:] == ["8.6 KiB", "memory estimated"]
     for warned in (body, summary("readmodel", old)):
         [warning] = texts(warned, "ul/li")
         assert warning.startswith(f"{old}: ")
@@ -264,3 +269,24 @@ def test_printing_json_imports_no_markdown():
     printed = run([sys.executable, "-c", script, BIRDS], capture_output=True, text=True).stdout
     assert "readmodel.main" in printed
     assert "markdown" not in printed
+
+
+LOG_COMMANDS = ["::error::x", " ::add-mask::x", "a ##[error]x", "###[error]", "##vso[task.a]x"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs colons in file names")
+@pytest.mark.parametrize("name", [*LOG_COMMANDS, f"{'a' * 70} ::error::{'b' * 20}"])
+def test_no_form_but_json_gives_a_command_to_a_ci_runner(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    old = container(tmp_path / name, model(name, name, target=name)).name
+    new = container(tmp_path / "new.bin", model(name, "other", target="other"))
+    for arguments in (
+        ("check", old, "--target", "other"),
+        ("diff", old, new),
+        ("fit", old, "--memory", 1),
+        ("check", f"{old}.absent"),
+    ):
+        for outcome in (call(*arguments), call(*arguments, "--markdown")):
+            assert outcome.code in (1, 3)
+            assert not LOG_COMMAND.search(outcome.stdout + outcome.stderr)
+    assert readmodel(old, "--input").json["input"][0]["name"] == name
