@@ -23,6 +23,7 @@ Keys: TypeAlias = Key | Iterable[Key]
 
 _BEGIN = "-----BEGIN "
 _PEM_BLOCK = rf"{_BEGIN}([A-Z0-9 ]+)-----[^-]*-----END \1-----"
+_BASE64 = r"[A-Za-z0-9+/=\s]{43,}"  # The 32 bytes of a bare key take 43 characters.
 _MAKE_PRIVATE = "make one with: openssl genpkey -algorithm ed25519 -out private.pem"
 _MAKE_PUBLIC = "get it with: openssl pkey -in private.pem -pubout -out public.pem"
 
@@ -82,16 +83,21 @@ def _public_keys(key: Key) -> list[bytes]:
 
 def _pem_blocks(key: Key, *labels: str) -> list[str]:
     """Return those blocks of a PEM file that have one of these labels."""
+    # Bytes that are not text are let through, so that a key in DER is told to be PEM.
     if isinstance(key, bytes):
-        pem = text.decode(key)
-    else:
-        pem = str(key) if _is_inline(key) else text.read_text(key)
+        pem = text.peek(key)
+    elif not _is_inline(key):
+        pem = text.read_text(key, lenient=True)
+    elif _BEGIN not in (pem := os.fspath(key)):
+        raise ModelError("it is neither PEM nor the path of a file; if it is base64, decode it")
     return [block[0] for block in re.finditer(_PEM_BLOCK, pem) if block[1] in labels]
 
 
 def _is_inline(key: Key) -> bool:
-    """Return whether this is PEM and not a path. As a path, an error would print the secret."""
-    return isinstance(key, bytes) or _BEGIN in os.fspath(key)
+    """Return whether this is a key itself, even if not in PEM. An error would print a path."""
+    if isinstance(key, bytes) or _BEGIN in os.fspath(key):
+        return True
+    return isinstance(key, str) and bool(re.fullmatch(_BASE64, key)) and not os.path.exists(key)
 
 
 def _name(key: Key) -> str:

@@ -50,7 +50,7 @@ class Container:
         self.source = source
         self.keys = keys
         self.header = header = _read_header(source, head)
-        read = source.view if header.metadata_length >= _MAP_METADATA_FROM else source.read
+        read = self._view if header.metadata_length >= _MAP_METADATA_FROM else source.read
         data = read(header.metadata_offset, header.metadata_length)
         if digest(data) != header.metadata_digest:
             raise DamagedFileError("it does not match its digest", part=METADATA)
@@ -216,9 +216,14 @@ class Container:
         if len(file.segments) == 1 and self.segment(file.segments[0]).digest != file.digest:
             raise DamagedFileError("its digest is not that of its segment")
 
+    def _view(self, offset: int, size: int) -> memoryview:
+        """Return a view of the source, or with keys a copy, since a caller's buffer may change."""
+        read = self.source.view if self.keys is None else self.source.read
+        return memoryview(read(offset, size))
+
     def _read_segment(self, index: int, segment: Segment) -> memoryview:
         """Return the decoded bytes. They are a view of the file itself where that is allowed."""
-        read = self.source.read if segment.encoding else self.source.view
+        read = self.source.read if segment.encoding else self._view
         data = memoryview(read(segment.offset, segment.stored_size))
         is_verified = self._trusts_rereads and index in self._verified_segments
         must_check = self.verifies and not is_verified

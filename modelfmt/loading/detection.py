@@ -95,7 +95,10 @@ def open_store(
             if may_wrap and not spec_needs_model:
                 _warn_of_wrapped_arrays(bundle)
             elif arrays := _model_arrays(bundle):
-                return _open_arrays(bundle, arrays, partial(open_file, may_wrap=False))
+                store = _open_arrays(bundle, arrays, partial(open_file, may_wrap=False))
+                if keys is not None:
+                    warn(f"{bundle.name}: only its array is signed, and not the source around it")
+                return store
             return open_file(bundle, may_wrap=may_wrap)
         except BaseException:
             bundle.close()

@@ -68,8 +68,9 @@ def sign(file: PathLike, key: Key, *, password: str | bytes | None = None) -> Si
 
 def sign_file(file: PathLike, key: Key, get_password: Callable[[], bytes]) -> Signed:
     """Do the work of `sign`. `get_password` is called only if the key is encrypted."""
-    require_editable(file, "signed")
+    # The key comes first. If the two are swapped, no error then quotes it as the file's name.
     private_key = read_private_key(key, get_password)
+    require_editable(file, "signed")
     with in_file(os.fspath(file)):
         content_digest = add_signature(file, private_key)
     return Signed(

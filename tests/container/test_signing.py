@@ -1,5 +1,6 @@
 """With a key, nothing is returned from a file that the key's owner did not sign as it is."""
 
+import base64
 import contextlib
 import hashlib
 import io
@@ -8,6 +9,10 @@ import shutil
 import struct
 import subprocess
 import sys
+import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,7 +188,8 @@ def test_a_container_in_a_c_array_needs_its_signature_too(signed, ours, tmp_path
     def as_array(data):
         return f"const unsigned char model[] = {{{','.join(map(hex, data))}}};".encode()
 
-    assert modelfmt.verify(as_array(signed.read_bytes()), key=ours.public).ok
+    with pytest.warns(ModelWarning, match="not the source around it"):
+        assert modelfmt.verify(as_array(signed.read_bytes()), key=ours.public).ok
     for data in (split(signed.read_bytes())[0], (FIXTURES / "colors.tflite").read_bytes()):
         with pytest.raises(SignatureError):
             modelfmt.open(as_array(data), key=ours.public)
@@ -264,6 +270,38 @@ def test_what_is_written_to_an_open_file_is_never_returned(tmp_path, ours):
         for read, copy in zip(reads, copies, strict=True):
             with contextlib.suppress(DamagedFileError):
                 assert bytes(read()) == copy
+
+
+def test_what_is_written_to_a_buffer_is_never_returned(tmp_path, ours):
+    note = "x" * (1 << 20)  # Without a key, so much metadata is used where it lies.
+    with modelfmt.Writer(path := tmp_path / "m.bin", sync=False) as writer:
+        model = modelfmt.Model(info={"note": note})
+        writer.add(model, files={"a.dat": b"abc"}, program=None, weights={"w": np.ones(4)})
+    modelfmt.sign(path, ours.private)
+    buffer = bytearray(path.read_bytes())
+    with modelfmt.open(buffer, key=ours.public) as file:
+        weight, stored = file.weights()["w"], file.files()["a.dat"].read()
+        buffer[:] = bytes(len(buffer))
+        assert (list(weight), bytes(stored), file.model.info["note"]) == ([1] * 4, b"abc", note)
+
+
+def test_signers_and_an_editor_at_once_lose_nothing(tmp_path):
+    path = write_small(tmp_path / "m.bin")
+    pairs = [make_keys(Path(tempfile.mkdtemp(dir=tmp_path))) for _ in range(6)]
+
+    def sign(keys):
+        return modelfmt.sign(path, keys.private)
+
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(7) as pool:
+        early = pool.map(sign, pairs[:3])
+        edit = pool.submit(modelfmt.edit, path, set={"stage": "edited"})
+        results = [*pool.map(sign, pairs[3:]), *early]
+        edit.result()
+    verified = modelfmt.verify(path)
+    assert verified.ok
+    assert modelfmt.open(path).model.info["stage"] == "edited"
+    after_edit = {r.fingerprint for r in results if r.content_digest == verified.content_digest}
+    assert {signer.fingerprint for signer in verified.signers} == after_edit
 
 
 def test_extract_writes_nothing_of_a_file_with_any_damage(tmp_path, ours):
@@ -378,6 +416,28 @@ def test_a_key_may_come_from_a_pipe_or_a_string_and_is_never_printed(tmp_path, o
         outcome = modelfmt_cli(command, path, f"--key={pem}")
         assert_refused(outcome, "the key: ")
         assert secret.splitlines()[1][-20:] not in outcome.stderr
+
+
+def test_a_secret_in_another_form_or_place_is_not_printed(signed, ours):
+    pem = ours.private.read_text()
+    body = pem.splitlines()[1]
+    encoded = (base64.b64encode(pem.encode()), base64.encodebytes(pem.encode()))
+    for secret in (body, base64.b64decode(body)[-32:].hex(), *map(bytes.decode, encoded)):
+        for command in ("sign", "verify"):
+            outcome = modelfmt_cli(command, signed, "--key", secret)
+            assert_refused(outcome, "the key: it is neither PEM nor the path")
+            assert secret[-30:-10] not in outcome.stderr
+    swapped = modelfmt_cli("sign", pem, "--key", signed)
+    assert "no private key" in swapped.stderr
+    assert body not in swapped.stderr
+
+
+def test_a_key_that_is_not_in_pem_is_told_how_to_be(signed, ours, tmp_path):
+    der = openssl("pkey", "-pubin", "-in", ours.public, "-outform", "DER")
+    (tmp_path / "key.der").write_bytes(der)
+    for key in (der, tmp_path / "key.der"):
+        with warnings.catch_warnings(action="ignore"), pytest.raises(ModelError, match="-pubout"):
+            modelfmt.open(signed, key=key)
 
 
 def test_the_wrong_kind_of_key_is_named(signed, ours, tmp_path):
