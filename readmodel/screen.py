@@ -18,7 +18,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from rich.tree import Tree
 
-from modelfmt.terminal import encodable
+from modelfmt.terminal import encodable, printable
 from readmodel.viewmodel import UNKNOWN, OutlineNode, truncate
 
 _MIN_WIDTH, _MAX_WIDTH, _PIPE_WIDTH = 40, 120, 80
@@ -68,6 +68,8 @@ class Screen:
         for line in self._console.render_lines(Padding(renderable, (0, 0, 0, indent)), pad=False):
             text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
             text.rstrip()
+            if (escaped := printable(text.plain)) != text.plain:  # wrapping put `::` at its start
+                text = Text(escaped)
             self._console.print(text, soft_wrap=True)
 
     def phrases(self, phrases: Iterable[Cell], indent: int = _INDENT, style: str = "dim") -> None:

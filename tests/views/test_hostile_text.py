@@ -133,6 +133,13 @@ def test_pretty_shows_the_names_of_a_graph_as_text(tmp_path, flag, heading, expe
     assert "".join(expected.split()) in "".join(outcome.stdout.partition(heading)[2].split())
 
 
+def test_pretty_wraps_no_command_of_a_ci_runner_to_the_start_of_a_line(tmp_path):
+    report = tmp_path / "report.json"
+    report.write_text(json.dumps({"info": {"description": f"{'a' * 50} ::error::{'b' * 20}"}}))
+    lines = [line.strip() for line in readmodel("--pretty", report).stdout.splitlines()]
+    assert rf":\x3aerror::{'b' * 20}" in lines
+
+
 def test_pretty_shows_the_layers_of_weights_alone_as_text(tmp_path):
     outcome = readmodel("--pretty", write_hostile_weights(tmp_path / "w.bin"))
     assert_inert(outcome.stdout + outcome.stderr)
