@@ -14,7 +14,7 @@ examples:
 from argparse import ArgumentParser, Namespace
 
 from modelfmt.cli import options
-from modelfmt.packing.pull import Pulled, pull
+from modelfmt.packing.pull import Pulled, pull_in_stages
 from modelfmt.terminal import OK, print_line, progress_bar
 from modelfmt.wording import format_size
 
@@ -28,9 +28,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    reuse = getattr(args, "from")
-    with progress_bar("pull") as progress:
-        pulled = pull(args.url, args.output, reuse=reuse, key=args.key, progress=progress)
+    pulled = pull_in_stages(args.url, args.output, getattr(args, "from"), args.key, progress_bar)
     options.print_result(args, pulled, _print_text)
     return OK
 

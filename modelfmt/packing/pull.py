@@ -17,7 +17,14 @@ import os
 import shutil
 import struct
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, pairwise
@@ -46,7 +53,7 @@ from modelfmt.packing.safeguards import require_replaceable
 from modelfmt.wire.atomic import partial_path, resumable_write
 from modelfmt.wire.locations import Buffer, Location, PathLike, display_name, is_same_file, is_url
 from modelfmt.wire.remote.download import Download
-from modelfmt.wire.source import Extent, FileSource, LocalSource
+from modelfmt.wire.source import Extent, FileSource, LocalSource, Source
 from modelfmt.wire.text import refuse_failed_download
 from modelfmt.wording import format_size
 
@@ -63,6 +70,9 @@ _BOOKMARK = struct.Struct("<32sQQ")
 # These only end a seed's bytes early, which then do not match their digest.
 _SEED_ERRORS = (ModelError, OSError)
 _Read = Callable[[], Iterator[Buffer]]
+
+_PULL, _VERIFY = "pull", "verify"  # These are the stages that can take long.
+_Watch = Callable[[str], AbstractContextManager[Progress | None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +111,8 @@ def pull(
     """Make an exact copy of a container, fetching only the segments that no local file has.
 
     `output` is replaced only when the whole copy is verified. After a failure or a kill, the same
-    call goes on from where it stopped.
+    call goes on from where it stopped. If the server says that the file has changed meanwhile, the
+    pull starts again, once.
 
     Args:
         url: The container's URL, or its path.
@@ -109,7 +120,8 @@ def pull(
         reuse: Other local containers to take segments from, as with `--from`.
         key: A public key, or several, of which one must have signed the container. Each is the
             path of a PEM file, or the PEM itself.
-        progress: Called with the bytes of the copy that are in place, and the bytes in all.
+        progress: Called with the bytes of the copy that are in place, and the bytes in all. It is
+            not called if `output` is up to date.
 
     Returns:
         The bytes that were fetched and reused, and whether `output` changed.
@@ -119,29 +131,59 @@ def pull(
         SignatureError: A key was given, and none of the given keys signed the container.
         UnsupportedFileError: The file is not a container, or needs a newer release.
         ValueError: `output` is a model that is not a container, or a local file is given as a URL.
-        OSError: The file cannot be fetched, the server says that it has changed, the disk has no
-            room for it, or another pull is writing `output`.
+        OSError: The file cannot be fetched, it changes twice on the server, the disk has no room
+            for it, or another pull is writing `output`.
     """
     others = [reuse] if isinstance(reuse, str | os.PathLike) else list(reuse)
+    return pull_in_stages(
+        url, output, others, key, lambda stage: nullcontext(progress if stage == _PULL else None)
+    )
+
+
+def pull_in_stages(
+    url: Location, output: PathLike, others: Sequence[PathLike], key: Keys | None, watch: _Watch
+) -> Pulled:
+    """Do the work of `pull`. Each stage runs inside `watch(name)`, which yields its `Progress`."""
     keys, name = trusted_keys(key), display_name(url)
     _check_paths(url, output, others)
-    # The seeds close before the rename, which Windows refuses over a file that is open.
-    with resumable_write(output) as file, ExitStack() as cleanup, in_file(name):
-        download = cleanup.enter_context(closing(Download(url)))
-        header = _decode_header(download)
-        size = header.file_length
-        if container := _intact_copy(output, download.head[: header.length], keys):
-            file.truncate(0)
-            changed, reused_bytes = False, size
-        else:
-            _require_room(file, size, output)
-            seeds = _open_seeds(output, others, cleanup)
-            copy = _Copy(_PartialFile(file, size, name), download, seeds, progress)
-            container = copy.make(header, keys)
-            require_replaceable(output)  # A download is long enough for that to have changed.
-            changed, reused_bytes = True, copy.reused_bytes
-        if progress:
-            progress(size, size)
+    with resumable_write(output) as file, in_file(name), closing(Download(url)) as download:
+        try:
+            return _pull_once(download, file, output, others, keys, watch)
+        except OSError as error:
+            if (error.errno, error.filename) != (errno.ESTALE, name):
+                raise
+        warn(f"{name} changed while it was being read; pulling the new version")
+        download.restart()
+        return _pull_once(download, file, output, others, keys, watch)
+
+
+def _pull_once(
+    download: Download,
+    file: BinaryIO,
+    output: PathLike,
+    others: Sequence[PathLike],
+    keys: Collection[bytes] | None,
+    watch: _Watch,
+) -> Pulled:
+    """Complete the partial file, or empty it if the output is up to date."""
+    header = _decode_header(download)
+    head, size = download.head[: header.length], header.file_length
+    if container := _intact_copy(output, head, keys, watch):
+        file.truncate(0)
+        changed, reused_bytes = False, size
+    else:
+        _require_replaceable(output, header)
+        _require_room(file, size, output)
+        copy = _PartialFile(file, size, download.name)
+        # The seeds close before the rename, which Windows refuses over a file that is open.
+        with _opened_seeds(output, others) as seeds, watch(_PULL) as progress:
+            copier = _Copier(copy, download, seeds, progress)
+            container = copier.copy_pieces(header, keys)
+        with copy.discarded_if_refused():
+            _verify(container, watch)
+        _require_replaceable(output, header)  # A download is long enough for that to have changed.
+        copy.write(0, head)
+        changed, reused_bytes = True, copier.reused_bytes
     return Pulled(
         file=os.fspath(output),
         size=size,
@@ -158,7 +200,16 @@ def _check_paths(url: Location, output: PathLike, others: Sequence[PathLike]) ->
             raise UsageError(f"{display_name(path)}: only the container to copy can be a URL")
     if is_same_file(url, partial_path(output)):
         raise UsageError(f"{display_name(url)} is where the copy is made; rename it first")
-    require_replaceable(output)
+
+
+def _require_replaceable(output: PathLike, header: Header) -> None:
+    """Protect a model from being replaced, unless it is this container with a damaged start."""
+    try:
+        require_replaceable(output)
+    except UsageError:
+        with closing(FileSource(output)) as source:
+            if not _metadata_piece(header).is_in(source):
+                raise
 
 
 def _decode_header(download: Download) -> Header:
@@ -172,20 +223,23 @@ def _decode_header(download: Download) -> Header:
     return decode_header(download.head, download.size)
 
 
-def _intact_copy(path: PathLike, head: bytes, keys: Collection[bytes] | None) -> Container | None:
+def _intact_copy(
+    path: PathLike, head: bytes, keys: Collection[bytes] | None, watch: _Watch
+) -> Container | None:
     """Return the container at `path` if it has exactly this header, and is intact in every byte."""
     with suppress(ModelError, OSError), closing(FileSource(path)) as source:
         if source.head(len(head)) == head:
             container = Container(source, head, keys=keys)
             if source.size == container.header.file_length:
-                _verify(container)
+                _verify(container, watch)
                 return container
     return None
 
 
-def _verify(container: Container) -> None:
-    if problems := ContainerStore(container).verify().problems:
-        raise DamagedFileError(problems[0])
+def _verify(container: Container, watch: _Watch) -> None:
+    with watch(_VERIFY) as progress:
+        if problems := ContainerStore(container).verify(progress).problems:
+            raise DamagedFileError(problems[0])
 
 
 def _require_room(file: BinaryIO, size: int, output: PathLike) -> None:
@@ -213,6 +267,11 @@ class _Piece(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + self.size
+
+    def is_in(self, source: Source) -> bool:
+        """Return whether a file has these bytes at this offset."""
+        blocks = source.blocks(self.offset, self.size)
+        return self.end <= source.size and digest_of_blocks(blocks) == self.digest
 
 
 def _metadata_piece(header: Header) -> _Piece:
@@ -266,7 +325,7 @@ def _request_ends(missing: Sequence[Extent]) -> list[int]:
 # Making the copy.
 
 
-class _Copy:
+class _Copier:
     """Fills a partial file with a container's pieces, each from the cheapest place that has it."""
 
     def __init__(
@@ -284,8 +343,8 @@ class _Copy:
         self._done_bytes = 0
         self._has_fetched_all = False
 
-    def make(self, header: Header, keys: Collection[bytes] | None) -> Container:
-        """Complete the partial file, and return it once it is verified."""
+    def copy_pieces(self, header: Header, keys: Collection[bytes] | None) -> Container:
+        """Put all but the header in place, and return the container that this makes."""
         file, head = self._file, self._download.head
         with file.discarded_if_refused(unless=file.is_resumed):
             if not self._reuse(metadata := _metadata_piece(header)):
@@ -300,17 +359,15 @@ class _Copy:
         missing = (piece for piece in _payload_pieces(container) if not self._reuse(piece))
         while batch := list(islice(missing, _BATCH_PIECES)):
             self._fetch(batch)
-        with file.discarded_if_refused():
-            _verify(container)
-        file.write(0, head[: header.length])
+        self._advance(header.file_length)  # The header and the padding were not counted.
         return container
 
     def _reuse(self, piece: _Piece) -> bool:
         """Put a piece in place without fetching it, and return whether that was possible."""
         file = self._file
-        if self._has_fetched_all and file.has(piece):
+        if self._has_fetched_all and piece.is_in(file.source):
             return True
-        if not (file.is_resumed and file.has(piece)) and not self._copy_from_seed(piece):
+        if not (file.is_resumed and piece.is_in(file.source)) and not self._copy_from_seed(piece):
             return False
         self.reused_bytes += piece.size
         self._advance(piece.size)
@@ -358,6 +415,8 @@ class _Copy:
 
     def _fetch_all(self, payload: Extent) -> None:
         """Keep the payload that a server without Range sends on the way to the metadata."""
+        if self._seeds:
+            warn(f"{self._download.name}: the server ignores Range, so the whole file is fetched")
         offset = payload.offset
         for block in self._download.blocks(payload):
             self._file.write(offset, block)
@@ -377,6 +436,7 @@ class _PartialFile:
 
     def __init__(self, file: BinaryIO, size: int, name: str) -> None:
         self._file = file
+        file.seek(0)
         bookmark = file.read(_BOOKMARK.size)
         self.is_resumed = bool(bookmark)
         digest, offset, arrived = _BOOKMARK.unpack(bookmark.ljust(_BOOKMARK.size, b"\0"))
@@ -384,9 +444,6 @@ class _PartialFile:
         self._arrived: int = arrived
         file.truncate(size)
         self.source = LocalSource(file, name)
-
-    def has(self, piece: _Piece) -> bool:
-        return digest_of_blocks(self.source.blocks(piece.offset, piece.size)) == piece.digest
 
     def arrived(self, piece: _Piece) -> int:
         """Return how much of a piece had been fetched when an earlier pull stopped within it."""
@@ -436,19 +493,21 @@ class _PartialFile:
 # Local files to take pieces from.
 
 
-def _open_seeds(output: PathLike, others: Sequence[PathLike], cleanup: ExitStack) -> list[_Seed]:
+@contextmanager
+def _opened_seeds(output: PathLike, others: Sequence[PathLike]) -> Iterator[list[_Seed]]:
     """Open the output, if it exists, and the other files. One that is of no use is a warning."""
     seeds = []
-    for path in (output, *others) if os.path.exists(output) else others:
-        try:
-            source = cleanup.enter_context(closing(FileSource(path)))
-            if not looks_like_container(source.head(MAX_LENGTH)):
-                outcome = "it will be replaced" if path is output else "it has no segments to reuse"
-                warn(f"{source.name} is not a container; {outcome}")
-            seeds.append(_Seed(source))
-        except _SEED_ERRORS as error:
-            warn(f"{describe_error(error)}; nothing is taken from it")
-    return seeds
+    with ExitStack() as cleanup:
+        for path in (output, *others) if os.path.exists(output) else others:
+            try:
+                source = cleanup.enter_context(closing(FileSource(path)))
+                if not looks_like_container(source.head(MAX_LENGTH)):
+                    outcome = "; it will be replaced" if path is output else ""
+                    warn(f"{source.name} is not a container, or its header is damaged{outcome}")
+                seeds.append(_Seed(source))
+            except _SEED_ERRORS as error:
+                warn(f"{describe_error(error)}; nothing is taken from it")
+        yield seeds
 
 
 class _Seed:

@@ -68,7 +68,12 @@ def resumable_write(path: PathLike) -> Iterator[BinaryIO]:
     partial = partial_path(target)
     with _blaming_path(path):
         old = _file_to_replace(path)
-    file = _open_partial(partial, 0o666 if old is None else old.st_mode & 0o666 | 0o600)
+    try:
+        file = _open_partial(partial, 0o666 if old is None else old.st_mode & 0o666 | 0o600)
+    except OSError as error:
+        if not os.path.lexists(partial):  # The fault is the folder's.
+            error.filename = os.fspath(path)
+        raise
     try:
         try:
             with blaming_disk(path):

@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import modelfmt
+from modelfmt.packing.pull import pull_in_stages
 from tests.container.samples import forge, metadata_of, with_header
 from tests.http_server import Answer
 from tests.remote.material import BIRDS, arrays, container, noise
@@ -190,6 +191,21 @@ def test_progress_rises_to_the_size(server, out, old, new):
     assert calls[-1] == (len(new), len(new))
 
 
+def test_verifying_is_a_stage_with_progress_of_its_own(server, out, new):
+    stages = []
+
+    @contextmanager
+    def watch(name):
+        calls = []
+        yield lambda *call: calls.append(call)
+        stages.append(name)
+        assert calls[0][0] < calls[-1][0] == calls[-1][1]
+
+    for _ in range(2):
+        pull_in_stages(server.add("m.bin", new), out, [], None, watch)
+    assert stages == ["pull", "verify", "verify"]
+
+
 def test_the_command(server, out, tmp_path, old, new):
     (tmp_path / "old.bin").write_bytes(old)
     arguments = ("pull", server.add("m.bin", new), "-o", out, "--from", tmp_path / "old.bin")
@@ -243,10 +259,26 @@ def test_an_output_that_is_not_a_container(server, out, new):
     url = server.add("m.bin", new)
     out.write_bytes(noise(1000))
     assert_refused(modelfmt_cli("pull", url, "-o", out), "not a container", code=2)
-    assert (out.read_bytes(), server.requests) == (noise(1000), [])
+    assert (out.read_bytes(), server.body_bytes) == (noise(1000), HEAD)
+    assert os.listdir(out.parent) == [out.name]
     out.write_text("a placeholder")
     assert "it will be replaced" in modelfmt_cli("pull", url, "-o", out).stderr
     assert_refused(modelfmt_cli("pull", url, "-o", out.parent), "folder")
+
+
+def test_an_output_whose_first_sector_is_lost_is_repaired(server, out, old, new):
+    out.write_bytes(bytes(HEAD) + new[HEAD:])
+    with pytest.warns(modelfmt.ModelWarning, match="header is damaged"):
+        assert pulled(server, new, out).fetched_bytes <= HEAD + WEIGHT
+    out.write_bytes(bytes(HEAD) + old[HEAD:])  # Nothing shows that this is a container.
+    with pytest.raises(ValueError, match="may be a model"):
+        modelfmt.pull(server.url("m.bin"), out)
+
+
+def test_a_missing_folder_is_blamed_on_the_output(server, tmp_path, new):
+    with pytest.raises(FileNotFoundError) as raised:
+        modelfmt.pull(server.add("m.bin", new), tmp_path / "gone" / "model.bin")
+    assert raised.value.filename == str(tmp_path / "gone" / "model.bin")
 
 
 @posix_only
@@ -392,10 +424,30 @@ def test_a_file_that_changes_is_not_mixed_in(server, out, tmp_path, old, new, ha
     out.write_bytes(old)
     server.answer = answer
     outcome = modelfmt_cli("pull", server.add("m.bin", new), "-o", out)
-    assert_refused(outcome, server.url("m.bin"), "changed while it was being read")
-    assert out.read_bytes() == old
+    assert "changed while it was being read" in outcome.stderr
+    assert (outcome.code, out.read_bytes()) == ((0, newer) if has_etag else (3, old))
     server.answer = server.ranged
     pulled(server, newer, out)
+
+
+def test_a_restart_keeps_what_was_fetched_and_happens_once(server, out, tmp_path, old, new):
+    def answer(request):
+        if version := changes.get(len(server.requests)):
+            server.add("m.bin", version)
+        return server.broken_off(server.ranged(request), 25 * WEIGHT)
+
+    server.answer, changes = answer, {4: new}
+    url = server.add("m.bin", old).replace("//", "//me:secret@") + "?token=secret"
+    with pytest.warns(modelfmt.ModelWarning, match="pulling the new version"):
+        result = modelfmt.pull(url, out)
+    assert out.read_bytes() == new
+    assert len(new) < result.fetched_bytes < len(new) + 5 * WEIGHT
+    out.unlink()
+    server.requests.clear()
+    changes = {2: old, 4: new}
+    with pytest.warns(modelfmt.ModelWarning), pytest.raises(OSError, match="changed while"):
+        modelfmt.pull(url, out)
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("states_length", [True, False])
@@ -407,6 +459,13 @@ def test_a_server_without_range_sends_the_file_once(server, out, large, states_l
     result = pulled(server, large, out)
     assert (result.fetched_bytes, result.reused_bytes, len(server.requests)) == (len(large), 0, 1)
     assert pulled(server, large, out).fetched_bytes == HEAD
+
+
+def test_a_server_without_range_is_a_warning_if_it_wastes_a_local_file(server, out, old, new):
+    out.write_bytes(old)
+    server.answer = server.whole
+    with pytest.warns(modelfmt.ModelWarning, match="ignores Range"):
+        assert pulled(server, new, out).reused_bytes == 0
 
 
 def test_a_server_that_stops_heeding_range(server, out, old, new):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 
 from modelfmt.wire.bundle import open_source
-from modelfmt.wire.locations import Location, is_url
+from modelfmt.wire.locations import Location, display_name, is_url
 from modelfmt.wire.remote import resolve_url
 from modelfmt.wire.remote.transport import Transport, Window
 from modelfmt.wire.source import BLOCK_BYTES, HEAD_BYTES, Extent, Source
@@ -19,11 +19,19 @@ class Download:
     """Reads ranges of one version of a file. In ascending order, several can share a request.
 
     Attributes:
+        name: The file as messages name it.
         head: The file's first bytes.
         size: Its length, or a huge number if the server does not say.
     """
 
     def __init__(self, location: Location) -> None:
+        self.name = display_name(location)
+        self._location = location
+        self._earlier_bytes = 0  # These were fetched before a restart.
+        self._open()
+
+    def _open(self) -> None:
+        location = self._location
         found = resolve_url(str(location)) if is_url(location) else open_source(location)
         self._transport = found if isinstance(found, Transport) else _LocalTransport(found)
         self._answer = self._transport.stream(0, HEAD_BYTES)
@@ -39,7 +47,7 @@ class Download:
 
     @property
     def fetched_bytes(self) -> int:
-        return self._transport.streamed_bytes
+        return self._earlier_bytes + self._transport.streamed_bytes
 
     def blocks(self, extent: Extent, request_end: int = 0) -> Iterator[memoryview]:
         """Yield these bytes. If that takes a new request, it also asks for all to `request_end`."""
@@ -52,6 +60,12 @@ class Download:
             block = memoryview(window.data)[offset - window.offset : extent.end - window.offset]
             offset += len(block)
             yield block
+
+    def restart(self) -> None:
+        """Turn to the version of the file that the server has now."""
+        self.close()
+        self._earlier_bytes = self.fetched_bytes
+        self._open()
 
     def close(self) -> None:
         self._answer.close()
