@@ -8,6 +8,7 @@ number of inputs. `Gates` says which figures fall short, and `figures_table` lay
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -18,7 +19,10 @@ from modelfmt.buffers.elements import Array, dtype_name, widened
 from modelfmt.errors import UsageError
 
 _PROBABILITY_TOLERANCE = 0.01
-_SHARE_DIGITS = 12  # Rounding a sum of fractions to these keeps it from just missing a gate.
+_UNIT_LENGTH_TOLERANCE = 0.01
+_MIN_EMBEDDING_WIDTH = 32  # A few logits can have a length of one by chance.
+_EMBEDDING_NAME = re.compile(r"embed|feature|hidden|pooler|latent|descriptor", re.I)
+_SCORES_NAME = re.compile(r"logit|class|score|prob|pred", re.I)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +65,8 @@ class Tally:
     """The running comparison of one output.
 
     The output is a classifier's if it has one row of scores for each item of its batch, and either
-    `names_classes` is true or the reference's scores are probabilities. Set `names_classes` if it
-    is the model's only output, or if there are labels for it, which is the rule that `run` follows.
+    `names_classes` is true or the reference's scores are probabilities. Set `names_classes` if
+    there are labels for it, or if it is the model's only output and `is_embedding` is false.
     """
 
     def __init__(self, name: str, *, names_classes: bool) -> None:
@@ -195,7 +199,7 @@ class _Agreement:
         self._is_classifier = True
         self._classes = 0
         self._rows = 0
-        self._hits = {1: 0.0, 5: 0.0}
+        self._hits = {1: 0, 5: 0}
 
     def add(self, expected: Array | None, found: Array) -> None:
         if expected is None or not self._are_scores(expected):
@@ -203,9 +207,9 @@ class _Agreement:
             return
         self._classes = expected.shape[1]
         self._rows += len(expected)
-        for reference, scores in zip(expected, found.reshape(expected.shape), strict=True):
-            for k in self._hits:
-                self._hits[k] += chance_in_top(k, scores, reference == reference.max())
+        ranks = class_ranks(found.reshape(expected.shape), expected.argmax(axis=1))
+        for k in self._hits:
+            self._hits[k] += int(np.count_nonzero(ranks < k))
 
     def _are_scores(self, rows: Array) -> bool:
         if not self._is_classifier or self._classes not in (0, rows.shape[1]):
@@ -215,7 +219,7 @@ class _Agreement:
     def share(self, k: int) -> float | None:
         if not self._is_classifier or self._classes <= k:
             return None
-        return round(self._hits[k] / self._rows, _SHARE_DIGITS)
+        return self._hits[k] / self._rows
 
 
 def score_rows(values: Array) -> Array | None:
@@ -236,28 +240,35 @@ def are_probabilities(rows: Array) -> bool:
     return bool(rows.min() >= 0 and np.abs(sums - 1).max() <= _PROBABILITY_TOLERANCE)
 
 
-def chance_in_top(k: int, scores: Array, wanted: Array) -> float:
-    """Return the chance that the wanted class is among the `k` best of a row of finite scores.
+@np.errstate(all="ignore")
+def is_embedding(name: str, values: Array | None) -> bool:
+    """Return whether a row's name or its unit length shows that it holds no scores of classes."""
+    rows = None if values is None else score_rows(values)
+    if rows is None or is_named_as_scores(name):
+        return False
+    lengths = np.linalg.norm(rows.astype(np.float64), axis=1)
+    is_normalized = np.allclose(lengths, 1, rtol=0, atol=_UNIT_LENGTH_TOLERANCE)
+    # Scores that single out one class have a length of one too, but none of them is negative.
+    if is_normalized and rows.shape[1] >= _MIN_EMBEDDING_WIDTH and rows.min() < 0:
+        return True
+    return bool(_EMBEDDING_NAME.search(name))
 
-    It is 0 or 1 unless classes tie, as they often do in eight bits. Breaking ties by index would
-    favor some classes, so this is the mean over every order in which they could be broken.
 
-    Args:
-        k: The number of best classes that count.
-        scores: A score for each class.
-        wanted: A mask of the wanted class. If it marks several that tie in another model, the
-            same order chooses among them, so that a model always agrees with itself.
+def is_named_as_scores(name: str) -> bool:
+    """Return whether an output's name says that it is a classifier's."""
+    return bool(_SCORES_NAME.search(name))
+
+
+def class_ranks(rows: Array, classes: Array | int) -> Array:
+    """Return the rank of a class in each row of scores, where the best has rank 0.
+
+    Of classes that tie, as they often do in eight bits, the first ranks higher. That is the class
+    which `argmax` gives to the model's user.
     """
-    if len(scores) <= k:
-        return 1.0
-    last_score = np.partition(scores, -k)[-k]
-    above, tied = scores > last_score, scores == last_score
-    places = k - np.count_nonzero(above)
-    choices, rivals = np.count_nonzero(wanted), np.count_nonzero(tied & ~wanted)
-    # A tied class gets a place unless rivals come before every choice and fill all the places.
-    gets_place = 1 - math.comb(rivals, places) / math.comb(rivals + choices, places)
-    hits = np.count_nonzero(above & wanted) + np.count_nonzero(tied & wanted) * gets_place
-    return float(hits / choices)
+    columns = np.broadcast_to(classes, len(rows))[:, None]
+    own = np.take_along_axis(rows, columns, axis=1)
+    is_earlier = np.arange(rows.shape[1]) < columns
+    return np.asarray(np.where(is_earlier, rows >= own, rows > own).sum(axis=1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -291,7 +302,8 @@ class Gates:
         failures = [failure for output in outputs for failure in self._failures_of(output)]
         is_unjudged = all(each.top1_agreement is None and not each.problem for each in outputs)
         if self.min_agreement is not None and is_unjudged:
-            failures.append("no output is a classifier's, so --min-agreement cannot be met")
+            problem = "no output is a classifier's, so --min-agreement cannot be met"
+            failures.append(f"{problem}; use --min-snr, or give the model its labels")
         return failures
 
     def _failures_of(self, output: OutputFigures) -> list[str]:

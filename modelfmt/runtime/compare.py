@@ -30,6 +30,8 @@ from modelfmt.runtime.accuracy import (
     Tally,
     are_probabilities,
     describe_problem,
+    is_embedding,
+    is_named_as_scores,
     score_rows,
 )
 from modelfmt.runtime.arrays import ArrayFile, Sample, is_array_file
@@ -106,6 +108,11 @@ def compare(
     for output in result.outputs:
         if output.problem and not gates.are_set:  # A gate reports it as a failure.
             warn(describe_problem(output))
+    if gates.min_agreement is not None and outputs.assumed_classifier and not result.accuracy:
+        warn(
+            f"--min-agreement takes output {outputs.assumed_classifier!r} for a classifier's; "
+            "confirm that with --labels, or judge an embedding by --min-snr"
+        )
     return result
 
 
@@ -239,11 +246,19 @@ class _Inputs:
         return _Input(file, file, *prepared)
 
     def _convert(self, sample: Sample) -> _Input:
+        for_a = sample.converted(self._a.model.inputs)
+        # Either model may take integers as quantized already, so B gets what they mean to A.
+        triples = zip(self._a.model.inputs, for_a, sample.arrays, strict=True)
+        with in_file(self._a.file):
+            real = [
+                buffers.dequantize(tensor, fed) if given.dtype.kind in "iu" else given
+                for tensor, fed, given in triples
+            ]
         inputs = self._b.model.inputs
         pairs = zip(self._order, inputs, strict=True)
-        arrays = [_rearranged(sample.arrays[index], tensor.shape) for index, tensor in pairs]
+        arrays = [_rearranged(real[index], tensor.shape) for index, tensor in pairs]
         for_b = sample._replace(arrays=arrays).converted(inputs)
-        return _Input(sample.name, sample.file, sample.converted(self._a.model.inputs), for_b)
+        return _Input(sample.name, sample.file, for_a, for_b)
 
 
 def _photo_inputs(runnable: Runnable, other: Runnable, photo: str) -> list[PhotoInput]:
@@ -409,7 +424,13 @@ class _Pair(NamedTuple):
 
 
 class _Outputs:
-    """The running figures of each of A's outputs. The first run shows how B's belong to them."""
+    """The running figures of each of A's outputs. The first run shows how B's belong to them.
+
+    Attributes:
+        pairs: Each of A's outputs, with its counterpart.
+        grader: The grader of the output whose classes the folders name, if there is one.
+        assumed_classifier: The output that is taken for a classifier's just because it is alone.
+    """
 
     def __init__(
         self, a: LoadedModel, b: LoadedModel, run: _Run, files: Sequence[str], labels: str | None
@@ -419,6 +440,7 @@ class _Outputs:
         self._may_transpose = a.runnable.engine.format != b.runnable.engine.format
         self._folders = set(map(folder_of, files))
         self._graders: list[Grader] = []
+        self.assumed_classifier: str | None = None
         matches = _match_outputs(a.runnable, b.runnable, run)
         self.pairs = [self._pair(run, *indices) for indices in enumerate(matches)]
         self.grader = _choose_grader(self._graders, self._folders)
@@ -445,9 +467,13 @@ class _Outputs:
         if expected is not None and found is not None:
             self._warn_of_other_form(name, expected, found)
         classes = self._classes(name, name_in_b, expected, found)
-        names_classes = len(outputs) == 1 or bool(classes and classes[0].labels)
-        if classes and (names_classes or _holds_probabilities(expected)):
+        has_labels = bool(classes and classes[0].labels)
+        names_classes = has_labels or (len(outputs) == 1 and not is_embedding(name, expected))
+        is_certain = has_labels or _holds_probabilities(expected)
+        if classes and (names_classes or is_certain):
             self._graders.append(Grader(name, self._folders, *classes))
+            if not (is_certain or is_named_as_scores(name)):
+                self.assumed_classifier = name
         is_reordered = classes and _are_reordered(classes[0].labels, classes[1].labels)
         problem = "the two models' labels are in different orders" if is_reordered else None
         return _Pair(Tally(name, names_classes=names_classes), index_in_b, name_in_b, problem)
@@ -508,4 +534,9 @@ def _choose_grader(graders: Sequence[Grader], folders: set[str]) -> Grader | Non
         problem = f"no single class of both models is named by {folder_count}"
         hint = "" if best.is_labelled else "; give the classes' names with --labels"
         warn(f"{problem}, which the accuracy leaves out: {names}{hint}")
+    if best.may_count_otherwise:
+        warn(
+            f"the folders are taken for indices of output {best.output!r}, counted from 0, though "
+            "not every class has one; if the model has a background class, the accuracy is wrong"
+        )
     return best if best.matched else None

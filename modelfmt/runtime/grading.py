@@ -17,7 +17,7 @@ import numpy as np
 
 from modelfmt.buffers.elements import Array
 from modelfmt.loading.labels import Labels
-from modelfmt.runtime.accuracy import chance_in_top, score_rows
+from modelfmt.runtime.accuracy import class_ranks, score_rows
 
 _WORDNET_ID = re.compile(r"(n\d{8})\b,? ?(.*)")
 _INDEX = re.compile(r"\d{1,9}", re.A)
@@ -66,14 +66,18 @@ class Grader:
         is_labelled: Whether either model has labels for it.
         matched: For each folder that names a class, its index in each model.
         unmatched: The names of the other folders.
+        may_count_otherwise: Whether the folders are taken for indices, and are too few to show that
+            they count as the models do.
     """
 
     def __init__(self, output: str, folders: Collection[str], a: Classes, b: Classes) -> None:
         self.output = output
         self.is_labelled = bool(a.labels or b.labels)
         in_a, in_b = _match_labels(folders, a.labels), _match_labels(folders, b.labels)
+        self.may_count_otherwise = False
         if not (in_a or in_b) and a.number == b.number:
             in_a = in_b = _match_indices(folders, a.number)
+            self.may_count_otherwise = 0 < len(set(in_a.values())) < a.number
         self.matched = {name: (in_a[name], in_b[name]) for name in in_a.keys() & in_b.keys()}
         self.unmatched = sorted(set(folders) - self.matched.keys())
         self._classes = a.number, b.number
@@ -96,12 +100,12 @@ class Grader:
 
 
 def _hits(output: Array | None, index: int, classes: int) -> list[float]:
-    """Return the chance that a class is the best, and among the five best. NaN is a miss."""
+    """Return the shares of a batch that have a class first, and in the first five. NaN misses."""
     rows = None if output is None else score_rows(output)
     if rows is None or rows.shape[1] != classes or np.isnan(rows).any():
         return [0, 0]
-    wanted = np.arange(classes) == index
-    return [sum(chance_in_top(k, row, wanted) for row in rows) / len(rows) for k in (1, 5)]
+    ranks = class_ranks(rows, index)
+    return [np.mean(ranks < k).item() for k in (1, 5)]
 
 
 def _match_labels(folders: Iterable[str], labels: Labels | None) -> dict[str, int]:

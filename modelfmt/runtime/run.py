@@ -33,7 +33,7 @@ from modelfmt.loading.labels import (
 from modelfmt.loading.store import Store
 from modelfmt.model.model import Model
 from modelfmt.report.spec import Spec
-from modelfmt.runtime.accuracy import score_rows
+from modelfmt.runtime.accuracy import is_embedding, score_rows
 from modelfmt.runtime.engines import Settings
 from modelfmt.runtime.engines.process import EngineProcess, start_engine
 from modelfmt.runtime.inputs import Feed, read_inputs, read_overrides
@@ -231,7 +231,7 @@ def _json_values(values: Array) -> Any:
 def _rank(output: Output, label_sets: Sequence[Labels], *, is_only: bool) -> Output:
     """Return an output with its best classes, if it is a classifier's.
 
-    A row of scores is taken for a classifier's if it is the only output, or if it has labels.
+    A row of scores is taken for a classifier's if it has labels, or is alone and no embedding.
     """
     rows = score_rows(output.values)
     if rows is None:
@@ -239,7 +239,8 @@ def _rank(output: Output, label_sets: Sequence[Labels], *, is_only: bool) -> Out
     scores = rows[0]
     own = [each for each in label_sets if each.output in (None, output.name)]
     labels = fitting_labels(own, output.name, len(scores))
-    if labels is None and not is_only and not any(each.output for each in own):
+    is_lone_row = is_only and not is_embedding(output.name, output.values)
+    if labels is None and not is_lone_row and not any(each.output for each in own):
         return output
     if labels is None and own:
         unfit = next((each for each in own if each.output), own[0])

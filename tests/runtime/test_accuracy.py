@@ -1,6 +1,5 @@
 """The figures of `compare` and `quantize`, against their definitions computed all at once."""
 
-import itertools
 import json
 import math
 
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 
 from modelfmt.errors import UsageError
-from modelfmt.runtime.accuracy import Gates, OutputFigures, Tally, chance_in_top, figures_table
+from modelfmt.runtime.accuracy import Gates, OutputFigures, Tally, figures_table, is_embedding
 
 
 def figures(expected, found, *, names_classes=True):
@@ -64,20 +63,29 @@ def test_an_element_is_centered_over_the_inputs_that_have_it():
     assert figures(a, b).centered_cosine == pytest.approx(cosine(*centered))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_tie_counts_as_the_mean_over_every_order_of_the_classes(seed):
-    a, b = np.random.default_rng(seed).integers(0, 3, (2, 6))
-    orders = np.array(list(itertools.permutations(range(6))))
-    best, ranked = (a * 6 + orders).argmax(1), np.argsort(-(b * 6 + orders))
-    for k in (1, 2, 5):
-        expected = (ranked[:, :k] == best[:, None]).any(1).mean()
-        assert chance_in_top(k, b, a == a.max()) == pytest.approx(expected)
-        assert chance_in_top(k, a, a == a.max()) == 1
+def test_ties_are_broken_as_argmax_breaks_them():
+    a, b = np.random.default_rng(0).integers(0, 3, (2, 50, 4, 9), np.uint8)
+    best, five_best = a.argmax(-1), np.argsort(-np.int64(b), kind="stable")[..., :5]
+    found = figures(a, b)
+    assert found.top1_agreement == (best == b.argmax(-1)).mean()
+    assert found.top5_agreement == (five_best == best[..., None]).any(-1).mean()
+    assert figures(a, a).top1_agreement == 1
 
 
-def test_a_flat_output_gets_only_the_agreement_of_chance():
-    found = figures([np.eye(100)[0]], [np.zeros(100)])
-    assert (found.top1_agreement, found.top5_agreement) == (0.01, 0.05)
+@pytest.mark.parametrize(
+    ("name", "row", "expected"),
+    [
+        ("sentence_embedding", np.arange(5.0), True),
+        ("pooler_output", np.arange(5.0), True),
+        ("683", np.tile([0.125, -0.125], 32), True),
+        ("683", np.tile([1.0, -1], 32), False),
+        ("683", np.eye(64)[3], False),
+        ("683", np.array([0.6, -0.8]), False),
+        ("features/logits", np.arange(5.0), False),
+    ],
+)
+def test_which_rows_are_embeddings(name, row, expected):
+    assert is_embedding(name, row) == expected
 
 
 @pytest.mark.parametrize(

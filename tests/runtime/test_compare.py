@@ -30,6 +30,7 @@ SPEC, LABELS = FIXTURES / "colors.json", FIXTURES / "labels.txt"
 ONNX, TFLITE = FIXTURES / "colors.onnx", FIXTURES / "colors.tflite"
 COLORS = LABELS.read_text().split()
 node = helper.make_node
+pytestmark = pytest.mark.usefixtures("local_engines")
 
 
 def compare(*arguments):
@@ -69,7 +70,8 @@ def engine_scores(photos):
         yield session.run(None, {"image": real.transpose(0, 3, 1, 2)})[0][0], quantized[0]
 
 
-def test_the_figures_of_two_formats_are_those_of_their_engines():
+def test_the_figures_of_two_formats_are_those_of_their_engines(monkeypatch):
+    monkeypatch.undo()  # This test starts the engines as the command does.
     photos = sorted(PHOTOS.iterdir())
     a, b = np.stack(list(engine_scores(photos)), axis=1)
     outcome = compare(ONNX, TFLITE, PHOTOS, "--spec", SPEC, "--min-agreement", 1, "--min-snr", 15)
@@ -215,6 +217,46 @@ def test_of_several_outputs_only_one_with_labels_is_a_classifiers(tmp_path, rows
     assert [output["top1_agreement"] for output in labelled.json["outputs"]] == [None, 1]
 
 
+def test_the_best_element_of_an_embedding_passes_no_gate(tmp_path, rows):
+    model = linear(tmp_path / "a.onnx", embedding=np.eye(6))
+    outcome = compare(model, model, rows, "--min-agreement", 0.5)
+    assert (outcome.code, outcome.json["outputs"][0]["top1_agreement"]) == (1, None)
+    labelled = compare(model, model, rows, "--min-agreement", 0.5, "--labels", LABELS)
+    assert (labelled.code, labelled.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("name", ["y", "logits"])
+def test_a_gate_says_when_it_assumes_a_classifier(tmp_path, rows, name):
+    model = linear(tmp_path / "a.onnx", **{name: np.eye(6)})
+    outcome = compare(model, model, rows, "--min-agreement", 1)
+    assert (outcome.code, "for a classifier's" in outcome.stderr) == (0, name == "y")
+
+
+@pytest.mark.parametrize(
+    ("models", "integers", "scale"),
+    [
+        ((TFLITE, ONNX), np.full((32, 32, 3), [40, -25, 10], np.int8), 1 / 128),
+        ((ONNX, TFLITE), np.full((32, 32, 3), [1, 0, 0], np.int8).T, 1),
+    ],
+)
+def test_integers_mean_to_b_what_they_mean_to_a(tmp_path, models, integers, scale):
+    as_integers = save_array(tmp_path / "q.npy", integers)
+    as_floats = save_array(tmp_path / "r.npy", integers * scale)
+    found, expected = (compare(*models, x).json["outputs"][0] for x in (as_integers, as_floats))
+    assert found["snr_db"] == expected["snr_db"]
+
+
+@pytest.mark.parametrize("count", [5, 6])
+def test_numbered_folders_that_may_be_off_by_one_get_a_warning(tmp_path, count):
+    model = linear(tmp_path / "a.onnx", y=np.eye(6))
+    for index in range(count):
+        (folder := tmp_path / "val" / str(index)).mkdir(parents=True)
+        save_array(folder / "x.npy", np.eye(6)[index])
+    outcome = compare(model, model, tmp_path / "val")
+    assert outcome.json["accuracy"]["b"]["top1"] == 1
+    assert ("background class" in outcome.stderr) == (count == 5)
+
+
 def sort_photos(root, folder_of):
     for photo in PHOTOS.iterdir():
         folder = root / folder_of(photo.stem)
@@ -299,7 +341,8 @@ def test_bad_inputs_name_themselves(tmp_path):
         assert_one_line(outcome, 3, *words)
 
 
-def test_an_engines_failure_names_the_input(tmp_path):
+def test_an_engines_failure_names_the_input(tmp_path, monkeypatch):
+    monkeypatch.undo()  # Only a child process reports its failures.
     nodes = [node("Gather", ["table", "x"], ["y"])]
     weights, int64 = {"table": np.arange(3)}, onnx.TensorProto.INT64
     model = save_onnx(tmp_path / "a.onnx", nodes, {"x": [1]}, {"y": [1]}, weights, dtype=int64)

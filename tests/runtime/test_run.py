@@ -29,6 +29,7 @@ from tests.support import FIXTURES, modelfmt_cli, shared
 
 SPEC, LABELS = FIXTURES / "colors.json", FIXTURES / "labels.txt"
 ONNX, TFLITE, RED = FIXTURES / "colors.onnx", FIXTURES / "colors.tflite", PHOTOS / "red.png"
+pytestmark = pytest.mark.usefixtures("local_engines")
 
 
 def outputs(*arguments):
@@ -42,7 +43,8 @@ def values(*arguments):
 
 
 @pytest.mark.parametrize("model", [ONNX, TFLITE])
-def test_float_and_int8_classifiers_are_called_alike(model):
+def test_float_and_int8_classifiers_are_called_alike(model, monkeypatch):
+    monkeypatch.undo()  # This test starts the engine as the command does.
     photos = sorted(PHOTOS.iterdir())
     outcome = modelfmt_cli("run", model, *photos, "--spec", SPEC, "--labels", LABELS, "--json")
     runs = [json.loads(line)["outputs"][0] for line in outcome.stdout.splitlines()]
@@ -77,7 +79,8 @@ def test_mnn_takes_and_gives_logical_shapes(layout, tmp_path):
     np.testing.assert_allclose(found, mixed(image), atol=1e-5)
 
 
-def test_mnn_agrees_with_onnxruntime_on_ultraface():
+def test_mnn_agrees_with_onnxruntime_on_ultraface(monkeypatch):
+    monkeypatch.undo()  # This test starts the engines as the command does.
     step = {"color": "RGB", "mean": [127], "scale": [1 / 128], "resize": "stretch"}
     rest = shared("corpus/images/skimage_astronaut.jpg"), "--spec"
     mnn, reference = (
@@ -251,6 +254,7 @@ def test_bad_arrays_are_named(tmp_path):
     for length in (0, 7, 40, 200):
         file.write_bytes(whole[:length])
         assert_one_line(modelfmt_cli("run", ONNX, file), 3, file)
+    assert "found 72 bytes of values, expected 12288" in modelfmt_cli("run", ONNX, file).stderr
     assert_one_line(modelfmt_cli("run", ONNX, LABELS), 3, LABELS, "not a photo")
 
 
@@ -326,6 +330,14 @@ def with_zip(path, members):
         for name, data in members.items():
             archive.writestr(name, data)
     return path
+
+
+def test_an_embedding_has_no_best_classes(tmp_path):
+    nodes = [helper.make_node("Identity", ["x"], ["embedding"])]
+    model = save_onnx(tmp_path / "m.onnx", nodes, {"x": [1, 6]}, {"embedding": [1, 6]})
+    row = save_array(tmp_path / "x.npy", noise(1, 6))
+    assert outputs(model, row)["embedding"]["top"] is None
+    assert len(outputs(model, row, "--labels", LABELS)["embedding"]["top"]) == 5
 
 
 def test_labels_come_from_a_tflite_zip(tmp_path):
