@@ -105,15 +105,26 @@ def compare(
         layer_sample_count=len(chosen),
         gates=gates,
     )
-    for output in result.outputs:
-        if output.problem and not gates.are_set:  # A gate reports it as a failure.
-            warn(describe_problem(output))
-    if gates.min_agreement is not None and outputs.assumed_classifier and not result.accuracy:
-        warn(
-            f"--min-agreement takes output {outputs.assumed_classifier!r} for a classifier's; "
+    for warning in _warnings(result, outputs.assumed_classifier):
+        warn(warning)
+    return result
+
+
+def _warnings(result: Comparison, assumed_classifier: str | None) -> Iterator[str]:
+    """Yield a sentence for each output that is not judged, or is judged on an assumption."""
+    gates = result.gates
+    if not gates.are_set:  # A gate reports these as failures.
+        yield from (describe_problem(output) for output in result.outputs if output.problem)
+    if gates.min_agreement is None:
+        return
+    if assumed_classifier and not result.accuracy:
+        yield (
+            f"--min-agreement takes output {assumed_classifier!r} for a classifier's; "
             "confirm that with --labels, or judge an embedding by --min-snr"
         )
-    return result
+    others = [repr(output.name) for output in result.outputs if output.top1_agreement is None]
+    if others and gates.min_snr is None and not result.failures:
+        yield f"--min-agreement judges only classifiers; add --min-snr for {join_names(others)}"
 
 
 class Compared(NamedTuple):

@@ -215,6 +215,7 @@ def test_of_several_outputs_only_one_with_labels_is_a_classifiers(tmp_path, rows
     assert (outcome.code, "no output is a classifier's" in outcome.stderr) == (1, True)
     labelled = compare(model, model, rows, "--min-agreement", 0.5, "--labels", LABELS)
     assert [output["top1_agreement"] for output in labelled.json["outputs"]] == [None, 1]
+    assert "add --min-snr for 'features'" in labelled.stderr
 
 
 def test_the_best_element_of_an_embedding_passes_no_gate(tmp_path, rows):
