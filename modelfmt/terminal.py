@@ -73,6 +73,8 @@ class Parser(argparse.ArgumentParser):
         return names
 
     def error(self, message: str) -> NoReturn:
+        if self.get_default("takes_secrets") and message.startswith("unrecognized arguments"):
+            message = "unrecognized arguments, which are not shown since they may be secret"
         raise UsageError(f"{message}; see '{self.prog} --help'")
 
 

@@ -30,6 +30,7 @@ def configure(parser: ArgumentParser) -> None:
     summary = "an Ed25519 private key, or - for standard input"
     add("--key", action="append", required=True, metavar="PRIVATE.pem", help=summary)
     options.add_json(parser)
+    parser.set_defaults(takes_secrets=True)
 
 
 def run(args: Namespace) -> int:

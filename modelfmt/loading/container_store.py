@@ -48,6 +48,7 @@ class ContainerStore(Store):
         self.source = container.source
         self.name = container.source.name
         self.names = container.metadata.names
+        self.distrusts_source = container.keys is not None
         self._whole_models: dict[str, Model] = {}
 
     @cached_property

@@ -57,6 +57,7 @@ class RevisedStore(Store):
         self._base, self._revisions = base, revisions
         self.name, self.source, self.format = base.name, base.source, base.format
         self.names, self.overview = base.names, base.overview
+        self.distrusts_source = base.distrusts_source
 
     def model(self, name: str) -> Model:
         return self._revisions[name].model if name in self._revisions else self._base.model(name)
@@ -220,7 +221,10 @@ def _revision(store: Store, name: str, program: Store) -> Revision | None:
 
 
 class StoredSource(Source):
-    """One of a model's files in a store. If it is cut or compressed, it is unpacked on demand."""
+    """One of a model's files in a store. If it is cut or compressed, it is unpacked on demand.
+
+    With a key it always is, since what is read in place is not checked.
+    """
 
     def __init__(self, store: Store, files: Mapping[str, StoredFile], file: StoredFile) -> None:
         self._store, self._files, self._file = store, files, file
@@ -241,7 +245,7 @@ class StoredSource(Source):
 
     @cached_property
     def _contents(self) -> Source:
-        if self._file.offset is not None:
+        if self._file.offset is not None and not self._store.distrusts_source:
             return RangeSource(self._store.source, Extent(self._file.offset, self.size), self.name)
         with tempfile.TemporaryFile() as copy:
             copy.writelines(self._store.file_blocks(self.name))

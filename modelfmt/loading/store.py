@@ -213,6 +213,8 @@ class Store(ABC):
     names: Sequence[str]
     """The names of its models. The first is the default."""
     overview: Overview | None
+    distrusts_source = False
+    """Whether a key was given. Bytes may then be used only once a digest has vouched for them."""
 
     @abstractmethod
     def model(self, name: str) -> Model: ...
@@ -361,9 +363,11 @@ class Store(ABC):
         # An encrypted file has the same format name as a plain one, and was wrapped.
         namesakes = (format_ for format_ in registry.FORMATS if format_.name == program.format)
         if wrapped := [format_ for format_ in namesakes if not format_.read_by_release_1_0]:
-            head = BlockReader(self.file_blocks(program.name)).take(
-                min(program.size or 0, HEAD_BYTES)
-            )
+            blocks = self.file_blocks(program.name)
+            head = BlockReader(blocks).take(min(program.size or 0, HEAD_BYTES))
+            if self.distrusts_source:
+                for _ in blocks:  # The digest is checked after the last one.
+                    pass
             return not any(format_.has_magic_of(bytes(head)) for format_ in wrapped)
         return True
 

@@ -21,6 +21,11 @@ from xxhash import xxh3_64_intdigest
 
 import modelfmt
 from modelfmt import DamagedFileError, ModelError, ModelWarning, SignatureError
+from modelfmt.container.keys import trusted_keys
+from modelfmt.gates.check import check_files
+from modelfmt.gates.policy import Policy
+from modelfmt.loading.collection import Entry
+from modelfmt.runtime.inference import Inference
 from modelfmt.wire.source import LocalSource
 from tests.container.samples import (
     forge,
@@ -272,6 +277,21 @@ def test_what_is_written_to_an_open_file_is_never_returned(tmp_path, ours):
                 assert bytes(read()) == copy
 
 
+def test_check_judges_no_program_that_changes_after_it_was_verified(tmp_path, ours):
+    modelfmt.pack(FIXTURES / "colors.onnx", path := tmp_path / "m.bin", sync=False)
+    modelfmt.sign(path, ours.private)
+    data, program = path.read_bytes(), (FIXTURES / "colors.onnx").read_bytes()
+    forged = data.replace(program, program.replace(b"Conv", b"Evil"))
+
+    def forge_and_infer(store):
+        path.write_bytes(forged)
+        return Inference({})(store)
+
+    policy, keys = Policy(None, None, None), trusted_keys(ours.public)
+    result = check_files([Entry(path)], policy, keys, None, forge_and_infer)
+    assert "do not match their digest" in result.files[0].problems[0]
+
+
 def test_what_is_written_to_a_buffer_is_never_returned(tmp_path, ours):
     note = "x" * (1 << 20)  # Without a key, so much metadata is used where it lies.
     with modelfmt.Writer(path := tmp_path / "m.bin", sync=False) as writer:
@@ -427,6 +447,10 @@ def test_a_secret_in_another_form_or_place_is_not_printed(signed, ours):
             outcome = modelfmt_cli(command, signed, "--key", secret)
             assert_refused(outcome, "the key: it is neither PEM nor the path")
             assert secret[-30:-10] not in outcome.stderr
+    for stray in (f"--key={pem}".split(), ("--key", ours.private, "--password", body)):
+        outcome = modelfmt_cli("sign", signed, *stray)
+        assert_refused(outcome, "unrecognized arguments", code=2)
+        assert body not in outcome.stderr
     swapped = modelfmt_cli("sign", pem, "--key", signed)
     assert "no private key" in swapped.stderr
     assert body not in swapped.stderr
