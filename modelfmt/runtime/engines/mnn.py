@@ -8,6 +8,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
@@ -22,6 +23,8 @@ from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.engines import DEFAULT_BACKEND, Settings
 from modelfmt.runtime.engines.worker import Session, no_such_backend
+from modelfmt.vendors.mnn.schema import Net, nhwc_inputs
+from modelfmt.wire.flatbuffer import FlatBuffer
 
 VERSION = MNN.version()
 
@@ -42,6 +45,8 @@ class MnnSession(Session):
         self._runtime = MNN.nn.create_runtime_manager((self._config,))
         names = [t.name for t in model.inputs], [t.name for t in model.outputs]
         self._module = MNN.nn.load_module_from_file(path, *names, runtime_manager=self._runtime)
+        # Our description gives a format only to a tensor of rank four, but MNN needs every input's.
+        self._nhwc_inputs = nhwc_inputs(FlatBuffer(Path(path).read_bytes()).root(Net))
         self._inputs: list[Any] = []
         self._results: list[Any] = []
 
@@ -78,9 +83,6 @@ class MnnSession(Session):
         ]
 
     def _to_variable(self, tensor: Tensor, array: Array) -> Any:
-        # Only a tensor of rank four has a format in our description. The rest have their net's.
-        from_tensorflow = self.model.info.get("source_framework") in ("tensorflow", "tflite")
-        is_nhwc = tensor.format == "FMT_NHWC" or (tensor.format == "FMT_ND" and from_tensorflow)
         # MNN computes in 32 bits, whatever width the file declares.
         numpy_type, mnn_type = "int32", expr.int
         if dtypes.is_float(tensor.dtype):
@@ -89,7 +91,7 @@ class MnnSession(Session):
             numpy_type, mnn_type = "uint8", expr.uint8
         if numpy_type == "int32" and (array.astype(numpy_type) != array).any():
             raise ValueError(f"it computes in 32 bits, too few for the values of {tensor.name!r}")
-        order = expr.NHWC if is_nhwc else expr.NCHW
+        order = expr.NHWC if tensor.name in self._nhwc_inputs else expr.NCHW
         array = array.astype(numpy_type, order="C")
         variable = expr.const(array, list(array.shape), order, mnn_type)
         if tensor.dtype == "INT8":

@@ -329,3 +329,14 @@ class Net(fb.Table):
     )  # fmt: skip
     enums = _group(fb.u8, backend=5, source_type=6, usage=9)
     tensor_name_offsets = fb.lazy_vector(7, fb.u32)
+
+
+def nhwc_inputs(net: Net) -> set[str]:
+    """Return the names of the inputs, of any rank, whose last axis MNN takes for the channels."""
+    names = net.tensor_names
+    return {
+        fb.item_at(names, index)
+        for op in net.ops
+        if isinstance(op.parameter, Input) and FORMATS.get(op.parameter.data_format) == "FMT_NHWC"
+        for index in op.outputs
+    }
