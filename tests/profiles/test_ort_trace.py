@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -118,6 +119,25 @@ def test_fused_and_renamed_nodes_get_the_macs_of_their_source(cnn, level):
     assert all(x["macs"] is None for x in run["layers"] if x["op"].startswith("Reorder"))
 
 
+def test_nodes_without_names_are_joined_by_their_index(tmp_path):
+    unnamed = re.sub(r"\[[a-z_]+\] (?=\w =)", "", CNN)
+    constant = "k = Constant <value=float {2}> () x2 = Mul(x, k) a = Conv"
+    model = save(tmp_path, unnamed.replace("a = Conv", constant).replace("(x, w1)", "(x2, w1)"))
+    path = trace(model, [IMAGE] * 2, graph_optimization_level=LEVELS.ORT_DISABLE_ALL)
+    run, _ = imported(path, "--graph", model)
+    assert ([x["macs"] for x in run["layers"] if x["macs"]], run["joined"]["share"]) == (MACS, 1)
+    for other in (save(tmp_path, unnamed, "shifted.onnx"), save(tmp_path, CNN, "named.onnx")):
+        assert imported(path, "--graph", other)[0]["joined"]["layers"] == 0
+
+
+def test_a_bench_at_another_size_does_not_get_the_model_s_macs(cnn, tmp_path):
+    larger, container = save(tmp_path, CNN.replace("32,32]", "64,64]"), "x.onnx"), tmp_path / "m"
+    assert modelfmt_cli("pack", cnn, "-o", container).code == 0
+    assert modelfmt_cli("bench", larger, "--layers", "--loops", 2, "--into", container).code == 0
+    result = profile("compare", container, container, "--json").json
+    assert [x["a_macs"] for x in result["layers"] if x["a_macs"]] == MACS[2:]
+
+
 def test_another_model_with_the_same_names_is_not_joined(cnn, tmp_path):
     other = save(tmp_path, CNN.replace("32,32]", "64,64]"), "other.onnx")
     for level in (LEVELS.ORT_DISABLE_ALL, LEVELS.ORT_ENABLE_EXTENDED, LEVELS.ORT_ENABLE_ALL):
@@ -167,12 +187,24 @@ def test_the_bodies_of_loops_and_branches_are_counted_once(tmp_path, settings):
         assert run["layers"][1]["time_us"] == loop
 
 
-def test_a_failed_run_is_left_out(tmp_path):
-    feeds = [STEPS, STEPS, STEPS | {"to": np.array([7])}, STEPS]
-    path = trace(save(tmp_path, LOOP), feeds)
+def test_bench_counts_a_loop_s_body_once(tmp_path):
+    graph = LOOP.replace(", int64 n, bool c, int64[1] to", "").replace("Reshape(y, to)", "Abs(y)")
+    constants = "n = Constant <value=int64 {5}> () c = Constant <value=bool {1}> () [first] a"
+    model = save(tmp_path, graph.replace("[first] a", constants).replace("[?]", "[48,48]"))
+    (result,) = modelfmt_cli("bench", model, "--layers", "--loops", 2, "--json").json["results"]
+    layers = [(layer["id"], layer["op"]) for layer in result["layers"]]
+    assert layers == list(enumerate(["Relu", "Loop", "Abs", "Neg"]))
+
+
+@pytest.mark.parametrize(
+    "graph", [LOOP, LOOP.replace("[last] z = Neg(r)", "").replace("r =", "z =")]
+)
+def test_failed_runs_are_left_out_even_if_they_are_most(tmp_path, graph):
+    failing = STEPS | {"to": np.array([7])}
+    path = trace(save(tmp_path, graph), [STEPS, failing, failing, failing, STEPS])
     run, (warning,) = imported(path)
-    assert run["total_us"] == statistics.median(durations(path, "model_run")[1::2])
-    assert warning.startswith("left out 1 run")
+    assert run["total_us"] == durations(path, "model_run")[-1]
+    assert warning.startswith("left out 3 runs")
 
 
 def test_a_trace_that_a_crash_cut_off(cnn, tmp_path):

@@ -3,6 +3,7 @@
 The tests that need onnxruntime-webgpu are skipped without it. `make webgpu` runs them.
 """
 
+import json
 import sys
 
 import numpy as np
@@ -12,10 +13,12 @@ import pytest
 from onnx import helper
 
 import modelfmt
-from modelfmt.model.measurements import Layer
 from modelfmt.runtime.engines import Placement, Settings, onnx as engine, vulkan
 from modelfmt.runtime.engines.process import EngineProcess
 from modelfmt.runtime.inputs import input_shapes, sample_inputs
+from modelfmt.runtime.profiles import parse_log
+from modelfmt.runtime.profiles.ort_trace import Trace
+from tests.profiles.support import imported
 from tests.runtime.models import assert_one_line, save_onnx
 from tests.support import FIXTURES, modelfmt_cli, report
 
@@ -33,6 +36,34 @@ def bench(*arguments, backend="webgpu"):
 def chain(path, *ops, dtype=onnx.TensorProto.FLOAT):
     nodes = [helper.make_node(op, [f"t{i}"], [f"t{i + 1}"]) for i, op in enumerate(ops)]
     return save_onnx(path, nodes, {"t0": [4]}, {f"t{len(ops)}": [4]}, dtype=dtype)
+
+
+def node(index, name, op, provider="WebGpu", **args):
+    args |= {"node_index": str(index), "op_name": op, "provider": f"{provider}ExecutionProvider"}
+    return {"cat": "Node", "name": f"{name}_kernel_time", "dur": 7, "args": args}
+
+
+def shaders(name, *durations):
+    return [{"cat": "Api", "name": name, "dur": dur, "args": {}} for dur in durations]
+
+
+def trace_text(runs, *later_events):
+    """Return the trace of runs, each a list of nodes. A list among them is the next one's body."""
+    events = []
+
+    def add(nodes, ending):
+        start = body_start = 10 * len(events)
+        for entry in nodes:
+            if isinstance(entry, list):
+                add(entry, "SequentialExecutor::Execute")
+            else:
+                events.append(entry | {"ts": body_start})
+                body_start = 10 * len(events)
+        events.append({"cat": "Session", "name": ending, "ts": start, "dur": 99})
+
+    for nodes in runs:
+        add(nodes, "model_run")
+    return json.dumps([*events, *later_events])
 
 
 def fed_session(backend):
@@ -66,8 +97,8 @@ def test_a_backend_that_runs_nothing_gets_no_time(monkeypatch):
 def test_copies_and_branches_are_no_work_of_a_backend():
     session = fed_session("cpu")
     session.settings = Settings(backend="cuda")
-    targets = {"If": "CUDA", "MemcpyToHost": "CUDA", "Selu": "CPU"}
-    session.layers = lambda *_: [Layer(op=op, target=target) for op, target in targets.items()]
+    body = [node(0, "copy", "MemcpyToHost", "CUDA"), node(1, "selu", "Selu", "CPU")]
+    session._trace = lambda runs: Trace(trace_text([[body * 2, node(0, "loop", "Loop", "CUDA")]]))
     assert session.placement() == Placement(["Selu"], 0)
 
 
@@ -82,13 +113,6 @@ def test_the_adapter_is_software_only_if_every_device_is(monkeypatch, types, exp
 
 
 def test_a_layer_on_the_gpu_has_the_time_of_its_shaders_or_none():
-    def node(index, name, op, provider="WebGpu"):
-        args = {"node_index": str(index), "op_name": op, "provider": f"{provider}ExecutionProvider"}
-        return {"cat": "Node", "name": f"{name}_kernel_time", "dur": 7, "args": args}
-
-    def shaders(name, *durations):
-        return [{"cat": "Api", "name": name, "dur": dur, "args": {}} for dur in durations]
-
     run = [
         node(0, "a&b", "Conv"),
         node(1, "Relu_1", "Relu"),  # has no name
@@ -97,19 +121,40 @@ def test_a_layer_on_the_gpu_has_the_time_of_its_shaders_or_none():
         node(4, "Exp_4", "Exp"),
         node(5, "copy", "MemcpyToHost"),
         node(6, "Selu_6", "Selu", "CPU"),
-        {"cat": "Session", "name": "model_run"},
+        [node(0, "inner", "Neg"), node(8, "Abs_8", "Abs")],
+        node(7, "loop", "Loop", "CPU"),
+        node(8, "Abs_8", "Abs"),  # cannot be told from the one in the loop
     ]
-    trace = [
-        *run * 3,
+    text = trace_text(
+        [run] * 3,
         *shaders("a&b&Conv&Transpose", 5000),
         *shaders("a&b&Conv&Im2Col", 900, 900, 10, 10, 20, 20),
         *shaders("a&b&Conv&MatMul", 900, 100, 200),
         *shaders("&Relu&Relu", 900, 2, 4),
         *shaders("Add_2&Add&Add", 900, 5, 5),
         *shaders("&Exp&Exp", *[1] * 6),
-    ]
-    times = [layer.time_us for layer in engine._layers_in_trace(trace, warmup=1)]
-    assert times == [180, 3, 5, None, None, None, 7]
+        *shaders("inner&Neg&Neg", 1, 1, 1),
+        *shaders("&Abs&Abs", *[1] * 6),
+    )
+    log = parse_log(text, "trace")
+    times = [layer.time_us for layer in log.profiles[0].layers]
+    assert (times, log.warnings) == ([180, 3, 5, None, None, None, 7, None, None], [])
+
+
+def test_shaders_that_cannot_be_shared_among_the_runs_give_no_times():
+    def run(length):
+        return [node(0, name, "Exp", output_type_shape=[{"float": [length]}]) for name in "ab"]
+
+    calls = [*shaders("a&Exp&Exp", 1, 2, 3), *shaders("b&Exp&Exp", 1, 2, 3)]
+    for text in [
+        trace_text([run(4)] * 3),
+        trace_text([run(4)] * 3, *calls)[:-9],
+        trace_text([run(4), run(4)[:1], run(4)], *calls),
+        trace_text([run(8), run(4), run(4)], *calls),
+    ]:
+        log = parse_log(text, "trace")
+        assert [layer.time_us for layer in log.profiles[0].layers] == [None, None]
+        assert "nodes on WebGPU have no times" in log.warnings[-1]
 
 
 # With onnxruntime-webgpu.
@@ -121,6 +166,20 @@ def test_webgpu_computes_what_the_cpu_does():
     on_cpu.call()
     on_gpu.call()
     np.testing.assert_allclose(on_gpu.outputs()[0], on_cpu.outputs()[0], atol=1e-4)
+
+
+@needs_webgpu
+def test_an_imported_trace_has_the_times_of_the_shaders(tmp_path):
+    model, options = chain(tmp_path / "m", "Relu", "Exp"), onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    session = onnxruntime.InferenceSession(model, options, providers=["WebGpuExecutionProvider"])
+    for _ in range(2):
+        session.run(None, {"t0": np.ones(4, np.float32)})
+    path = tmp_path / session.end_profiling()
+    last_times = {event["name"]: event["dur"] for event in json.loads(path.read_text())}
+    run, _ = imported(path)
+    expected = [last_times.get(name) for name in ("&Relu&Relu", "&Exp&Exp")]
+    assert [layer["time_us"] for layer in run["layers"]] == expected
 
 
 @needs_webgpu

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import math
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +20,17 @@ from modelfmt.model.model import Model
 from modelfmt.model.tensor import Tensor
 from modelfmt.runtime.engines import DEFAULT_BACKEND, Placement, Settings, vulkan
 from modelfmt.runtime.engines.worker import Session, no_such_backend
+from modelfmt.runtime.profiles.ort_trace import Trace
 from modelfmt.vendors import registry
 
 VERSION = onnxruntime.__version__
 
 _LOG_ERRORS, _LOG_FATAL_ONLY = 3, 4
-_KERNEL_SUFFIX = "_kernel_time"
 _WEBGPU = "webgpu"
 # These only move data between devices, or run a nested graph whose nodes have their own placement.
 _OPS_WITHOUT_WORK = {"MemcpyFromHost", "MemcpyToHost", "If", "Loop", "Scan"}
+# A byte of a name that is not UTF-8 becomes the JSON for its escape, as in `\xff`.
+_BYTE_ESCAPES = {0xDC00 + byte: rf"\\x{byte:02x}" for byte in range(0x80, 0x100)}
 _CODE_BY_DTYPE = {dtype: code for code, dtype in ONNX_DTYPES.items()}
 # onnxruntime names a type as in `tensor(float8e4m3fn)`.
 _DTYPE_BY_TYPE = {f"tensor({dtype.lower().replace('_', '')})": dtype for dtype in _CODE_BY_DTYPE}
@@ -84,17 +84,22 @@ class OnnxSession(Session):
         """onnxruntime silently gives the CPU each node that a backend lacks. A trace shows that."""
         if self.settings.backend == DEFAULT_BACKEND:
             return Placement()
-        layers = [layer for layer in self.layers(1, 0) if layer.op not in _OPS_WITHOUT_WORK]
-        cpu_ops = [layer.op or "" for layer in layers if layer.target == CPU]
+        ran = self._trace(runs=1).nodes
+        nodes = {(node.key, node.target): node for node in ran if node.op not in _OPS_WITHOUT_WORK}
+        cpu_ops = [node.op for node in nodes.values() if node.target == CPU]
         adapter = vulkan.software_adapter() if self.settings.backend == _WEBGPU else None
-        return Placement(cpu_ops, len(layers) - len(cpu_ops), adapter)
+        return Placement(cpu_ops, len(nodes) - len(cpu_ops), adapter)
 
     def layers(self, loops: int, warmup: int) -> list[Layer]:
+        layers = self._trace(runs=warmup + loops).layers(warmup)
+        return [replace(layer, id=index) for index, layer in enumerate(layers)]
+
+    def _trace(self, runs: int) -> Trace:
         session = self._load(profiling=True)
-        for _ in range(warmup + loops):
+        for _ in range(runs):
             self._run(session)
-        trace = Path(session.end_profiling()).read_text("utf-8", "surrogateescape")
-        return _layers_in_trace(json.loads(trace), warmup)
+        text = Path(session.end_profiling()).read_text("utf-8", "surrogateescape")
+        return Trace(text.translate(_BYTE_ESCAPES))
 
     def _run(self, session: Any) -> list[Any]:
         run = session.run_with_ort_values if self._has_raw_outputs else session.run
@@ -150,79 +155,10 @@ def _from_ort_value(value: Any) -> Array:
 
 def _providers() -> dict[str, str]:
     """Return the execution providers that are available, by our names for them."""
-    providers = {_backend_name(name): name for name in onnxruntime.get_available_providers()}
+    available = onnxruntime.get_available_providers()
+    providers = {name.removesuffix("ExecutionProvider").lower(): name for name in available}
     providers.pop("azure", None)  # It calls a service on the network.
     return providers
-
-
-def _backend_name(provider: str) -> str:
-    return provider.removesuffix("ExecutionProvider").lower()
-
-
-def _layers_in_trace(events: Sequence[dict[str, Any]], warmup: int) -> list[Layer]:
-    """Return each node with its median time. A trace lists a run after the nodes that it ran."""
-    args_by_node: dict[tuple[str, object], dict[str, Any]] = {}
-    runs: list[dict[tuple[str, object], float]] = [defaultdict(float)]
-    for event in events:
-        if event["name"] == "model_run":
-            runs.append(defaultdict(float))
-        elif event["cat"] == "Node" and event["name"].endswith(_KERNEL_SUFFIX):
-            node = event["name"].removesuffix(_KERNEL_SUFFIX), event["args"].get("node_index")
-            args_by_node[node] = event["args"]
-            runs[-1][node] += event["dur"]  # A node in a loop runs many times.
-    timed = runs[warmup:-1]
-    shader_times = _shader_times(events, loops=len(timed), warmup=warmup)
-    labels = {
-        node: _shader_label(node[0], args, shader_times) for node, args in args_by_node.items()
-    }
-    label_counts = Counter(labels.values())
-    layers = []
-    for index, (node, args) in enumerate(args_by_node.items()):
-        name, backend, label = node[0], _backend_name(args.get("provider", "")), labels[node]
-        time_us = statistics.median(run[node] for run in timed) if timed else None
-        if backend == _WEBGPU:  # The node's own time is only that of queuing its shaders.
-            time_us = shader_times.get(label) if label_counts[label] == 1 else None
-        layer = Layer(
-            id=index,
-            name=name.encode(errors="surrogateescape").decode(errors="backslashreplace"),
-            op=args.get("op_name"),
-            time_us=time_us,
-            target=backend.upper() or None,
-            details={"output_bytes": int(args["output_size"]) if "output_size" in args else None},
-        )
-        layers.append(layer)
-    return layers
-
-
-def _shader_times(events: Sequence[dict[str, Any]], loops: int, warmup: int) -> dict[str, float]:
-    """Return the median time that the GPU spent on each node in a run, by the node's label.
-
-    A trace lists WebGPU's shaders after all the runs, in order, each as `label&program`. It has
-    none if the adapter cannot time them.
-    """
-    calls: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for event in events:
-        if event["cat"] == "Api":
-            calls[event["name"], event["args"].get("cache_key")].append(event["dur"])
-    runs: dict[str, list[float]] = defaultdict(lambda: [0.0] * loops)
-    for (name, _), durations in calls.items():
-        # A shader that only the first run needs, such as one that reorders weights, counts as 0.
-        per_run = len(durations) // (warmup + loops)
-        for index, duration in enumerate(durations[len(durations) - per_run * loops :]):
-            runs[name.rpartition("&")[0]][index // per_run] += duration
-    return {label: statistics.median(times) for label, times in runs.items()}
-
-
-def _shader_label(name: str, args: dict[str, Any], known: Container[str]) -> str:
-    """Return the label of a node's shaders, which is `name&op`.
-
-    A trace calls a node without a name `op_index`, except in that label. Exporters also give nodes
-    such names, so only the `known` labels can tell the two apart.
-    """
-    op = args.get("op_name")
-    label = f"{name}&{op}"
-    is_unnamed = name == f"{op}_{args.get('node_index')}" and label not in known
-    return f"&{op}" if is_unnamed else label
 
 
 open_session = OnnxSession

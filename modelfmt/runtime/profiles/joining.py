@@ -2,7 +2,7 @@
 
 A runtime fuses, splits and renames layers, so many have no counterpart. A layer is joined only if
 its name leads to exactly one layer of the graph, its operator fits, and no other layer of the run
-leads there too. Nothing is joined by position or by likeness. A tool with names of its own has a
+leads there too. Nothing is joined by its row or by likeness. A tool with names of its own has a
 `Locator` that follows them.
 """
 

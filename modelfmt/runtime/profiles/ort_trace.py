@@ -3,10 +3,12 @@
 The trace is an array of events in Chrome's trace format, each with its start `ts` and its duration
 `dur` in microseconds. An event is recorded when it ends, so the nodes of a loop's body come before
 the loop's own node, and all nodes come before their `model_run`. The events are written by
-onnxruntime/core/framework/sequential_executor.cc, and were checked against release 1.32.
+onnxruntime/core/framework/sequential_executor.cc, and were checked against release 1.32. WebGPU's
+shaders follow all the runs, in the order in which they ran. They were checked against release 1.27.
 
 A trace becomes one profile, which has the median time of each node over the runs after the first.
 The nodes are those of the optimized graph, so `_locate` undoes the optimizers' renaming.
+`modelfmt bench` reads its own traces with the same `Trace`.
 """
 
 from __future__ import annotations
@@ -14,7 +16,8 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from itertools import chain
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
@@ -31,55 +34,193 @@ from modelfmt.wording import join_names, pluralize
 _NODE_SUFFIX = "_kernel_time"
 _RUN = "model_run"
 _GRAPH = "SequentialExecutor::Execute"  # one pass through the model's graph, or through a body
+_WEBGPU = "WEBGPU"
 _OPENING = re.compile(r"\s*+\[\s*+(?=\{)")
 _OWN_EVENT = re.compile(rf'"(?:session_initialization|{_RUN})"|{_NODE_SUFFIX}"')
 _SEPARATOR = re.compile(r"\s*+,?\s*+")
 
 
 def _parse(text: str) -> Log:
-    opening = _OPENING.match(text)
-    if not opening or not _OWN_EVENT.search(text):
+    if not _OPENING.match(text) or not _OWN_EVENT.search(text):
         return Log()
-    events, is_cut = _read_events(text, opening.end())
-    runs, unfinished = _split_runs(events)
-    warnings = ["the trace is cut off"] if is_cut else []
-    if not runs:
-        if not unfinished:
-            return Log(warnings=[*warnings, "this session of onnxruntime never ran the model"])
+    trace = Trace(text)
+    warnings = list(_warnings(trace))
+    if trace.runs:
+        return Log([_to_profile(trace)], warnings=warnings)
+    if trace.unfinished:
         context = {"debug": True, "excludes": "the end of the run"}
-        warnings.append("no run is complete, so there is no total, and nodes may be missing")
-        return Log([Profile(context=context, layers=_layers([unfinished]))], warnings=warnings)
-    if unfinished:
-        warnings.append("left out a run that has no end")
-    usual = _usual_runs(runs)
-    if odd_count := len(runs) - len(usual):
-        count = pluralize(odd_count, "run")
-        warnings.append(f"left out {count} with an unusual number of nodes, as after a failure")
-    profile = _to_profile(usual)
-    return Log([profile], warnings=[*warnings, *_warnings(profile, usual)])
+        return Log([Profile(context=context, layers=trace.layers(warmup=0))], warnings=warnings)
+    return Log(warnings=warnings)
+
+
+def _to_profile(trace: Trace) -> Profile:
+    warmup = min(1, len(trace.runs) - 1)  # The first run allocates memory and fills the caches.
+    times = [run.duration for run in trace.runs[warmup:]]
+    figures = {"mean": fmean(times), "min": min(times), "max": max(times), "median": median(times)}
+    return Profile(
+        total_us=median(times),
+        context={"debug": True},
+        statistics={"loops": len(times), "warmup": warmup}
+        | {f"{key}_us": to_number(time) for key, time in figures.items()},
+        layers=trace.layers(warmup),
+    )
+
+
+def _warnings(trace: Trace) -> Iterator[str]:
+    if trace.is_cut:
+        yield "the trace is cut off"
+    if not trace.runs and trace.unfinished:
+        yield "no run is complete, so there is no total, and nodes may be missing"
+    elif not trace.runs:
+        yield "this session of onnxruntime never ran the model"
+    elif trace.unfinished:
+        yield "left out a run that has no end"
+    if trace.failed_count:
+        count = pluralize(trace.failed_count, "run")
+        yield f"left out {count} in which not every node gave its output, as after a failure"
+    if len(trace.runs) == 1:
+        yield "it has one run, whose time includes warming up; run the session several times"
+    first_nodes = {(run.nodes[0].name, run.nodes[0].shape) for run in trace.runs[1:] if run.nodes}
+    if len(first_nodes) > len({name for name, _ in first_nodes}):
+        yield "the runs had inputs of different shapes, and the medians mix them"
+    targets = {node.target or CPU for node in trace.nodes}
+    if _WEBGPU in targets and not trace.has_shader_times:
+        yield "its nodes on WebGPU have no times, since it lacks shaders or its runs are not alike"
+    if devices := sorted(targets - {CPU, _WEBGPU}):
+        yield f"a node's time on {join_names(devices)} may be only the time to launch it"
+
+
+class Trace:
+    """The runs in the text of a trace.
+
+    Attributes:
+        nodes: Every execution of a node, also in the body of a loop or a branch.
+        runs: The runs that succeeded, each with the nodes of the model's own graph.
+        failed_count: The number of the other runs that ended.
+        unfinished: The nodes that belong to no run that ended.
+        is_cut: Whether the text ends before the trace does.
+    """
+
+    def __init__(self, text: str) -> None:
+        events, self.is_cut = _read_events(text)
+        self.nodes = [event for event in events if isinstance(event, _Node)]
+        self._shaders = [event for event in events if isinstance(event, _Shader)]
+        ended, self.unfinished = _split_runs(events)
+        self.runs = _successful_runs(ended)
+        self.failed_count = len(ended) - len(self.runs)
+
+    def layers(self, warmup: int) -> list[Layer]:
+        """Return each node with its median time after the first `warmup` runs, in running order.
+
+        A node that uses WebGPU only queues shaders, so it gets their time, or else none.
+        """
+        timed = [run.nodes for run in self.runs[warmup:]] if self.runs else [self.unfinished]
+        executions: dict[_NodeKey, list[_Node]] = defaultdict(list)
+        for node in chain.from_iterable(timed):
+            executions[node.key].append(node)
+        shader_times = self._shader_times(warmup) if self.has_shader_times else {}
+        layers = []
+        for nodes in executions.values():
+            first, own_time = nodes[0], median(node.duration for node in nodes)
+            layer = Layer(
+                name=first.name,
+                op=first.op,
+                time_us=shader_times.get(first.key) if first.uses_webgpu else own_time,
+                target=first.target,
+                details={"shape": first.shape, "output_bytes": first.output_bytes},
+            )
+            layers.append(layer)
+        return layers
+
+    @property
+    def has_shader_times(self) -> bool:
+        """Whether there are shaders, and every run had the same. A shader does not name its run."""
+        if not self._shaders or self.is_cut or self.unfinished or self.failed_count:
+            return False
+        return len({frozenset((n.key, n.shape) for n in run.nodes) for run in self.runs}) == 1
+
+    def _shader_times(self, warmup: int) -> dict[_NodeKey, float]:
+        """Return the GPU's median time in a run for each node that has a label to itself."""
+        run_count, timed_count = len(self.runs), len(self.runs[warmup:])
+        calls: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for shader in self._shaders:
+            calls[shader.label, shader.program].append(shader.duration)
+        times: dict[str, list[float]] = defaultdict(lambda: [0.0] * timed_count)
+        for (label, _), durations in calls.items():
+            # This is 0 for a shader that only the first run needs, such as one that packs weights.
+            per_run = len(durations) // run_count
+            for index, duration in enumerate(durations[len(durations) - per_run * timed_count :]):
+                times[label][index // per_run] += duration
+        on_gpu = [node for node in self.nodes if node.target == _WEBGPU]
+        executions = Counter(_shader_label(node, times) for node in on_gpu)
+        keys = {_shader_label(node, times): node.key for node in on_gpu}
+        return {keys[x]: median(times[x]) for x in times if executions[x] == run_count}
+
+
+def _shader_label(node: _Node, known: Container[str]) -> str:
+    """Return the label of a node's shaders, which is `name&op`.
+
+    A trace calls a node without a name `op_index`, except in that label. Exporters also give nodes
+    such names, so only the `known` labels can tell the two apart.
+    """
+    label = f"{node.name}&{node.op}"
+    is_unnamed = node.name == f"{node.op}_{node.node_index}" and label not in known
+    return f"&{node.op}" if is_unnamed else label
 
 
 # Reading the events
 
+_NodeKey = tuple[str, str]
 
-class _Event(NamedTuple):
-    """What we keep of an event. Only a node has the fields from `op` on."""
+
+class _Node(NamedTuple):
+    """One execution of a node."""
+
+    name: str
+    node_index: str
+    op: str
+    target: str | None
+    thread: str
+    start: float
+    duration: float
+    shape: tuple[int, ...] | None
+    output_bytes: int | None
+    lacks_output: bool
+    """Whether it gave no tensor. It either failed, or gives only sequences or maps."""
+    uses_webgpu: bool
+    """Whether it ran there, or a node in its bodies did."""
+
+    @property
+    def key(self) -> _NodeKey:
+        return self.name, self.node_index
+
+
+class _Span(NamedTuple):
+    """A `_RUN` or a `_GRAPH`."""
 
     name: str
     thread: str
     start: float
     duration: float
-    op: str | None = None
-    node_index: str | None = None
-    target: str | None = None
-    shape: tuple[int, ...] | None = None
 
 
-def _read_events(text: str, position: int) -> tuple[list[_Event], bool]:
+class _Shader(NamedTuple):
+    """One call of a shader, timed by the GPU's clock. Its event is named `label&program`."""
+
+    label: str
+    program: str
+    duration: float
+
+
+_Event = _Node | _Span | _Shader
+
+
+def _read_events(text: str) -> tuple[list[_Event], bool]:
     """Return the events that matter, and whether the trace is cut off.
 
     They are decoded one by one, since most of a large trace is figures that we do not keep.
     """
+    position = text.index("{")
     decoder = json.JSONDecoder(strict=False)  # onnxruntime does not escape tabs in names.
     events = []
     while not text.startswith("]", position):
@@ -101,23 +242,29 @@ def _read_events(text: str, position: int) -> tuple[list[_Event], bool]:
 
 
 def _to_event(entry: Any) -> _Event | None:
-    name = entry["name"]
-    is_node = entry.get("cat") == "Node" and name.endswith(_NODE_SUFFIX)
-    if not is_node and name not in (_RUN, _GRAPH):
+    name, category, thread = entry["name"], entry.get("cat"), str(entry.get("tid"))
+    if name in (_RUN, _GRAPH):
+        return _Span(name, thread, _time(entry["ts"]), _time(entry["dur"]))
+    if category == "Api" and "&" in name:
+        label, _, program = name.rpartition("&")
+        return _Shader(label, f"{program} {entry['args'].get('cache_key')}", _time(entry["dur"]))
+    if category != "Node" or not name.endswith(_NODE_SUFFIX):
         return None
-    thread, start, duration = str(entry.get("tid")), _time(entry["ts"]), _time(entry["dur"])
-    if not is_node:
-        return _Event(name, thread, start, duration)
     args = entry["args"]
-    return _Event(
-        name.removesuffix(_NODE_SUFFIX),
-        thread,
-        start,
-        duration,
-        op=str(args["op_name"]),
+    target = args.get("provider", "").removesuffix("ExecutionProvider").upper() or None
+    outputs, size = args.get("output_type_shape"), args.get("output_size")
+    return _Node(
+        name=name.removesuffix(_NODE_SUFFIX),
         node_index=str(args.get("node_index")),
-        target=args.get("provider", "").removesuffix("ExecutionProvider").upper() or None,
-        shape=_first_shape(args.get("output_type_shape")),
+        op=str(args["op_name"]),
+        target=target,
+        thread=thread,
+        start=_time(entry["ts"]),
+        duration=_time(entry["dur"]),
+        shape=_first_shape(outputs),
+        output_bytes=None if size is None else integer("output_size", int(str(size)), 0),
+        lacks_output=outputs == [],
+        uses_webgpu=target == _WEBGPU,
     )
 
 
@@ -136,36 +283,38 @@ def _first_shape(outputs: Any) -> tuple[int, ...] | None:
     return tuple(integer("shape", length, -1) for length in shape)
 
 
-# From events to a profile
+# From events to runs
 
 
 class _Run(NamedTuple):
     duration: float
-    nodes: Sequence[_Event]
+    nodes: Sequence[_Node]
 
 
-def _split_runs(events: Sequence[_Event]) -> tuple[list[_Run], list[_Event]]:
-    """Return the complete runs, and the nodes that belong to none.
+def _split_runs(events: Sequence[_Event]) -> tuple[list[_Run], list[_Node]]:
+    """Return the runs that ended, and the nodes that belong to none.
 
     Several threads may run the session at once. A run has its own thread's nodes, and those of the
     workers that execute nodes in parallel mode. A node's time includes that of its bodies, so the
     nodes in those are dropped.
     """
-    callers = {event.thread for event in events if event.name == _RUN and event.op is None}
+    callers = {event.thread for event in events if isinstance(event, _Span) and event.name == _RUN}
     busy_workers: set[str] = set()
-    pending: dict[str, list[_Event]] = defaultdict(list)
+    pending: dict[str, list[_Node]] = defaultdict(list)
     last_graph_start: dict[str, float] = {}
     runs = []
     for event in events:
-        if event.op is not None:
-            if last_graph_start.pop(event.thread, -1) >= event.start:
-                _take_since(pending[event.thread], event.start)
-            pending[event.thread].append(event)
-            if event.thread not in callers:
-                busy_workers.add(event.thread)
-        elif event.name == _GRAPH:
+        if isinstance(event, _Node):
+            node = event
+            if last_graph_start.pop(node.thread, -1) >= node.start:
+                bodies = _take_since(pending[node.thread], node.start)
+                node = node._replace(uses_webgpu=any(n.uses_webgpu for n in (node, *bodies)))
+            pending[node.thread].append(node)
+            if node.thread not in callers:
+                busy_workers.add(node.thread)
+        elif isinstance(event, _Span) and event.name == _GRAPH:
             last_graph_start[event.thread] = event.start
-        else:
+        elif isinstance(event, _Span):
             nodes = _take_since(pending[event.thread], event.start)
             while busy_workers:
                 nodes += pending.pop(busy_workers.pop())
@@ -173,7 +322,7 @@ def _split_runs(events: Sequence[_Event]) -> tuple[list[_Run], list[_Event]]:
     return runs, [node for nodes in pending.values() for node in nodes]
 
 
-def _take_since(nodes: list[_Event], start: float) -> list[_Event]:
+def _take_since(nodes: list[_Node], start: float) -> list[_Node]:
     """Remove and return the last nodes of a thread, which started at `start` or later."""
     count = len(nodes)
     while count and nodes[count - 1].start >= start:
@@ -183,54 +332,17 @@ def _take_since(nodes: list[_Event], start: float) -> list[_Event]:
     return taken
 
 
-def _usual_runs(runs: Sequence[_Run]) -> list[_Run]:
-    """Return the runs that have the most common number of nodes. A failed run has fewer."""
-    counts = Counter(len(run.nodes) for run in runs)
-    usual = max(counts, key=lambda count: (counts[count], count))
-    return [run for run in runs if len(run.nodes) == usual]
+def _successful_runs(runs: Sequence[_Run]) -> list[_Run]:
+    """Return the runs that got furthest, since a trace does not say which ones failed.
 
-
-def _to_profile(runs: Sequence[_Run]) -> Profile:
-    timed = runs[1:] or runs  # The first run allocates memory and fills the caches.
-    times = [run.duration for run in timed]
-    figures = {"mean": fmean(times), "min": min(times), "max": max(times), "median": median(times)}
-    return Profile(
-        total_us=median(times),
-        context={"debug": True},
-        statistics={"loops": len(timed), "warmup": len(runs) - len(timed)}
-        | {f"{key}_us": to_number(time) for key, time in figures.items()},
-        layers=_layers([run.nodes for run in timed]),
-    )
-
-
-def _layers(runs: Sequence[Sequence[_Event]]) -> list[Layer]:
-    """Return each node with its median time, in the order in which they first ran."""
-    firsts: dict[tuple[str, str | None], _Event] = {}
-    times: dict[tuple[str, str | None], dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for number, nodes in enumerate(runs):
-        for node in nodes:
-            firsts.setdefault((node.name, node.node_index), node)
-            times[node.name, node.node_index][number] += node.duration
-    return [
-        Layer(
-            name=node.name,
-            op=node.op,
-            time_us=median(times[key].values()),
-            target=node.target,
-            details={"shape": node.shape},
-        )
-        for key, node in firsts.items()
+    A failed run lacks the nodes after the one that failed, and mostly that node's output too.
+    """
+    progress = [
+        (len({node.key for node in run.nodes}), not any(n.lacks_output for n in run.nodes[-1:]))
+        for run in runs
     ]
-
-
-def _warnings(profile: Profile, runs: Sequence[_Run]) -> Iterator[str]:
-    if len(runs) == 1:
-        yield "it has one run, whose time includes warming up; run the session several times"
-    first_nodes = {(run.nodes[0].name, run.nodes[0].shape) for run in runs[1:] if run.nodes}
-    if len(first_nodes) > len({name for name, _ in first_nodes}):
-        yield "the runs had inputs of different shapes, and the medians mix them"
-    if devices := sorted({layer.target or CPU for layer in profile.layers} - {CPU}):
-        yield f"a node's time on {join_names(devices)} may be only the time to launch it"
+    furthest = max(progress, default=None)
+    return [run for run, reached in zip(runs, progress, strict=True) if reached == furthest]
 
 
 # Finding the optimized graph's nodes in the model's own
@@ -252,6 +364,7 @@ _REPLACES = {
     "QLinearMatMul": ("MatMul",),
     "QGemm": ("Gemm",),
 }
+_UNNAMED = re.compile(r"(?P<op>\w+)_(?P<index>\d{1,9})")
 _BLOCKED_SUFFIX = "_nchwc"  # A node that works on blocks of channels is named after its output.
 _FUSED_INTO_CONV = {
     "Add", "Mul", "BatchNormalization", "Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid",
@@ -261,25 +374,54 @@ _MAX_FUSED_NODES = 8
 
 
 def _locate(layers: Sequence[Layer], graph: GraphIndex) -> list[GraphLayer | None]:
-    return [_source_node(layer, graph) for layer in layers]
+    unnamed = _unnamed_nodes(layers, graph)
+    return [unnamed.get(layer) or _source_node(layer, graph) for layer in layers]
+
+
+def _unnamed_nodes(layers: Sequence[Layer], graph: GraphIndex) -> dict[Layer, GraphLayer]:
+    """Find the nodes without names, which a trace calls by their operator and their index.
+
+    onnxruntime counts an ONNX file's nodes in order, except for the constants. An ORT file's
+    indices have gaps, so none is trusted unless each leads to an unnamed node that fits.
+    """
+    counted = [node for node in graph.layers if node.op != "Constant"]
+    nodes = {}
+    for layer in layers:
+        match = _UNNAMED.fullmatch(layer.name or "")
+        if not match or match["op"] != layer.op or layer.name in graph.by_name:
+            continue
+        index = int(match["index"])
+        node = counted[index] if index < len(counted) else None
+        if node is None or node.name not in node.outputs or not _fits(layer, node):
+            return {}
+        nodes[layer] = node
+    return nodes
 
 
 def _source_node(layer: Layer, graph: GraphIndex) -> GraphLayer | None:
     """Return the node of the model that a node of the optimized graph was made from."""
-    name, shape = layer.name or "", layer.details.get("shape")
+    name = layer.name or ""
     node = graph.by_name.get(name)
     is_blocked = node is None and name.endswith(_BLOCKED_SUFFIX)
     if is_blocked:
         node = _before_fused_nodes(graph.by_output.get(name.removesuffix(_BLOCKED_SUFFIX)), graph)
     elif node is None and (renamed := _RENAMED.fullmatch(name)):
         node = graph.by_name.get(renamed["name"])
-    if node is None or node.op not in (layer.op, *_REPLACES.get(layer.op or "", ())):
-        return None
-    # The names may fit and the model still be another, but these two change a node's shape.
+    return node if node and _fits(layer, node, pads_channels=is_blocked) else None
+
+
+def _fits(layer: Layer, node: GraphLayer, *, pads_channels: bool = False) -> bool:
+    """Return whether the operators and the shapes agree, since another model may share names."""
+    if node.op not in (layer.op, *_REPLACES.get(layer.op or "", ())):
+        return False
+    ran, declared = layer.details.get("shape"), node.shapes[0] if node.shapes else None
     is_reshaped = layer.op == "QLinearConv" or (node.op == "MatMul" and "Gemm" in str(layer.op))
-    if shape and not is_reshaped and node.shapes and node.shapes[0]:
-        return node if _shapes_agree(shape, node.shapes[0], pads_channels=is_blocked) else None
-    return node
+    if not ran or not declared or is_reshaped:
+        return True
+    layouts = [declared]
+    if len(declared) > 2:  # Some backends put the channels last.
+        layouts.append([declared[0], *declared[2:], declared[1]])
+    return any(_shapes_agree(ran, shape, pads_channels=pads_channels) for shape in layouts)
 
 
 def _before_fused_nodes(node: GraphLayer | None, graph: GraphIndex) -> GraphLayer | None:
