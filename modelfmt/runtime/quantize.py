@@ -39,6 +39,7 @@ from modelfmt.runtime.accuracy import (
     describe_problem,
     format_share,
     format_snr,
+    is_embedding,
     score_rows,
 )
 from modelfmt.runtime.engines import Settings, calibration
@@ -460,7 +461,8 @@ def _compare(
             expected, found = _run(reference, samples, file), _run(process, samples, file)
             for name, array in expected.items():
                 if name not in tallies:
-                    names_classes = len(expected) == 1 or _class_count(array) in label_counts
+                    is_lone_row = len(expected) == 1 and not is_embedding(name, array)
+                    names_classes = is_lone_row or _class_count(array) in label_counts
                     tallies[name] = Tally(name, names_classes=names_classes)
                 tallies[name].add(file.name, array, found.get(name))
             meter.advance(1)
