@@ -23,7 +23,7 @@ from modelfmt.runtime.engines.calibration import (
     PhotoInput,
     Samples,
 )
-from modelfmt.vendors.mnn.schema import Net
+from modelfmt.vendors.mnn.schema import FRAMEWORKS, Net, nhwc_inputs
 from modelfmt.wire.flatbuffer import FlatBuffer
 
 
@@ -46,7 +46,7 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
             method = method.without("batch_size")
         if method.name == "ADMM":  # It uses only the last sample, so put the most detailed there.
             samples = samples._replace(files=samples.files[::-1])
-        config |= {"input_type": "sequence", "path": _write_as_text(samples)}
+        config |= {"input_type": "sequence", "path": _write_as_text(samples, net)}
     Path("config.json").write_text(json.dumps(config))
     _tools.mnnquant(["quantized.out", source, target, "config.json"])
     if not Path(target).exists():  # MNN prints its errors, and raises none.
@@ -85,8 +85,11 @@ def _can_read_photos(frame: Frame, method: Method) -> bool:
     return frame.tensor.format != "FMT_ND"
 
 
-def _write_as_text(samples: Samples) -> str:
+def _write_as_text(samples: Samples, net: Net) -> str:
     """Write a folder for each sample, with a text file for each input. Return the parent folder."""
+    # MNN reads every input in its framework's usual layout, and then converts it to its own.
+    reads_nhwc = FRAMEWORKS.get(net.source_type or 0) in ("tensorflow", "tflite")
+    nhwc_names = nhwc_inputs(net)
     for file in samples.files:
         Path("values", file.path.stem).mkdir(parents=True)
     # MNN takes the folders in the order in which the system lists them.
@@ -94,9 +97,9 @@ def _write_as_text(samples: Samples) -> str:
         if samples.photo_input:  # Its batch holds copies of one photo.
             items = [slice(1 if axis == "N" else None) for axis in samples.photo_input.frame.axes]
             feed = {name: array[*items] for name, array in feed.items()}
-        for tensor in samples.inputs:  # MNN reads every input as NCHW, and then converts it.
-            if tensor.format == "FMT_NHWC":
-                feed[tensor.name] = np.moveaxis(feed[tensor.name], -1, 1)
+        for name, array in feed.items():
+            if array.ndim > 2 and reads_nhwc != (name in nhwc_names):
+                feed[name] = np.moveaxis(array, 1, -1) if reads_nhwc else np.moveaxis(array, -1, 1)
         inputs = _describe_inputs({name: array.shape for name, array in feed.items()})
         (folder / "input.json").write_text(json.dumps({"inputs": inputs}))
         for name, array in feed.items():
