@@ -58,6 +58,8 @@ def run(args: Namespace) -> int:
 def _print_quantization(result: Quantization) -> None:
     samples = pluralize(result.sample_count, result.sample_noun)
     print_line(f"calibrated by {result.engine} with {result.method} on {samples}")
+    if result.smoothing is not None:
+        print_line("it is a transformer: only its layers with weights are int8, after SmoothQuant")
     ratio = result.size_before / result.size_after
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
     before, after = format_size(result.size_before), format_size(result.size_after)

@@ -1,8 +1,9 @@
 """Samples for a model, read from `.npy` and `.npz` files.
 
 A sample is what one run takes: an array for each input. An `.npz` names its arrays after the
-inputs, and a `.npy` suits a model of one input. A file holds one sample, or stacks many along a
-first axis. That is either an axis which the input does not have, or else the input's batch.
+inputs, and a `.npy` suits a model of one input. A folder with a `.npy` named after each input reads
+like an `.npz`. A file holds one sample, or stacks many along a first axis. That is either an axis
+which the input does not have, or else the input's batch.
 
 We avoid `numpy.load`. It either allocates whatever size a header claims, or maps the file, and
 touching a mapping of a truncated file kills the process. Here one sample is in memory at a time.
@@ -62,7 +63,9 @@ class Sample(NamedTuple):
 
 
 class ArrayFile:
-    """The samples in a `.npy` or an `.npz`. Their shapes are checked at once, and read on demand.
+    """The samples in a `.npy`, in an `.npz`, or in a folder that has a `.npy` for each input.
+
+    Their shapes are checked at once, and their values are read on demand.
 
     Raises:
         SpecError: The arrays do not suit the inputs.
@@ -71,8 +74,8 @@ class ArrayFile:
     """
 
     def __init__(self, path: str | os.PathLike[str], inputs: Sequence[Tensor]) -> None:
-        self.path = os.fspath(path)
-        with _open_arrays(self.path) as stored:
+        self.path, self._inputs = os.fspath(path), inputs
+        with _open_arrays(self.path, inputs) as stored:
             self._keys = _match_names(list(stored), inputs)
             shapes = [stored[key].shape for key in self._keys]
             self._count, self._shapes = _split(inputs, shapes)
@@ -83,7 +86,7 @@ class ArrayFile:
         return self._count
 
     def __iter__(self) -> Iterator[Sample]:
-        with _open_arrays(self.path) as stored:
+        with _open_arrays(self.path, self._inputs) as stored:
             pairs = zip(self._keys, self._shapes, strict=True)
             columns = [stored[key].parts(self._count, shape) for key, shape in pairs]
             for index, arrays in enumerate(zip(*columns, strict=True)):
@@ -106,6 +109,13 @@ def find_array_files(folder: Path) -> list[Path]:
     """Return the `.npy` and `.npz` files in a folder, in the order of their names."""
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     return [path for path in paths if is_array_file(path)]
+
+
+def has_file_per_input(folder: Path, inputs: Sequence[Tensor]) -> bool:
+    """Return whether a model has several inputs, and a folder has a `.npy` named after each."""
+    if len(inputs) < 2 or not folder.is_dir():
+        return False
+    return {f"{tensor.name}.npy" for tensor in inputs} <= set(os.listdir(folder))
 
 
 def read_npy(stream: IO[bytes]) -> Array:
@@ -218,9 +228,12 @@ class _StoredArray(NamedTuple):
 
 
 @contextmanager
-def _open_arrays(path: str) -> Iterator[Mapping[str, _StoredArray]]:
-    """Open a file's arrays, by name. That of a `.npy` has the empty name."""
+def _open_arrays(path: str, inputs: Sequence[Tensor]) -> Iterator[Mapping[str, _StoredArray]]:
+    """Open the arrays of a file or a folder, by name. That of a lone `.npy` has the empty name."""
     with in_file(path), ExitStack() as cleanup:
+        if os.path.isdir(path):
+            yield _open_folder(path, inputs, cleanup)
+            return
         stream = cleanup.enter_context(open(path, "rb"))
         magic = stream.read(len(npy.MAGIC_PREFIX))
         if magic == npy.MAGIC_PREFIX:
@@ -229,6 +242,18 @@ def _open_arrays(path: str) -> Iterator[Mapping[str, _StoredArray]]:
             yield _open_members(stream, cleanup)
         else:
             raise UnsupportedFileError("not a .npy or .npz file; save arrays with numpy.savez")
+
+
+def _open_folder(
+    folder: str, inputs: Sequence[Tensor], cleanup: ExitStack
+) -> dict[str, _StoredArray]:
+    arrays = {}
+    for tensor in inputs:
+        path = os.path.join(folder, f"{tensor.name}.npy")
+        stream = cleanup.enter_context(open(path, "rb"))  # noqa: SIM115
+        with in_file(path):
+            arrays[tensor.name] = _read_header(stream, stream.seek(0, os.SEEK_END))
+    return arrays
 
 
 def _open_members(stream: IO[bytes], cleanup: ExitStack) -> dict[str, _StoredArray]:

@@ -113,6 +113,7 @@ def quantize(
             engine=original.engine.name,
             engine_version=version,
             method=method.name,
+            smoothing=method.options.get(calibration.SMOOTHING),
             sample_count=len(samples.files),
             held_out_count=len(held_out.files),
             size_before=original.size,
@@ -141,7 +142,8 @@ class Quantization:
     """The result of `quantize`.
 
     The sizes are those of the programs, without a container's metadata. `outputs` compares each
-    output with the float model's, on the samples that were held out.
+    output with the float model's, on the samples that were held out. `smoothing` is SmoothQuant's
+    alpha if the model was quantized as a transformer, and else None.
     """
 
     source: str
@@ -149,6 +151,7 @@ class Quantization:
     engine: str
     engine_version: str
     method: str
+    smoothing: float | None
     sample_count: int
     held_out_count: int
     size_before: int
@@ -280,8 +283,8 @@ def _prepare_arrays(
     held_out = calibration.write_arrays(files, kept_out, inputs, folder / "test", meter)
     if any(not feed[_MASK].all() for feed in held_out.feeds() if _MASK in feed):
         warn(
-            f"{config.path}: {_MASK} shows padding. Outputs at those positions mean nothing, but "
-            "they lower the figures; to avoid that, save each sample unpadded in a file of its own"
+            f"{config.path}: {_MASK} shows padding, and any outputs at padded positions count in "
+            "the figures; to avoid that, save each sample unpadded in a file of its own"
         )
     return _Prepared(samples, held_out, meter, runnable.model.preprocess)
 

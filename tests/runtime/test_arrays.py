@@ -10,7 +10,7 @@ import pytest
 from modelfmt import Tensor
 from modelfmt.errors import ModelError, ModelWarning, SpecError
 from modelfmt.runtime import arrays
-from modelfmt.runtime.arrays import ArrayFile, find_array_files
+from modelfmt.runtime.arrays import ArrayFile, find_array_files, has_file_per_input
 
 TEXT = [Tensor(name=name, dtype="INT64", shape=[-1, -1]) for name in ("ids", "mask")]
 
@@ -61,6 +61,18 @@ def test_an_npz_gives_each_input_its_array_by_name(tmp_path):
     converted = second.converted(TEXT)
     assert [array.tolist() for array in converted] == [[[3, 4, 5]], [[1, 1, 1]]]
     assert {array.dtype for array in converted} == {np.dtype(np.int64)}
+
+
+def test_a_folder_with_a_file_for_each_input_reads_like_an_npz(tmp_path):
+    np.save(tmp_path / "ids.npy", [[1, 2], [3, 4]])
+    assert not has_file_per_input(tmp_path, TEXT)
+    np.save(mask := tmp_path / "mask.npy", [[1, 1], [1, 0]])
+    assert has_file_per_input(tmp_path, TEXT)
+    _, second = ArrayFile(tmp_path, TEXT)
+    assert [array.tolist() for array in second.arrays] == [[[3, 4]], [[1, 0]]]
+    mask.write_bytes(mask.read_bytes()[:-1])
+    with pytest.raises(ModelError, match=r"mask\.npy: .*truncated"):
+        ArrayFile(tmp_path, TEXT)
 
 
 def test_first_axes_that_differ_are_no_batch(tmp_path):

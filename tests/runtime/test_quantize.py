@@ -98,10 +98,13 @@ def test_calibration_sees_the_photos_as_recorded(layout, method, quantize, tmp_p
     assert max(scales) * 127 == pytest.approx(100, rel=0.1)
 
 
-@pytest.mark.parametrize(("make", "used"), [(mixer_onnx, "MovingAverage"), (mixer_mnn, "EMA")])
-def test_a_moving_average(make, used, quantize, tmp_path):
-    outcome = quantize(make(tmp_path / "m"), "--json", feature_quantize_method="EMA")
-    assert outcome.json["method"] == used
+@pytest.mark.parametrize(
+    ("make", "target", "used"),
+    [(mixer_onnx, "q.onnx", "MovingAverage"), (mixer_mnn, "q.mnn", "EMA")],
+)
+def test_a_moving_average(make, target, used, quantize, tmp_path):
+    outcome = quantize(make(tmp_path / "m"), "--json", target=target, feature_quantize_method="EMA")
+    assert (outcome.json["method"], outcome.json["smoothing"]) == (used, None)
     assert 0.5 < outcome.json["cosine"]["mixed"] < 1
 
 
@@ -125,19 +128,20 @@ def scales(file):
     [(mixer_onnx, "KL"), (mixer_onnx, "EMA"), (mixer_mnn, "EMA"), (mixer_mnn, "ADMM")],
 )
 def test_the_order_of_the_photos_does_not_matter(make, method, quantize, tmp_path):
-    source = make(tmp_path / "m") if make is mixer_onnx else make(tmp_path / "m", "NCHW")
+    source = make(tmp_path / "m.onnx") if make is mixer_onnx else make(tmp_path / "m.mnn", "NCHW")
     for name, order in (("a", [0, 1, 2, 3]), ("b", [3, 2, 1, 0])):
         photos = save_photos(tmp_path / name, order)
-        quantize(source, target=f"{name}.bin", feature_quantize_method=method, **photos)
-    assert scales(tmp_path / "a.bin") == scales(tmp_path / "b.bin")
+        quantize(source, target=name + source.suffix, feature_quantize_method=method, **photos)
+    assert scales(tmp_path / f"a{source.suffix}") == scales(tmp_path / f"b{source.suffix}")
 
 
 def test_kl_clips_an_outlier_that_min_max_keeps(quantize, tmp_path):
     source = mixer_onnx(tmp_path / "m", (1, 3, 32, 32))
     photos, found = save_photos(tmp_path / "photos", range(4)), {}
     for method in (None, "KL"):
-        assert quantize(source, feature_quantize_method=method, **photos)[::2] == (0, "")
-        (found[method],) = scales(tmp_path / "out.bin")["image_QuantizeLinear_Output"]
+        outcome = quantize(source, target="out.onnx", feature_quantize_method=method, **photos)
+        assert outcome[::2] == (0, "")
+        (found[method],) = scales(tmp_path / "out.onnx")["image_QuantizeLinear_Output"]
     assert found[None] == pytest.approx(1)
     assert 0.25 < found["KL"] < 0.6
 
@@ -180,7 +184,8 @@ def test_what_mnn_passes_over_is_said_and_not_recorded(quantize, tmp_path):
 
 
 def test_a_poor_result_is_a_warning_where_there_is_no_gate(quantize, tmp_path):
-    outcome = quantize(mixer_mnn(tmp_path / "m", "NCHW"), feature_clamp_value=1, mean=0)
+    source = mixer_mnn(tmp_path / "m", "NCHW")
+    outcome = quantize(source, target="out.mnn", feature_clamp_value=1, mean=0)
     assert (outcome.code, "'mixed' has an SNR of only" in outcome.stderr) == (0, True)
 
 
@@ -211,7 +216,7 @@ def test_a_bias_that_stops_scales_per_channel_gets_one_per_tensor(quantize, tmp_
     ]
     weights = {"weights": noise(48, 4), "bias": noise(1, 4)}
     source = save_onnx(tmp_path / "m", nodes, {"image": [1, 3, 4, 4]}, {"y": [1, 4]}, weights)
-    assert quantize(source, "--min-cosine", 0.95).code == 0
+    assert quantize(source, "--min-cosine", 0.95, target="out.onnx").code == 0
 
 
 def test_a_skipped_operator_stays_in_float_once_it_is_fused(quantize, tmp_path):
@@ -223,8 +228,8 @@ def test_a_skipped_operator_stays_in_float_once_it_is_fused(quantize, tmp_path):
     ]
     weights = {"kernel": noise(3, 3, 1, 1), "weights": noise(48, 4), "bias": noise(4)}
     source = save_onnx(tmp_path / "m", nodes, {"image": [1, 3, 4, 4]}, {"y": [1, 4]}, weights)
-    assert quantize(source, skip_quant_op_names="product").code == 0
-    stored = report(tmp_path / "out.bin", "--weights")["weights"]
+    assert quantize(source, target="out.onnx", skip_quant_op_names="product").code == 0
+    stored = report(tmp_path / "out.onnx", "--weights")["weights"]
     dtypes = {weight["name"]: weight["dtype"] for weight in stored}
     assert (dtypes["weights"], dtypes["kernel_quantized"]) == ("FLOAT32", "INT8")
 

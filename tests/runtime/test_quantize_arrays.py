@@ -2,15 +2,20 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import modelfmt
+from modelfmt.runtime.engines.onnx_quantizer import _is_transformer, _prepare_transformer
 from tests.runtime.models import PHOTOS, assert_one_line, mixer_mnn, mixer_onnx, noise, save_onnx
 from tests.support import modelfmt_cli, readmodel, report
+from tests.vendors.builders import mnn
+from tests.vendors.builders.flat import build, scalar
 
 WORDS, WIDTH = 50, 16
 
@@ -79,7 +84,7 @@ def test_a_transformer_stays_accurate_and_obeys_its_mask(quantize, tmp_path):
     source, sentences = encoder_onnx(tmp_path / "m"), save_sentences(tmp_path / "sentences")
     outcome = quantize(source, sentences, "--min-snr", 20)
     assert outcome.code == 0, outcome.stderr
-    assert "on 16 samples" in outcome.stdout
+    assert "on 16 samples\nit is a transformer" in outcome.stdout
     described = report(target := tmp_path / "out.bin", "--all")
     assert described["info"]["inferred_for"] == {"input_ids": [1, 21], "attention_mask": [1, 21]}
     assert "preprocess" not in described
@@ -94,13 +99,45 @@ def test_a_transformer_stays_accurate_and_obeys_its_mask(quantize, tmp_path):
 def test_padding_is_pointed_out_and_a_skipped_product_stays_float(quantize, tmp_path):
     ids = np.random.default_rng(0).integers(WORDS, size=(20, 12))
     mask = np.arange(12) < np.arange(3, 23)[:, None] // 2
-    np.savez(samples := tmp_path / "padded.npz", input_ids=ids, attention_mask=mask)
+    (samples := tmp_path / "padded").mkdir()
+    np.save(samples / "input_ids.npy", ids)
+    np.save(samples / "attention_mask.npy", mask)
     source = encoder_onnx(tmp_path / "m")
     config = {"skip_quant_op_names": "project_v", "feature_quantize_method": "KL"}
-    outcome = quantize(source, samples, "--min-snr", 20, target="out.onnx", **config)
+    outcome = quantize(source, samples, "--min-snr", 20, "--json", target="out.onnx", **config)
     assert (outcome.code, "attention_mask shows padding" in outcome.stderr) == (0, True)
+    assert (outcome.json["held_out_count"], outcome.json["smoothing"]) == (4, 0.8)
     nodes = {node.name: node for node in onnx.load(tmp_path / "out.onnx").graph.node}
     assert list(nodes["project_v"].input) == ["x", "v"]
+
+
+def test_smoothing_keeps_the_float_function(tmp_path):
+    model = onnx.load(encoder_onnx(tmp_path / "m"))
+    feed = {"input_ids": np.arange(12)[None], "attention_mask": np.ones((1, 12), np.int64)}
+    [expected] = ReferenceEvaluator(model).run(None, feed)
+    calibrated_on = {name: array[:, :3] for name, array in feed.items()}
+    _prepare_transformer(model, SimpleNamespace(feeds=lambda: [calibrated_on]), skipped=())
+    smoothed = [node.op_type for node in model.graph.node if "smoothed" in node.input[-1]]
+    assert smoothed == ["MatMul", "MatMul", "MatMul", "Gemm"]
+    [found] = ReferenceEvaluator(model).run(None, feed)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_transformer"),
+    [
+        ("a = MatMul(x, w)  b = Softmax(a)  c = Identity(b)  y = MatMul(c, a)", True),
+        ("a = MatMul(x, w)  b = Softmax(a)  y = Einsum(b, a)", True),
+        ("a = MatMul(x, w)  y = com.microsoft.MultiHeadAttention(a, a, a)", True),
+        ("a = MatMul(x, w)  b = MatMul(a, a)  y = Softmax(b)", False),  # Bilinear pooling.
+        ("a = MatMul(x, w)  b = MatMul(w, a)  y = Softmax(b)", False),  # A weight on the left.
+        ("a = Softmax(x)  y = MatMul(a, w)", False),
+        ("a = Conv(x, w)  b = Softmax(a)  y = MatMul(b, a)", False),  # As in YOLO11.
+    ],
+)
+def test_what_is_taken_for_a_transformer(nodes, is_transformer):
+    text = f"net (float x) => (float y) <float[1, 1] w = {{1}}> {{ {nodes} }}"
+    assert _is_transformer(onnx.parser.parse_graph(text)) == is_transformer
 
 
 @pytest.mark.parametrize(("layout", "method"), [("NHWC", None), ("NHWC", "ADMM"), ("NCHW", "KL")])
@@ -111,6 +148,43 @@ def test_mnn_calibrates_on_arrays(layout, method, quantize, tmp_path):
     flags = "--min-snr", 25, "--json"
     outcome = quantize(source, samples, *flags, target="out.mnn", feature_quantize_method=method)
     assert (outcome.code, outcome.json["method"]) == (0, method or "EMA")
+
+
+def mixer_from(framework, path, shape, layout):
+    """A 1x1 convolution on an input in `layout`, in a net that was converted from `framework`."""
+    to_nc4hw4 = {0: scalar("b", layout), 1: scalar("b", mnn.NC4HW4)}
+    ops = [
+        mnn.input_op(0, shape, layout=layout) | {3: "x"},
+        mnn.op(129, [0], [1], 66, to_nc4hw4, name="converted"),
+        mnn.convolution(1, 2, (3, 5), weight=noise(15), bias=noise(5)),
+    ]
+    source_type = scalar("b", ["caffe", "tensorflow"].index(framework))
+    path.write_bytes(build({3: ops, 6: source_type, 7: ["x", "converted", "conv"]}))
+    return path
+
+
+@pytest.mark.parametrize("layout", [mnn.NHWC, mnn.NC4HW4])
+def test_mnn_reads_the_samples_of_a_tensorflow_model_as_nhwc(layout, quantize, tmp_path):
+    images = noise(10, 6, 8, 3) * np.float32([10, 20, 40])
+    images = images if layout == mnn.NHWC else np.moveaxis(images, -1, 1)
+    np.save(samples := tmp_path / "x.npy", images)
+    source = mixer_from("tensorflow", tmp_path / "m", [1, *images.shape[1:]], layout)
+    assert quantize(source, samples, "--min-snr", 30, target="out.mnn")[::2] == (0, "")
+
+
+def test_an_nhwc_input_of_mnn_need_not_have_four_axes(quantize, tmp_path):
+    from MNN import expr
+
+    expr.lazy_eval(True)
+    pixels = expr.placeholder([1, 48, 3], expr.NHWC, expr.float)
+    pixels.name = "pixels"
+    image = expr.convert(expr.reshape(pixels, [1, 6, 8, 3], expr.NHWC), expr.NC4HW4)
+    weights, bias = expr.const(noise(4, 3, 1, 1), [4, 3, 1, 1]), expr.const(noise(4), [4])
+    mixed = expr.conv2d(image, weights, bias)
+    mixed.name = "mixed"
+    expr.save([mixed], str(source := tmp_path / "m"))
+    np.save(samples := tmp_path / "x.npy", noise(10, 48, 3) * np.float32([10, 20, 40]))
+    assert quantize(source, samples, "--min-snr", 30, target="out.mnn")[::2] == (0, "")
 
 
 def test_mnn_calibrates_each_of_two_inputs(quantize, tmp_path):

@@ -29,13 +29,14 @@ from modelfmt.model import values
 from modelfmt.model.preprocess import CHANNELS, Preprocess
 from modelfmt.model.tensor import Tensor
 from modelfmt.report.schemas import conform, validator
-from modelfmt.runtime.arrays import ArrayFile, find_array_files, is_array_file
+from modelfmt.runtime.arrays import ArrayFile, find_array_files, has_file_per_input, is_array_file
 from modelfmt.wire.text import read_json
 from modelfmt.wording import join_names, pluralize
 
 CONFIG_HELP = "JSON, as MNN's quantizer takes it"
 FEATURE_METHOD = "feature_quantize_method"
 SKIPPED_OPS = "skip_quant_op_names"
+SMOOTHING = "smoothing"  # A quantizer reports this option if it took the model for a transformer.
 
 _QUANTIZER_OPTIONS = (
     *(FEATURE_METHOD, "weight_quantize_method", SKIPPED_OPS, "feature_clamp_value"),
@@ -313,7 +314,8 @@ def write_photos(
 
 def open_array_files(config: Config, inputs: Sequence[Tensor]) -> list[ArrayFile]:
     """Return the config's files of arrays, once their names and shapes have been checked."""
-    files = [ArrayFile(path, inputs) for path in config.array_files]
+    paths = [config.path] if has_file_per_input(config.path, inputs) else config.array_files
+    files = [ArrayFile(path, inputs) for path in paths]
     if sum(map(len, files)) < 2:
         raise UnsupportedFileError(f"it holds one sample; {_TWO_ARE_NEEDED}", file=files[0].path)
     return files

@@ -27,13 +27,14 @@ from onnxruntime import quantization
 
 from modelfmt.buffers.elements import Array
 from modelfmt.runtime.engines import onnx_folding
-from modelfmt.runtime.engines.calibration import Method, Samples
+from modelfmt.runtime.engines.calibration import SMOOTHING, Method, Samples
 
 _PROBABILITY_OPS = ("Softmax", "Sigmoid")
 _LOG_ERRORS = 3
 
 _WEIGHTED_OPS = ("Conv", "Gather", "Gemm", "MatMul")
-_SMOOTHING = 0.8  # SmoothQuant's alpha: how much of the channels' spread moves into the weights.
+_PRODUCT_OPS = ("Einsum", "MatMul")
+_ALPHA = 0.8  # In SmoothQuant, this is how much of the channels' spread moves into the weights.
 
 _CODES = 128  # There are this many on each side of zero.
 _BINS = 2048
@@ -60,7 +61,7 @@ def quantize(source: str, target: str, samples: Samples, method: Method) -> Meth
         # With signed activations, a product that gives floats has no fast kernel on x86.
         options["activation_type"] = quantization.QuantType.QUInt8
         extra["OpTypesToExcludeOutputQuantization"] = ["Conv", "Gemm", "MatMul"]
-        used["smoothing"] = _SMOOTHING
+        used[SMOOTHING] = _ALPHA
         onnx.save(model, folding.path)
     if method.name == "Entropy":
         extra["TensorQuantOverrides"] = _entropy_overrides(model, samples)
@@ -109,14 +110,24 @@ def _observe(
 def _is_transformer(graph: onnx.GraphProto) -> bool:
     """Return whether a graph has attention, and is not an image model that mostly convolves."""
     weights = _find_weights(graph)
-    with_weights = Counter(node.op_type for node in graph.node if _weight_of(node) in weights)
-    every = Counter(node.op_type for node in graph.node)
-    # Attention multiplies two activations, and takes a softmax of the result.
-    has_attention = every["Attention"] or (
-        every["Softmax"] and every["MatMul"] > with_weights["MatMul"]
-    )
-    mostly_convolves = every["Conv"] >= with_weights["MatMul"] + with_weights["Gemm"]
-    return bool(has_attention) and not (mostly_convolves and len(graph.input) == 1)
+    layers = Counter(node.op_type for node in graph.node if _weight_of(node) in weights)
+    mostly_convolves = layers["Conv"] >= layers["MatMul"] + layers["Gemm"]
+    return _has_attention(graph) and not (mostly_convolves and len(graph.input) == 1)
+
+
+def _has_attention(graph: onnx.GraphProto) -> bool:
+    """Return whether a softmax leads to a product of two activations, or that is one operator."""
+    constants = {initializer.name for initializer in graph.initializer}
+    after_softmax: set[str] = set()
+    for node in graph.node:
+        follows_softmax = not after_softmax.isdisjoint(node.input)
+        if node.op_type.endswith("Attention") or (
+            follows_softmax and node.op_type in _PRODUCT_OPS and constants.isdisjoint(node.input)
+        ):
+            return True
+        if follows_softmax or node.op_type == "Softmax":
+            after_softmax.update(filter(None, node.output))
+    return False
 
 
 def _find_weights(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
@@ -189,7 +200,7 @@ def _smooth(
         matrices.append(matrix.T if _has_flag(node, "transB") else matrix)
     weight_peaks = np.max([np.abs(matrix).max(axis=1) for matrix in matrices], axis=0)
     with np.errstate(all="ignore"):
-        factors = peaks**_SMOOTHING / weight_peaks ** (1 - _SMOOTHING)
+        factors = peaks**_ALPHA / weight_peaks ** (1 - _ALPHA)
     factors = np.where(np.isfinite(factors) & (factors > 0), factors, 1).astype(np.float32)
 
     smoothed, multipliers = f"{name}_smoothed", f"{name}_smoothing"
