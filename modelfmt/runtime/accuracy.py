@@ -363,7 +363,7 @@ def format_snr(snr: float | None) -> str:
     """Return an SNR for a table, where an unknown one is left empty."""
     if snr is None:
         return ""
-    return "identical" if snr == math.inf else f"{snr:.1f} dB"
+    return "identical" if snr == math.inf else f"{snr:z.1f} dB"
 
 
 def _format_worst(output: OutputFigures) -> str:

@@ -9,10 +9,12 @@ Values are never changed to make them agree: no softmax is applied, and no class
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelfmt import buffers
@@ -34,7 +36,7 @@ from modelfmt.runtime.accuracy import (
     is_named_as_scores,
     score_rows,
 )
-from modelfmt.runtime.arrays import ArrayFile, Sample, is_array_file
+from modelfmt.runtime.arrays import ArrayFile, Sample, has_file_per_input, is_array_file
 from modelfmt.runtime.engines.process import EngineError
 from modelfmt.runtime.grading import Accuracy, Classes, Grader, folder_of
 from modelfmt.runtime.inputs import find_input_files, takes_no_photo
@@ -79,6 +81,7 @@ def compare(
         b = cleanup.enter_context(load_model(*second, None))
         if layers:
             check_rankable(a.runnable, b.runnable)
+        files = _join_split_arrays(files, a.runnable.model.inputs)
         samples = _Inputs(a.runnable, b.runnable, files)
         meter = Meter(len(samples), progress)
         chosen = choose_inputs(range(len(samples))) if layers else []
@@ -108,6 +111,14 @@ def compare(
     for warning in _warnings(result, outputs.assumed_classifier):
         warn(warning)
     return result
+
+
+def _join_split_arrays(files: Sequence[str], inputs: Sequence[Tensor]) -> list[str]:
+    """Put a folder in the place of its files if it has a `.npy` for each input."""
+    folders = {file: Path(file).parent for file in files}
+    split = {folder for folder in set(folders.values()) if has_file_per_input(folder, inputs)}
+    joined = [str(folders[file]) if folders[file] in split else file for file in files]
+    return list(dict.fromkeys(joined)) if split else joined
 
 
 def _warnings(result: Comparison, assumed_classifier: str | None) -> Iterator[str]:
@@ -232,7 +243,7 @@ class _Inputs:
 
     def __init__(self, a: Runnable, b: Runnable, files: Sequence[str]) -> None:
         self._a, self._b, self._files = a, b, files
-        array_files = {file for file in files if is_array_file(file)}
+        array_files = {file for file in files if is_array_file(file) or os.path.isdir(file)}
         self._order = _match_inputs(a, b) if array_files else []
         self._arrays = {f: ArrayFile(f, a.model.inputs) for f in files if f in array_files}
         photo = next((file for file in files if file not in array_files), None)

@@ -164,6 +164,10 @@ def test_inputs_are_matched_by_name(tmp_path):
     np.savez(tmp_path / "x.npz", q=noise(4, 3), p=noise(4, 3) * 3)
     outcome = compare(a, b, tmp_path / "x.npz")
     assert (outcome.stderr, outcome.json["outputs"][0]["identical"]) == ("", True)
+    (split := tmp_path / "split").mkdir()
+    for name, array in np.load(tmp_path / "x.npz").items():
+        np.save(split / name, array)
+    assert compare(a, b, split).json == outcome.json
     other = linear(tmp_path / "other.onnx", y=np.eye(6))
     assert_one_line(compare(a, other, tmp_path / "x.npz"), 3, other, "cannot feed both")
     assert_one_line(compare(a, b, "p=p.npy", "q=q.npy"), 2, "one .npz")
