@@ -89,7 +89,7 @@ def test_times_are_medians_of_the_runs_after_the_first(cnn):
     run, warnings = imported(path)
     totals = durations(path, "model_run")[1:]
     assert (run["total_us"], warnings) == (statistics.median(totals), [])
-    assert run["context"] == {"debug": True, "tool": "onnxruntime"}
+    assert run["context"] == {"debug": True, "backend": "cpu", "tool": "onnxruntime"}
     figures = run["statistics"]
     assert (figures["loops"], figures["warmup"], figures["max_us"]) == (5, 1, max(totals))
     assert [x["name"] for x in run["layers"]] == [node.name for node in onnx.load(cnn).graph.node]
@@ -105,6 +105,7 @@ def test_what_makes_the_times_doubtful_is_said(cnn):
     assert "different shapes" in imported(path)[1][0]
     path.write_text(path.read_text().replace("CPUExecution", "CUDAExecution"))
     assert "on CUDA may be only the time to launch it" in imported(path)[1][1]
+    assert caveats(path, trace(cnn, [IMAGE] * 2, name="cpu"))["backend"]
     assert_refused(profile("import", trace(cnn, [])), "never ran the model")
 
 
@@ -169,7 +170,7 @@ def test_a_trace_against_bench_and_against_a_board(cnn, tmp_path):
     assert modelfmt_cli("bench", container, "--layers", "--loops", 3, "--into", container).code == 0
     result = profile("compare", container, path, "--graph", cnn, "--json").json
     assert sorted(x["a_macs"] for x in result["layers"] if x["a_macs"]) == sorted(MACS)
-    assert caveats(container, path)["tool"]
+    assert "run A comes from modelfmt bench" in profile("compare", container, path).stdout
     assert "cpu_fallback" not in caveats(container, path)
     assert caveats(path, FIXTURES / "logs/board.log")["tool"]
 

@@ -5,6 +5,7 @@ The tests that need onnxruntime-webgpu are skipped without it. `make webgpu` run
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from modelfmt.runtime.engines import Placement, Settings, onnx as engine, vulkan
 from modelfmt.runtime.engines.process import EngineProcess
 from modelfmt.runtime.inputs import input_shapes, sample_inputs
 from modelfmt.runtime.profiles import parse_log
+from modelfmt.runtime.profiles.comparison import compare
 from modelfmt.runtime.profiles.ort_trace import Trace
 from tests.profiles.support import imported
 from tests.runtime.models import assert_one_line, save_onnx
@@ -155,6 +157,16 @@ def test_shaders_that_cannot_be_shared_among_the_runs_give_no_times():
         log = parse_log(text, "trace")
         assert [layer.time_us for layer in log.profiles[0].layers] == [None, None]
         assert "nodes on WebGPU have no times" in log.warnings[-1]
+
+
+def test_a_gap_is_not_traced_to_layers_without_times():
+    def profile_of(*providers):
+        run = [node(index, f"n{index}", "Exp", name) for index, name in enumerate(providers)]
+        return parse_log(trace_text([run] * 2), "trace").profiles[0]
+
+    slow = replace(profile_of("CPU", "CPU"), total_us=999)
+    assert "layers have no times" in compare(slow, profile_of("WebGpu", "WebGpu")).summary()[1]
+    assert "outside the timed layers" in compare(slow, profile_of("CPU", "WebGpu")).summary()[1]
 
 
 # With onnxruntime-webgpu.

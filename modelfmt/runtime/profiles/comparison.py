@@ -85,6 +85,13 @@ class Run(NamedTuple):
         is_on_host = self.setting("source") == "host"
         return "per-layer profiling" if is_on_host else parser_of(self.profile).debug_option
 
+    @property
+    def tool(self) -> str:
+        """What messages call the tool that made the run."""
+        if self.setting("tool"):
+            return str(self.setting("tool"))
+        return "modelfmt bench" if self.setting("engine") else "another tool"
+
     def setting(self, key: str) -> Any:
         """Return a value from the run's context, or None if the run does not state it."""
         return self.profile.context.get(key)
@@ -170,7 +177,11 @@ class Comparison(NamedTuple):
     def _explain_gap(self) -> list[str]:
         matching = self.matching
         if not matching.pairs:
-            reason = "no layer is in both runs" if matching.by else "a run lists no layers"
+            reason = "no layer is in both runs"
+            if not matching.by:
+                reason = "a run lists no layers"
+            elif None in (layers_us(matching.only_a), layers_us(matching.only_b)):
+                reason = "a run's layers have no times"
             return [f"The gap cannot be traced to layers: {reason}."]
         sentences = []
         if main := self.main_layers():
@@ -183,7 +194,9 @@ class Comparison(NamedTuple):
             sentences.append(f"The unmatched layers are {self._describe_part(unmatched_us)}.")
         outside_us = self.gap_us - sum(pair.gap_us for pair in matching.pairs) - unmatched_us
         if outside_us / self.gap_us > 0.5:
-            sentences.append(f"Time outside the layers is {self._describe_part(outside_us)}.")
+            has_untimed = any(x.time_us is None for x in (*matching.only_a, *matching.only_b))
+            layers = "timed layers" if has_untimed else "layers"
+            sentences.append(f"Time outside the {layers} is {self._describe_part(outside_us)}.")
         return sentences or ["The gap is spread over many layers."]
 
     def _describe_part(self, part_us: float) -> str:
@@ -359,8 +372,7 @@ def _check_source(a: Run, b: Run) -> Iterator[Caveat]:
 
 def _check_tools(a: Run, b: Run) -> Iterator[Caveat]:
     if a.setting("tool") != b.setting("tool"):
-        tool_a, tool_b = (run.setting("tool") or "another tool" for run in (a, b))
-        message = f"{a.label} comes from {tool_a}, and {b.label} from {tool_b}"
+        message = f"{a.label} comes from {a.tool}, and {b.label} from {b.tool}"
         yield Caveat("tool", f"{message}; each tool times and names the layers in its own way")
 
 

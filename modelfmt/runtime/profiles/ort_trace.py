@@ -59,7 +59,7 @@ def _to_profile(trace: Trace) -> Profile:
     figures = {"mean": fmean(times), "min": min(times), "max": max(times), "median": median(times)}
     return Profile(
         total_us=median(times),
-        context={"debug": True},
+        context={"debug": True, "backend": "+".join(trace.devices or [CPU]).lower()},
         statistics={"loops": len(times), "warmup": warmup}
         | {f"{key}_us": to_number(time) for key, time in figures.items()},
         layers=trace.layers(warmup),
@@ -83,11 +83,10 @@ def _warnings(trace: Trace) -> Iterator[str]:
     first_nodes = {(run.nodes[0].name, run.nodes[0].shape) for run in trace.runs[1:] if run.nodes}
     if len(first_nodes) > len({name for name, _ in first_nodes}):
         yield "the runs had inputs of different shapes, and the medians mix them"
-    targets = {node.target or CPU for node in trace.nodes}
-    if _WEBGPU in targets and not trace.has_shader_times:
+    if _WEBGPU in trace.devices and not trace.has_shader_times:
         yield "its nodes on WebGPU have no times, since it lacks shaders or its runs are not alike"
-    if devices := sorted(targets - {CPU, _WEBGPU}):
-        yield f"a node's time on {join_names(devices)} may be only the time to launch it"
+    if others := [device for device in trace.devices if device != _WEBGPU]:
+        yield f"a node's time on {join_names(others)} may be only the time to launch it"
 
 
 class Trace:
@@ -95,6 +94,7 @@ class Trace:
 
     Attributes:
         nodes: Every execution of a node, also in the body of a loop or a branch.
+        devices: The targets of those nodes, other than the CPU.
         runs: The runs that succeeded, each with the nodes of the model's own graph.
         failed_count: The number of the other runs that ended.
         unfinished: The nodes that belong to no run that ended.
@@ -104,6 +104,7 @@ class Trace:
     def __init__(self, text: str) -> None:
         events, self.is_cut = _read_events(text)
         self.nodes = [event for event in events if isinstance(event, _Node)]
+        self.devices = sorted({node.target or CPU for node in self.nodes} - {CPU})
         self._shaders = [event for event in events if isinstance(event, _Shader)]
         ended, self.unfinished = _split_runs(events)
         self.runs = _successful_runs(ended)
