@@ -10,6 +10,8 @@
  *    pointer, and an optional number has a flag beside it.
  *  - Threads may share whatever a function takes as const.
  *  - Members whose names end in an underscore are private.
+ *  - No name and no number of an enum ever changes. A later release may add to any enum or struct,
+ *    so initialize members by name, and compile your program again when you update the loader.
  */
 
 #ifndef MODELFMT_H
@@ -29,7 +31,6 @@ extern "C" {
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
 
-/* The numbers never change, but a later release may add to them. */
 typedef enum {
     MODELFMT_OK = 0,
 
@@ -66,8 +67,8 @@ typedef enum {
     /* The file may be sound, but this release, build or processor cannot read it. */
     MODELFMT_NEWER_FORMAT = 80,
     MODELFMT_UNKNOWN_CODEC = 81,
-    MODELFMT_NO_DECOMPRESSION = 82,
-    MODELFMT_NO_SIGNATURES = 83,
+    MODELFMT_BUILT_WITHOUT_DECOMPRESSION = 82,
+    MODELFMT_BUILT_WITHOUT_SIGNATURES = 83,
     MODELFMT_TOO_LARGE = 84
 } modelfmt_status;
 
@@ -160,7 +161,8 @@ modelfmt_status modelfmt_open_path(modelfmt_container *container, const char *pa
 void modelfmt_close(modelfmt_container *container);
 
 /* Checks the stored bytes of every segment now, so that later calls need not. Call it before you
- * read many weights of a program that is not cut, or each of them checks the whole program. */
+ * read many weights of a program that is not cut, or each of them checks the whole program. With
+ * MODELFMT_CHECK_NOTHING, the status is MODELFMT_INVALID_OPTIONS. */
 modelfmt_status modelfmt_check_segments(modelfmt_container *container);
 
 /* ---- Payload --------------------------------------------------------------------------------- */
@@ -229,7 +231,7 @@ typedef struct {
     modelfmt_value build_options;     /* A map, or absent. */
     modelfmt_value vendor_quant_info; /* Quantization in a form that is not ours, or absent. */
     bool has_device;
-    uint64_t device;
+    uint64_t device; /* The index of the device that runs it. */
     size_t input_count, output_count, weight_count, file_count;
 
     const modelfmt_container *container_;

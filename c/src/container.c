@@ -154,7 +154,7 @@ static modelfmt_status check_options(const modelfmt_options *options) {
     if ((options->keys || options->pinned_digest) && options->check != MODELFMT_CHECK_DIGESTS)
         return MODELFMT_INVALID_OPTIONS;
 #if !MODELFMT_WITH_SIGNATURES
-    if (options->keys) return MODELFMT_NO_SIGNATURES;
+    if (options->keys) return MODELFMT_BUILT_WITHOUT_SIGNATURES;
 #endif
     return MODELFMT_OK;
 }

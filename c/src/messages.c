@@ -19,7 +19,7 @@ const char *modelfmt_message(modelfmt_status status) {
         return "the vendor's file does not store the weight as a plain array";
 
     case MODELFMT_INVALID_OPTIONS:
-        return "the options are not valid: keys need a count, and keys or a pin need the digests";
+        return "the options have keys without a count or the reverse, or do not allow this check";
     case MODELFMT_BUFFER_TOO_SMALL:
         return "the buffer is smaller than the payload";
     case MODELFMT_WORKSPACE_TOO_SMALL:
@@ -59,9 +59,9 @@ const char *modelfmt_message(modelfmt_status status) {
         return "the file needs a major version, digest algorithm or feature that this loader lacks";
     case MODELFMT_UNKNOWN_CODEC:
         return "the payload uses a codec that this loader lacks";
-    case MODELFMT_NO_DECOMPRESSION:
+    case MODELFMT_BUILT_WITHOUT_DECOMPRESSION:
         return "the payload is compressed, and this build cannot decompress";
-    case MODELFMT_NO_SIGNATURES:
+    case MODELFMT_BUILT_WITHOUT_SIGNATURES:
         return "a key was given, and this build cannot check signatures";
     case MODELFMT_TOO_LARGE:
         return "it is too large for this processor's address space";

@@ -148,7 +148,7 @@ static void add_part(modelfmt_payload *payload, const mft_segment *segment, mft_
         size_t needed = mft_workspace_size(segment, range);
         if (needed > payload->workspace_size) payload->workspace_size = needed;
 #else
-        payload->readable_ = MODELFMT_NO_DECOMPRESSION;
+        payload->readable_ = MODELFMT_BUILT_WITHOUT_DECOMPRESSION;
 #endif
     }
 }
@@ -238,7 +238,7 @@ static modelfmt_status read_parts(const modelfmt_payload *payload, uint8_t *buff
             status = mft_decompress(&segment, range, digest, buffer + filled, workspace);
 #else
             (void)workspace;
-            status = MODELFMT_NO_DECOMPRESSION;
+            status = MODELFMT_BUILT_WITHOUT_DECOMPRESSION;
 #endif
             if (status != MODELFMT_OK) return status;
         }

@@ -164,5 +164,5 @@ def test_the_core_reads_all_that_is_not_compressed(core_driver):
         assert_agrees(core_driver, FIXTURES / name, check=CHECKSUMS)
     found = core_driver((FIXTURES / "v1/compressed.bin").read_bytes(), eager=1)
     program, table, _ = found["files"]
-    assert program["payload"] == error("NO_DECOMPRESSION")
+    assert program["payload"] == error("BUILT_WITHOUT_DECOMPRESSION")
     assert table["payload"]["size"] == 5

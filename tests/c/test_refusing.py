@@ -335,7 +335,7 @@ def test_the_signature_is_checked_before_the_metadata_is_parsed(driver, signed, 
 
 
 def test_a_key_is_never_ignored_or_weakened(driver, core_driver, signed, ours):
-    assert core_driver(signed, keys=ours) == error("NO_SIGNATURES")
+    assert core_driver(signed, keys=ours) == error("BUILT_WITHOUT_SIGNATURES")
     assert driver(signed, keys="") == driver(signed, check=3) == error("INVALID_OPTIONS")
     for check in CHECKSUMS, NOTHING:
         assert driver(signed, keys=ours, check=check) == error("INVALID_OPTIONS")
