@@ -114,9 +114,13 @@ mft_table mft_table_at(mft_reader *reader, mft_vector tables, size_t index) {
 }
 
 size_t mft_find(mft_reader *reader, mft_vector tables, int id, modelfmt_string key) {
+    /* Distinct names fit into the buffer together. That keeps the search linear in its size, even
+     * if every table points at the same long name. */
+    size_t room = reader->size;
     for (size_t index = 0; index < tables.count && !reader->malformed; index++) {
-        if (modelfmt_equal(mft_required_string(mft_table_at(reader, tables, index), id), key))
-            return index;
+        modelfmt_string name = mft_required_string(mft_table_at(reader, tables, index), id);
+        if (modelfmt_equal(name, key)) return index;
+        if (mft_require(reader, name.size <= room)) room -= name.size;
     }
     return tables.count;
 }

@@ -2,6 +2,7 @@
 
 import struct
 
+import flatbuffers
 import numpy as np
 import pytest
 import zstandard
@@ -9,7 +10,8 @@ from blake3 import blake3
 from xxhash import xxh3_64_intdigest
 
 import modelfmt
-from tests.c.loader import CHECKSUMS, DIGESTS, MINIMAL, NOTHING, error, raw_key, write
+from modelfmt.container import model_generated as schema
+from tests.c.loader import CHECKSUMS, DIGESTS, MESSAGES, MINIMAL, NOTHING, error, raw_key, write
 from tests.container.samples import (
     forge,
     make_keys,
@@ -218,6 +220,40 @@ def with_value(folder, place, value):
 def test_overlapping_segments_fail_the_check_of_all_segments(driver, tmp_path):
     data = with_value(tmp_path, "segments.offset.8", 128)  # This segment is empty.
     assert driver(data, eager=1) == error("MALFORMED_METADATA")
+
+
+def test_an_empty_compressed_segment_has_no_stored_bytes(driver, tmp_path):
+    """A file that repeated it would otherwise take any time to read into an empty buffer."""
+    nothing = list(blake3(b"").digest())
+
+    def change(root):
+        root["segments"]["size"][0] = 0
+        root["files"][0] |= {"size": 0, "digest": nothing, "segments": [0] * 100}
+
+    data = forge((FIXTURES / "v1/compressed.bin").read_bytes(), tmp_path, change)
+    assert driver(data)["files"][0] == error("MALFORMED_METADATA")
+
+
+def test_a_search_does_not_compare_one_long_name_again_and_again(driver, tmp_path):
+    def search(last_letters):
+        builder = flatbuffers.Builder()
+        models = []
+        for letter in last_letters:
+            name = builder.CreateSharedString("n" * 1000 + letter)
+            schema.ModelStart(builder)
+            schema.ModelAddName(builder, name)
+            models.append(schema.ModelEnd(builder))
+        schema.ContainerStartModelsVector(builder, len(models))
+        for model in models:
+            builder.PrependUOffsetTRelative(model)
+        vector = builder.EndVector()
+        schema.ContainerStart(builder)
+        schema.ContainerAddModels(builder, vector)
+        builder.Finish(schema.ContainerEnd(builder), b"MFT1")
+        return driver(with_metadata(MINIMAL, bytes(builder.Output())), find="n" * 1001)[0]
+
+    assert search("abcde") == MESSAGES["NOT_FOUND"]
+    assert search("aaaaa") == MESSAGES["MALFORMED_METADATA"]
 
 
 def test_an_unknown_codec_spoils_only_its_segments(driver, tmp_path):
