@@ -96,6 +96,26 @@ def test_a_cpp_project_uses_the_installed_package(full_build, tmp_path):
     assert run(app, FIXTURES / "v1/plain.bin").code == 1
 
 
+def test_a_project_brings_its_own_zstd_and_installs_nothing_of_ours(full_build, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.21)
+        project(app C)
+        add_library(own_zstd INTERFACE)
+        target_link_libraries(own_zstd INTERFACE zstd)
+        set(ZSTD_LIBRARY own_zstd)
+        add_subdirectory("{SOURCE}" modelfmt)
+        add_executable(app "{SOURCE}/example/load_model.c")
+        target_link_libraries(app modelfmt::modelfmt)
+        install(TARGETS app)
+    """)
+    folder, prefix = build(tmp_path / "build", "", source=tmp_path), tmp_path / "prefix"
+    output_of(tool("cmake"), "--install", folder, "--prefix", prefix)
+    assert [path.name for path in prefix.rglob("*")] == ["bin", "app"]
+    modelfmt.pack(PROGRAM, tmp_path / "m.bin", compress=True, sync=False)
+    output_of(prefix / "bin/app", tmp_path / "m.bin", tmp_path / "program")
+    assert (tmp_path / "program").read_bytes() == PROGRAM.read_bytes()
+
+
 def test_the_core_is_as_small_on_a_cortex_m_as_the_manual_says(tmp_path):
     footprint = measure(tmp_path, "cortex-m4")
     assert footprint.static_data == 0
