@@ -41,7 +41,14 @@ LIMITS = ("-timeout=10", "-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-max_le
 
 
 def seeds(target):
-    if target in ("container", "c"):
+    if target == "c":
+        # The last byte of the header chooses among the four sets of options in c/tests/fuzzer.c.
+        return {
+            f"{name}-{choice}": data[:127] + bytes([choice]) + data[128:]
+            for name, data in seeds("container").items()
+            for choice in range(4)
+        }
+    if target == "container":
         paths = FIXTURES.glob("v1*/*.bin")
         return {path.name: path.read_bytes() for path in paths} | newer_containers()
     if target == "report":

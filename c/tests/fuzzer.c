@@ -45,7 +45,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     uint8_t *data = malloc(size);
     memcpy(data, input, size);
     reseal(data, size);
-    /* A reserved byte of the header chooses the options. */
+    /* A reserved byte of the header chooses the options. tests/fuzz.py has seeds for each. */
     const modelfmt_options choices[] = {
         {.check = MODELFMT_CHECK_NOTHING}, /* Only this lets changed bytes reach zstd. */
         {.check = MODELFMT_CHECK_CHECKSUMS},
