@@ -63,6 +63,8 @@ class TruncatedFileError(DamagedFileError):
 class SignatureError(DamagedFileError):
     """A key was given, and the file is unsigned, is signed by other keys, or was changed since."""
 
+    _link = " is refused: "
+
 
 class UnsupportedFileError(ModelError):
     """A file may be intact, but this release cannot do what was asked with it."""

@@ -31,7 +31,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_files(parser)
     add = parser.add_argument
     keys = ", ".join([*RULES, "max_memory", "fit", "models"])
-    add("--policy", metavar="JSON", help=f"the path of a policy, which may have the keys {keys}")
+    add("--policy", metavar="FILE", help=f"the path of a policy, which may have the keys {keys}")
     options.add_repeatable(parser, "--target", "CHIP", "a chip that the models may be built for")
     add("--max-memory", metavar="SIZE", help="a device's limit, as in `fit`: bytes, 512MB, 2GiB")
     options.add_key(parser)

@@ -1,8 +1,9 @@
 """Change a container's metadata in place, without copying its payload.
 
-An edit that is interrupted leaves either the old content or the new. To change
-what is known about a vendor's file, put it into a container with `pack`. A spec
-is a JSON report, whole or in part, given as a path, as -, or inline.
+An edit that is interrupted leaves either the old content or the new. An edit
+drops any signatures. To change what is known about a vendor's file, put it into
+a container with `pack`. A spec is a JSON report, whole or in part, given as a
+path, as -, or inline.
 
 example:
   modelfmt edit llm.bin --model decode --set device=0 --unset version

@@ -4,7 +4,6 @@
 container. `compare` matches the layers of two runs, names those that make up
 the gap, and says if the runs were measured under different conditions.
 Given the model's layers, both show each time beside its MACs and placement.
-`modelfmt profile ACTION --help` lists an action's arguments.
 
 examples:
   modelfmt profile import board.log --into model.bin
@@ -36,7 +35,7 @@ def configure(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
 
     summary = f"read the timings and memory figures in a log of {tool_titles()}"
-    importing = actions.add_parser("import", help=summary, description=summary)
+    importing = actions.add_parser("import", help=summary, description=__doc__)
     importing.add_argument("logs", nargs="+", metavar="LOG", help="the path of a log")
     importing.add_argument("--into", metavar="FILE", help="store them in this container")
     summary = "join the times to the layers of the model in this file"
@@ -45,7 +44,7 @@ def configure(parser: ArgumentParser) -> None:
     options.add_json(importing)
 
     summary = "explain the difference between two runs"
-    comparing = actions.add_parser("compare", help=summary, description=summary)
+    comparing = actions.add_parser("compare", help=summary, description=__doc__)
     comparing.add_argument("a", metavar="A", help="a log, a container or a report")
     # With nargs="?", argparse would refuse a flag between A and B.
     second = comparing.add_argument("b", metavar="[B]", help="another; without it, A has both runs")

@@ -196,7 +196,7 @@ def test_a_container_in_a_c_array_needs_its_signature_too(signed, ours, tmp_path
     with pytest.warns(ModelWarning, match="not the source around it"):
         assert modelfmt.verify(as_array(signed.read_bytes()), key=ours.public).ok
     for data in (split(signed.read_bytes())[0], (FIXTURES / "colors.tflite").read_bytes()):
-        with pytest.raises(SignatureError):
+        with pytest.raises(SignatureError, match="is refused: it is not signed"):
             modelfmt.open(as_array(data), key=ours.public)
 
 
