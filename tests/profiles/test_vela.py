@@ -179,8 +179,9 @@ def test_files_that_a_spreadsheet_saved(outputs, tmp_path):
     for original in outputs["u55"][:2]:
         rows = csv.reader(original.read_text().splitlines())
         lines = [";".join(re.sub(r"^(\d+)\.", r"\1,", cell) for cell in row) for row in rows]
-        if original == outputs["u55"].layers:
-            lines.append("Total;;;" + "99;" * 12)
+        blanks = lines[0].count(";") - 5
+        lines.insert(1, ";;;;" + "cycles;" * 2 + ";" * blanks)
+        lines.append("Total;;;;" + "99;" * 2 + ";" * blanks)
         paths.append(tmp_path / original.name)
         paths[-1].write_text("\r\n".join(["Estimate;;", *lines, ";;;"]), "utf-8-sig")
     assert imported(*paths) == imported(*outputs["u55"][:2])

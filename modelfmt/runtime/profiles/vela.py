@@ -18,7 +18,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INT64
@@ -50,9 +50,11 @@ def _parse(text: str) -> Log:
         return Log()
     summaries, layer_rows = [], []
     for row in _rows(text):
+        if "" in (row.cells.get("accelerator_configuration"), row.cells.get("nng operator")):
+            continue  # Someone added this row, such as for a total.
         if "core_clock" in row.cells:
             summaries.append(_summary(row))
-        elif row.text("nng operator"):  # A row without one is a total that someone added.
+        elif "nng operator" in row.cells:
             layer_rows.append(row)
     tables = [_per_layer(rows) for rows in _split_compilations(layer_rows)]
     if not summaries and not tables:
@@ -69,7 +71,7 @@ class _Row:
 
     line_number: int
     delimiter: str
-    follows_headings: bool
+    headings_line_number: int
     cells: dict[str, str] = field(default_factory=dict)
 
     def text(self, *headings: str) -> str | None:
@@ -92,10 +94,10 @@ class _Row:
 def _rows(text: str) -> Iterator[_Row]:
     """Yield the rows of every table in the text. What comes before the first is ignored."""
     headings: list[str] = []
-    delimiter, follows_headings = ",", False
+    delimiter, headings_line_number = ",", 0
     for line_number, line in enumerate(split_lines(text), 1):
         if match := _HEADING.search(line):
-            delimiter, follows_headings = match["delimiter"], True
+            delimiter, headings_line_number = match["delimiter"], line_number
             headings = [cell.strip().lower() for cell in _cells(line, delimiter, line_number)]
         elif headings and sum(map(bool, cells := _cells(line, delimiter, line_number))) > 1:
             if len(cells) < len(headings):
@@ -104,10 +106,9 @@ def _rows(text: str) -> Iterator[_Row]:
             # Vela does not quote a name that has commas, but the name is the last cell.
             last = len(headings) - 1
             cells[last:] = [delimiter.join(cells[last:])]
-            row = _Row(line_number, delimiter, follows_headings)
+            row = _Row(line_number, delimiter, headings_line_number)
             for heading, cell in zip(headings, cells, strict=True):
                 row.cells.setdefault(heading, cell.strip())  # "Network%" is there twice.
-            follows_headings = False
             yield row
 
 
@@ -125,12 +126,13 @@ def _split_compilations(rows: Sequence[_Row]) -> list[list[_Row]]:
     """
     tables: list[list[_Row]] = []
     percent = math.inf
-    for row in rows:
-        if row.follows_headings and percent > 100 - 1e-6:
+    for _, group in groupby(rows, lambda row: row.headings_line_number):
+        if percent > 100 - 1e-6:
             tables.append([])
             percent = 0
-        tables[-1].append(row)
-        percent += _percent_of_cycles(row)
+        part = list(group)
+        tables[-1] += part
+        percent += sum(map(_percent_of_cycles, part))
     return tables
 
 
