@@ -127,6 +127,9 @@ def test_nodes_without_names_are_joined_by_their_index(tmp_path):
     path = trace(model, [IMAGE] * 2, graph_optimization_level=LEVELS.ORT_DISABLE_ALL)
     run, _ = imported(path, "--graph", model)
     assert ([x["macs"] for x in run["layers"] if x["macs"]], run["joined"]["share"]) == (MACS, 1)
+    fused = trace(model, [IMAGE] * 2, name="f", graph_optimization_level=LEVELS.ORT_ENABLE_EXTENDED)
+    macs = {x["op"]: x["macs"] for x in imported(fused, "--graph", model)[0]["layers"]}
+    assert (macs["FusedConv"], macs["GlobalAveragePool"]) == (None, 0)
     for other in (save(tmp_path, unnamed, "shifted.onnx"), save(tmp_path, CNN, "named.onnx")):
         assert imported(path, "--graph", other)[0]["joined"]["layers"] == 0
 

@@ -386,10 +386,13 @@ def _unnamed_nodes(layers: Sequence[Layer], graph: GraphIndex) -> dict[Layer, Gr
     indices have gaps, so none is trusted unless each leads to an unnamed node that fits.
     """
     counted = [node for node in graph.layers if node.op != "Constant"]
+    ops = {node.op for node in counted}  # Nodes of other operators are the optimizers' own.
     nodes = {}
     for layer in layers:
         match = _UNNAMED.fullmatch(layer.name or "")
-        if not match or match["op"] != layer.op or layer.name in graph.by_name:
+        if not match or match["op"] != layer.op or layer.op not in ops:
+            continue
+        if layer.name in graph.by_name:
             continue
         index = int(match["index"])
         node = counted[index] if index < len(counted) else None
