@@ -322,8 +322,8 @@ modelfmt_status modelfmt_get_quant(const modelfmt_model *model, const modelfmt_t
 
 /* ---- Weights and files ----------------------------------------------------------------------- */
 
-/* If the dtype is an integer, a float or BOOL, the payload has room for every element of the shape.
- * If you follow strides or blocks, stay within `payload.size`.
+/* If the dtype is an integer, a float or BOOL, the payload has room for every element of the shape,
+ * unless that is absent or has a -1. If you follow strides or blocks, stay within `payload.size`.
  *
  * A weight that the vendor's file holds in an encoding of its own has an empty payload. Mapping or
  * reading that gives MODELFMT_NOT_STORED_PLAINLY. */

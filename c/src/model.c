@@ -96,7 +96,7 @@ modelfmt_status modelfmt_get_item(const modelfmt_value *parent, size_t index,
                                   modelfmt_value *item) {
     if (index >= parent->item_count) return MODELFMT_NOT_FOUND;
     mft_reader reader = mft_reader_of(parent->container_);
-    mft_require(&reader, parent->depth_ <= MAX_VALUE_DEPTH);
+    mft_require(&reader, parent->depth_ < MAX_VALUE_DEPTH);
     mft_vector items = {parent->items_, parent->item_count};
     mft_table table = mft_table_at(&reader, items, index);
     modelfmt_value value = read_value(parent->container_, table);
@@ -235,7 +235,7 @@ static modelfmt_integers read_dimensions(mft_table table, int id, int64_t minimu
 
 /* Reads all but the name, which a weight keeps elsewhere. */
 static void read_tensor(mft_table table, bool is_weight, modelfmt_tensor *tensor) {
-    modelfmt_integers shape = read_integers(table, TENSOR_SHAPE, is_weight ? 0 : -1);
+    modelfmt_integers shape = read_integers(table, TENSOR_SHAPE, -1);
     mft_require(table.reader, shape.count <= MODELFMT_MAX_RANK);
     tensor->dtype = mft_string(table, TENSOR_DTYPE);
     tensor->shape = shape;
@@ -343,7 +343,7 @@ static bool has_room(const modelfmt_tensor *tensor, size_t size) {
     uint64_t room = (uint64_t)size * 8 / bits;
     for (size_t i = 0; i < tensor->shape.count; i++) {
         int64_t length = modelfmt_integer_at(tensor->shape, i);
-        if (length == 0) return true;
+        if (length <= 0) return true; /* It is empty, or its size is unknown. */
         room /= (uint64_t)length;
     }
     return room > 0;

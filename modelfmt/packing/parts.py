@@ -35,8 +35,8 @@ class Part:
 
     Attributes:
         file: A path, a URL or bytes.
-        spec: A JSON report, as a mapping, a path or text. It describes a file that we cannot read,
-            or adds to one that we can.
+        spec: A JSON report, as a mapping, a path or text. It describes a file that modelfmt
+            cannot read, or adds to one that it can.
         name: A name for its model. If it has several, each is named `<name>/<its own name>`.
     """
 

@@ -127,6 +127,11 @@ def test_the_deepest_value_that_the_library_writes(driver, tmp_path):
     assert_agrees(driver, write(tmp_path / "m", modelfmt.Model(info={"deep": value})))
 
 
+def test_a_weight_may_have_a_dynamic_dimension(driver, tmp_path):
+    weight = modelfmt.Tensor(name="w", dtype="INT16", shape=[-1, 3]), bytes(12)
+    assert_agrees(driver, write(tmp_path / "m", weights={"w": weight}))
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int32", "float64"])
 def test_any_range_of_a_compressed_segment(driver, tmp_path, dtype):
     """Our writer gives a compressed weight a whole segment, but the format allows a part of one."""

@@ -168,7 +168,7 @@ def deep_value(depth):
         ("models.0.info.0", {"key": "k", "kind": 8}),
         ("models.0.info.0", {"key": "k", "kind": "Real"}),
         ("models.0.info.0", {"kind": "Integer"}),
-        ("models.0.info.0", deep_value(34)),
+        ("models.0.info.0", deep_value(32)),
         ("models.0.inputs.0.stride", [1]),
         ("models.0.inputs.0.shape.0", -2),
         ("models.0.inputs.0.block_layout.0", 0),
