@@ -147,7 +147,7 @@ def test_a_wrong_field_of_the_header(driver, offset, layout, value, status):
         (0x124, "I", 2**29 + 1),
         *((0x128, "Q", size) for size in (5, 65, 2**32 + 6, 2**64 - 1)),
         *((0x138, "Q", offset) for offset in (64, 129, 192, 2**32 + 128, 2**64 - 64)),
-        *((0x218, "q", length) for length in (-1, 4, 2**32 + 3, 2**63 - 1)),
+        *((0x218, "q", length) for length in (-2, 4, 2**32 + 3, 2**63 - 1)),
         (0x23C, "I", 0),
     ],
 )
