@@ -104,8 +104,13 @@ def test_standard_input_is_read_only_once(command):
 def test_every_flag_that_may_read_standard_input_is_listed():
     """Add a new flag that names a file to `terminal.INPUT_FLAGS`, or else to `never_stdin`."""
     never_stdin = {"attach", "into"}
-    actions = [action for name in COMMANDS for action in command_parser(name)._actions]
-    flags = {a.dest for a in actions if a.option_strings and a.metavar in ("JSON", "FILE", "PATH")}
+    parsers = [command_parser(name) for name in COMMANDS]
+    for parser in parsers:  # The list grows by the parsers of actions such as `profile import`.
+        for action in parser._actions:
+            parsers += action.choices.values() if isinstance(action.choices, dict) else ()
+    metavars = ("JSON", "FILE", "PATH", "PUBLIC.pem")
+    actions = [action for parser in parsers for action in parser._actions]
+    flags = {a.dest for a in actions if a.option_strings and a.metavar in metavars}
     assert flags - never_stdin == set(INPUT_FLAGS)
 
 
