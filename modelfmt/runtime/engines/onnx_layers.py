@@ -5,9 +5,11 @@ A model in QDQ form is the float model with some tensors rounded: a `QuantizeLin
 rounding belongs to one layer. To measure a layer, we copy its roundings alone into the float model,
 and see how far the model's outputs move. So a layer inherits no error, and its weights count too.
 
-The tensors are matched by the quantizer's naming rules, and the ratios come from onnxruntime's
-`qdq_loss_debug`. Its comparison of each tensor with its rounded self is reported too, but cannot
-rank the layers, since it does not tell how much the rest of the model depends on that tensor.
+onnxruntime's `qdq_loss_debug` computes the ratios, and its quantizer's naming rules match the
+tensors. But its two figures for each tensor cannot rank the layers. One compares a tensor with its
+rounded self, which does not tell how much the outputs depend on it. The other compares it with the
+float model's, which includes the error of all earlier layers. On ResNet-50 and MobileNetV2, the
+layers that are worst by their own tensors cause no more of the outputs' error than any others.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import GraphProto, ModelProto, NodeProto
+from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxruntime.quantization.qdq_loss_debug import compute_signal_to_quantization_noice_ratio
 from onnxruntime.quantization.quant_utils import (
     DEQUANT_OP_NAME,
@@ -162,12 +165,12 @@ class Ranking:
     def __init__(self, float_path: str, quantized_path: str, samples: Sequence[Feeds]) -> None:
         quantized = onnx.load(quantized_path, format="protobuf")
         name_nodes(quantized.graph)
-        roundings = _find_roundings(quantized.graph)
+        roundings = _find_roundings(quantized)
         self._model, origins = _float_model(float_path, quantized, roundings)
         self._parameters = {tensor.name: tensor for tensor in quantized.graph.initializer}
         self._samples = samples
         self._outputs = _judged_outputs(self._model.graph)
-        self.layers = _Layers(self._model.graph, origins).find(quantized.graph, roundings)
+        self.layers = _Layers(self._model, origins).find(quantized.graph, roundings)
         # From here on, the model only refers to its weights, so a copy of it costs little.
         onnx.save(self._model, "reference.onnx", save_as_external_data=True)
         self._expected = _run(self._model, samples, self._outputs)
@@ -204,11 +207,11 @@ class Ranking:
         )
 
 
-def _find_roundings(graph: GraphProto) -> dict[str, _Rounding]:
-    """Return the roundings of a quantized graph by tensor. Of several for one, the first counts."""
-    writers, readers = _writers(graph), _readers(graph)
+def _find_roundings(model: ModelProto) -> dict[str, _Rounding]:
+    """Return the roundings of a quantized model by tensor. Of several for one, the first counts."""
+    writers, readers = _writers_and_readers(model)
     roundings: dict[str, _Rounding] = {}
-    for dequantize in graph.node:
+    for dequantize in model.graph.node:
         if dequantize.op_type != DEQUANT_OP_NAME:
             continue
         quantize = writers.get(dequantize.input[0])
@@ -245,10 +248,11 @@ def _float_model(
 class _Layers:
     """Shares the roundings out among the layers of the float graph, under the user's names."""
 
-    def __init__(self, graph: GraphProto, origins: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, model: ModelProto, origins: Mapping[str, Sequence[str]]) -> None:
+        graph = model.graph
         self._graph, self._origins = graph, origins
         self._nodes = {node.name: node for node in graph.node}
-        self._writers, self._readers = _writers(graph), _readers(graph)
+        self._writers, self._readers = _writers_and_readers(model)
         self._scalars = {each.name for each in graph.initializer if math.prod(each.dims) == 1}
         self._layers: dict[str, _Layer] = {}
         self._owners: dict[tuple[str, str], _Layer] = {}  # by tensor and scale
@@ -330,16 +334,12 @@ class _Layers:
         return [name for node in nodes for name in self._origins.get(node.name, ())[:1]]
 
 
-def _writers(graph: GraphProto) -> dict[str, NodeProto]:
-    return {name: node for node in graph.node for name in node.output}
-
-
-def _readers(graph: GraphProto) -> dict[str, list[NodeProto]]:
-    readers = defaultdict(list)
-    for node in graph.node:
-        for name in node.input:
-            readers[name].append(node)
-    return readers
+def _writers_and_readers(
+    model: ModelProto,
+) -> tuple[Mapping[str, NodeProto], Mapping[str, Sequence[NodeProto]]]:
+    """Return, by the name of a tensor, the node that computes it and the nodes that read it."""
+    wrapped = ONNXModel(model)
+    return wrapped.output_name_to_node(), defaultdict(list, wrapped.input_name_to_nodes())
 
 
 class _Probe:
@@ -356,17 +356,16 @@ class _Probe:
 
     def add_rounding(self, rounding: _Rounding) -> None:
         """Round a tensor for all its readers."""
-        graph, name = self.model.graph, rounding.tensor
+        model, name = ONNXModel(self.model), rounding.tensor
         before, after = f"{name}{QUANT_INPUT_SUFFIX}", name
-        weight = next((each for each in graph.initializer if each.name == name), None)
+        weight = model.get_initializer(name)
         if weight is not None:
             weight.name = before
-        elif writer := _writers(graph).get(name):
-            writer.output[list(writer.output).index(name)] = before
+        elif writer := model.output_name_to_node().get(name):
+            model.replace_node_output(writer, name, before)
         else:  # An input keeps its name, so that it can be fed.
             before, after = name, f"{name}{DEQUANT_OUTPUT_SUFFIX}"
-            for node in graph.node:
-                node.input[:] = [after if each == name else each for each in node.input]
+            model.replace_input_of_all_nodes(before, after)
         self._append(rounding.nodes, before, after)
         (self.activations if weight is None else self.weights).append((before, after))
 
