@@ -36,7 +36,7 @@ def configure(parser: ArgumentParser) -> None:
 
     summary = f"read the timings and memory figures in a log of {tool_titles()}"
     importing = actions.add_parser("import", help=summary, description=__doc__)
-    importing.add_argument("logs", nargs="+", metavar="LOG", help="the path of a log")
+    importing.add_argument("logs", nargs="+", metavar="LOG", help=f"a log of {tool_titles()}")
     importing.add_argument("--into", metavar="FILE", help="store them in this container")
     summary = "join the times to the layers of the model in this file"
     importing.add_argument("--graph", metavar="FILE", help=summary)
