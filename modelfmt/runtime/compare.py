@@ -92,7 +92,7 @@ def compare(
                 outputs = _Outputs(a, b, run, files, labels)
             outputs.add(run)
             if index in chosen:
-                for_layers.append((given.a, given.b))
+                for_layers.append(given.a)
             meter.advance(1)
         ranked = None
         if layers:

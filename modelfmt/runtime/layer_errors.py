@@ -45,21 +45,18 @@ def choose_inputs(inputs: Sequence[_Input]) -> list[_Input]:
 
 
 def rank_layers(
-    a: Runnable,
-    b: Runnable,
-    samples: Iterable[tuple[Sequence[Array], Sequence[Array]]],
-    meter: Meter,
+    a: Runnable, b: Runnable, samples: Iterable[Sequence[Array]], meter: Meter
 ) -> list[LayerError]:
     """Return the quantized layers of `b`: the worst first, and any that were not measured last.
 
     Args:
         a: The float model.
         b: The quantized model. The pair must have passed `check_rankable`.
-        samples: The input arrays of `a` and of `b`. Only the first `MAX_INPUTS` pairs are used.
+        samples: The input arrays of `a` for each run. Only the first `MAX_INPUTS` are used.
         meter: It advances by one for each sample that is used.
     """
     names = [tensor.name for tensor in a.model.inputs]
-    feeds = [dict(zip(names, arrays, strict=True)) for arrays, _ in islice(samples, MAX_INPUTS)]
+    feeds = [dict(zip(names, arrays, strict=True)) for arrays in islice(samples, MAX_INPUTS)]
     layers = []
     with start_engine(b) as process:
         count = process.start_ranking(a, feeds)

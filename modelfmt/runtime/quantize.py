@@ -105,7 +105,7 @@ def quantize(
             reported = _calibrate(process, quantizer, program, samples, method)
             method = quantizer.method_used(reported, process.read_log(), config, original.file)
             meter.advance(len(samples.files))
-            quantized = _open_result(program, process, cleanup)
+            quantized = _open_result(program, process, method, cleanup)
 
         result = Quantization(
             source=original.file,
@@ -428,7 +428,9 @@ def _calibrate(
     return reported
 
 
-def _open_result(program: str, writer: EngineProcess, cleanup: ExitStack) -> Runnable:
+def _open_result(
+    program: str, writer: EngineProcess, method: Method, cleanup: ExitStack
+) -> Runnable:
     """Open the program that the process `writer` wrote, and check that it is quantized."""
     label = f"{writer.runnable.file} (quantized)"
     try:
@@ -440,6 +442,8 @@ def _open_result(program: str, writer: EngineProcess, cleanup: ExitStack) -> Run
     if not quantized.model.quant_info:
         quote = writer.quote_log()
         reason = f": {quote}" if quote else ", and gave no reason"
+        if method.options.get(calibration.SKIPPED_OPS):
+            reason += f"; {calibration.SKIPPED_OPS} may leave it nothing to quantize"
         raise UnsupportedFileError(f"{quantized.engine.title} quantized nothing in it{reason}")
     return quantized._replace(file=label)
 

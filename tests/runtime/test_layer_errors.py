@@ -356,7 +356,7 @@ def test_from_external_data_to_a_container_and_back_to_the_config(runnable, tmp_
     a = convolutions("float/a.onnx", bad=1, named=False, **external)
     config = save_config(tmp_path / "config.json")
     assert modelfmt_cli("quantize", a, "b.bin", config).code == 0
-    endless, progress = iter(lambda: ([IMAGES[0]["x"]], []), None), []
+    endless, progress = iter(lambda: [IMAGES[0]["x"]], None), []
     meter = Meter(MAX_INPUTS, lambda done, total: progress.append(done))
     layers = rank_layers(runnable(a), runnable("b.bin"), endless, meter)
     assert [layer.problem for layer in layers] == [None] * 4

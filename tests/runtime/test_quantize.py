@@ -232,6 +232,8 @@ def test_a_skipped_operator_stays_in_float_once_it_is_fused(quantize, tmp_path):
     stored = report(tmp_path / "out.onnx", "--weights")["weights"]
     dtypes = {weight["name"]: weight["dtype"] for weight in stored}
     assert (dtypes["weights"], dtypes["kernel_quantized"]) == ("FLOAT32", "INT8")
+    everything = quantize(source, skip_quant_op_names=["mixed", "flat", "product"])
+    assert_one_line(everything, 3, "quantized nothing", "skip_quant_op_names")
 
 
 def test_a_container_keeps_its_name_info_and_labels(quantize, tmp_path):
