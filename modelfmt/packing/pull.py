@@ -16,6 +16,7 @@ import errno
 import os
 import shutil
 import struct
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import (
     AbstractContextManager,
@@ -244,7 +245,9 @@ def _verify(container: Container, watch: _Watch) -> None:
 
 def _require_room(file: BinaryIO, size: int, output: PathLike) -> None:
     status = os.fstat(file.fileno())
-    taken = 512 * status.st_blocks if hasattr(status, "st_blocks") else status.st_size
+    taken = status.st_size
+    if sys.platform != "win32":  # The partial file has holes, which take no room yet.
+        taken = 512 * status.st_blocks
     disk = shutil.disk_usage(os.path.dirname(file.name))
     if disk.total and size > taken + disk.free:  # Some network file systems state no sizes.
         cause = (

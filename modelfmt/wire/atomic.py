@@ -127,8 +127,9 @@ def _open_partial(path: str, mode: int) -> BinaryIO:
 def _require_own_file(path: str) -> None:
     """Refuse a link, which leads to other data, and a stranger's file in a folder such as /tmp."""
     status, folder = os.lstat(path), os.stat(os.path.dirname(path))
-    is_shared = folder.st_mode & stat.S_ISVTX
-    is_foreign = is_shared and status.st_uid not in (os.geteuid(), folder.st_uid)
+    is_foreign = False
+    if sys.platform != "win32" and folder.st_mode & stat.S_ISVTX:
+        is_foreign = status.st_uid not in (os.geteuid(), folder.st_uid)
     if is_foreign or not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
         raise OSError(errno.EEXIST, "this is not a plain file of your own; delete it first", path)
 
