@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Collection, Sequence
-from hashlib import sha256
 from typing import NamedTuple
 
 from modelfmt.container.header import Header
@@ -82,6 +81,8 @@ def signed_message(header: Header, content_digest: bytes) -> bytes:
 
 def fingerprint(public_key: bytes) -> str:
     """Return the SHA-256 of a key in DER, which is the form that openssl can write."""
+    from hashlib import sha256  # It loads OpenSSL, which an unsigned file has no need of.
+
     return sha256(_DER_BEFORE_KEY + public_key).hexdigest()
 
 

@@ -127,7 +127,7 @@ def update_model(
 
 
 def require_editable(file: PathLike, change: str = "edited") -> None:
-    """Raise unless `file` is a container on this machine. `change` words the error."""
+    """Raise unless `file` is a container on this machine. `change` is the verb for the error."""
     name = display_name(file)
     if is_url(file):
         raise UsageError(f"{name}: a URL cannot be {change}; download the file first")
@@ -148,10 +148,17 @@ def require_editable(file: PathLike, change: str = "edited") -> None:
         )
 
 
-def _revise(file: PathLike, change: Callable[[Container], Changes]) -> None:
-    # `revise` opens a container itself, and opening one of many models twice would be slow.
+def refuse_other_formats(file: PathLike, change: str = "edited") -> None:
+    """Do as `require_editable` does, but do not open a file that starts as a container does.
+
+    The editor opens it anyway, and opening a container of many models twice would be slow.
+    """
     if not _starts_as_container(file):
-        require_editable(file)
+        require_editable(file, change)
+
+
+def _revise(file: PathLike, change: Callable[[Container], Changes]) -> None:
+    refuse_other_formats(file)
     with in_file(os.fspath(file)):
         revise(file, change)
 

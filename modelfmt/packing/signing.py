@@ -12,7 +12,7 @@ from modelfmt.container.keys import Key, read_private_key
 from modelfmt.container.signatures import fingerprint
 from modelfmt.errors import UsageError, in_file
 from modelfmt.model.values import result_to_json
-from modelfmt.packing.editing import require_editable
+from modelfmt.packing.editing import refuse_other_formats
 from modelfmt.wire.locations import PathLike
 
 
@@ -68,9 +68,10 @@ def sign(file: PathLike, key: Key, *, password: str | bytes | None = None) -> Si
 
 def sign_file(file: PathLike, key: Key, get_password: Callable[[], bytes]) -> Signed:
     """Do the work of `sign`. `get_password` is called only if the key is encrypted."""
-    # The key comes first. If the two are swapped, no error then quotes it as the file's name.
+    # The key is read first. If a caller swaps the arguments, an error about the file would
+    # otherwise quote the private key as its name.
     private_key = read_private_key(key, get_password)
-    require_editable(file, "signed")
+    refuse_other_formats(file, "signed")
     with in_file(os.fspath(file)):
         content_digest = add_signature(file, private_key)
     return Signed(
