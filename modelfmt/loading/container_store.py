@@ -144,11 +144,10 @@ class ContainerStore(Store):
         except DamagedFileError as error:
             return replace(result, problems=(error.cause,))
         result = replace(result, checked="every byte", problems=problems)
-        signers, unknown_signatures = self._signers()
         if not problems:
             digest = self._container.content_digest.hex()
-            result = replace(result, content_digest=digest, signers=signers)
-        warnings = (*self.warnings(), *unknown_signatures)
+            result = replace(result, content_digest=digest, signers=self._signers())
+        warnings = (*self.warnings(), *self._unknown_signatures())
         return replace(result, summary=self._summary(), warnings=warnings)
 
     def _summary(self) -> str:
@@ -165,18 +164,23 @@ class ContainerStore(Store):
             summary += "; who signed it was not checked, since no key was given"
         return summary
 
-    def _signers(self) -> tuple[tuple[Signer, ...], list[str]]:
-        """Return the keys that the signatures name, and a warning for each unknown algorithm."""
+    def _signers(self) -> tuple[Signer, ...]:
         from modelfmt.container.signatures import ED25519, fingerprint
 
-        keys, signers, warnings = self._container.keys, [], []
-        for algorithm, public_key, _ in self._container.signatures:
-            if algorithm == ED25519:
-                is_trusted = None if keys is None else public_key in keys
-                signers.append(Signer(fingerprint(public_key), is_trusted))
-            else:
-                warnings.append(f"this release cannot check its signature of algorithm {algorithm}")
-        return tuple(signers), warnings
+        keys = self._container.keys
+        return tuple(
+            Signer(fingerprint(each.public_key), None if keys is None else each.public_key in keys)
+            for each in self._container.signatures
+            if each.algorithm == ED25519
+        )
+
+    def _unknown_signatures(self) -> Iterator[str]:
+        """Yield a warning for each signature whose algorithm is newer than this release."""
+        from modelfmt.container.signatures import ED25519
+
+        for signature in self._container.signatures:
+            if signature.algorithm != ED25519:
+                yield f"this release cannot check its signature of algorithm {signature.algorithm}"
 
     def regions(self) -> list[Region]:
         header, metadata = self._container.header, self._metadata
