@@ -67,7 +67,7 @@ def revise(path: PathLike, change: Callable[[Container], Changes]) -> None:
 
 
 def add_signature(path: PathLike, key: Ed25519PrivateKey) -> bytes:
-    """Lock a container, sign it unless this key has, and return the digest that is signed."""
+    """Lock a container, sign it unless this key already has, and return its content digest."""
     with _open_locked(path) as (file, container):
         check_structure(container, models=())
         if problem := next(find_false_signatures(container), None):

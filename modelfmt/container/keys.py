@@ -83,7 +83,7 @@ def _public_keys(key: Key) -> list[bytes]:
 
 def _pem_blocks(key: Key, *labels: str) -> list[str]:
     """Return those blocks of a PEM file that have one of these labels."""
-    # Bytes that are not text are let through, so that a key in DER is told to be PEM.
+    # Binary data is decoded leniently, so that a key in DER gets the error that asks for PEM.
     if isinstance(key, bytes):
         pem = text.peek(key)
     elif not _is_inline(key):
@@ -94,7 +94,7 @@ def _pem_blocks(key: Key, *labels: str) -> list[str]:
 
 
 def _is_inline(key: Key) -> bool:
-    """Return whether this is a key itself, even if not in PEM. An error would print a path."""
+    """Return whether this is a key itself and not a path. Errors quote a path, but never a key."""
     if isinstance(key, bytes) or _BEGIN in os.fspath(key):
         return True
     return isinstance(key, str) and bool(re.fullmatch(_BASE64, key)) and not os.path.exists(key)

@@ -32,9 +32,9 @@ _READ_AHEAD_SIZES = range(128 << 10, 16 << 20)
 class Container:
     """Reads a container from `source`, whose first bytes are `head`.
 
-    With `keys`, one of those public keys must have signed it. Whoever can write to the file is then
-    not trusted either, so all that is returned is a copy that was checked by its digest. The caller
-    must leave `verify` on, and must not let `source` map the file.
+    With `keys`, one of those public keys must have signed it. Someone could still change the file
+    while it is open, so every read then returns a copy that was checked against its digest. The
+    caller must leave `verify` on, and must not let `source` map the file.
 
     Inspection reads no payload, so `compression`, `signatures` and xxhash are imported on demand.
     """
@@ -72,12 +72,12 @@ class Container:
 
     @cached_property
     def content_digest(self) -> bytes:
-        """The digest of the FlatBuffer. It stands for all the content, and signing leaves it."""
+        """The FlatBuffer's digest, which stands for all the content. Signing does not change it."""
         return digest(self._flatbuffer) if self.signature_bytes else self.header.metadata_digest
 
     @cached_property
     def signatures(self) -> list[Signature]:
-        """The signatures as they are stored. Nothing here says that they are valid."""
+        """The signatures as they are stored. They have not been checked."""
         from modelfmt.container.signatures import decode_signatures
 
         return decode_signatures(self.signature_bytes)

@@ -76,7 +76,7 @@ class CheckedDigest(NamedTuple):
 
 
 class Signer(NamedTuple):
-    """A key that signed a container. Anyone can make a key, so only `trusted` says who that was.
+    """A key that signed a container. Anyone can make a key, so rely only on a `trusted` one.
 
     Attributes:
         fingerprint: The SHA-256 of the public key in DER, in hexadecimal.
