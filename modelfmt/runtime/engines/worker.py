@@ -78,6 +78,10 @@ def _report_failure(replies: BinaryIO, _type: object, error: BaseException, _tra
     os._exit(1)
 
 
+def _import_sibling(module: str) -> Any:
+    return import_module(f"{__package__}.{module}")
+
+
 class _Worker:
     """The requests that need no loaded model. `module` names a module of this package."""
 
@@ -85,21 +89,21 @@ class _Worker:
     ranking: Any = None
 
     def load(self, module: str, *arguments: Any) -> str:
-        engine = import_module(f"{__package__}.{module}")
+        engine = _import_sibling(module)
         self.session = engine.open_session(*arguments)
         return str(engine.VERSION)
 
     def quantize(self, module: str, *arguments: Any) -> Any:
-        return import_module(f"{__package__}.{module}").quantize(*arguments)
+        return _import_sibling(module).quantize(*arguments)
 
     def infer(self, module: str, *arguments: Any) -> Any:
-        return import_module(f"{__package__}.{module}").infer(*arguments)
+        return _import_sibling(module).infer(*arguments)
 
     def find_ranking_obstacle(self, module: str, *arguments: Any) -> Any:
-        return import_module(f"{__package__}.{module}").find_obstacle(*arguments)
+        return _import_sibling(module).find_obstacle(*arguments)
 
     def start_ranking(self, module: str, *arguments: Any) -> int:
-        self.ranking = import_module(f"{__package__}.{module}").Ranking(*arguments)
+        self.ranking = _import_sibling(module).Ranking(*arguments)
         return len(self.ranking.layers)
 
     def measure_layer(self, index: int) -> Any:
