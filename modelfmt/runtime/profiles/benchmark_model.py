@@ -83,7 +83,7 @@ class _Setup:
         delegates = "+".join(dict.fromkeys(self._find(_APPLIED) or replacing)).lower()
         return {
             "debug": profiling[0] == "1" if profiling else None,
-            "threads": int(threads[0]) or None if threads else None,
+            "threads": (int(threads[0]) or None) if threads else None,
             "backend": delegates or ("default" if is_complete else None),
         }
 

@@ -29,8 +29,9 @@ def join(profile: Profile, graph: Sequence[GraphLayer], locate: Locator) -> Join
         if node is None or claims[id(node)] > 1:
             layers.append(layer)
         else:
-            layers.append(replace(layer, target=layer.target or node.target))
-            joined[layers[-1]] = node
+            placed = replace(layer, target=layer.target or node.target)
+            layers.append(placed)
+            joined[placed] = node
     return Join(replace(profile, layers=layers), joined)
 
 
@@ -63,9 +64,9 @@ class Join(NamedTuple):
         count = f"{len(self.nodes):,} of {pluralize(len(self.profile.layers), 'layer')}"
         if self.share is None:
             return f"Joined to the model: {count}."
-        times = (format_us(time or 0) for time in (self.time_us, layers_us(self.profile.layers)))
+        part, whole = format_us(self.time_us or 0), format_us(layers_us(self.profile.layers) or 0)
         percent = int(100 * self.share)  # It is rounded down, so that 100% means all.
-        return f"Joined to the model: {count}, {percent}% of their time ({' of '.join(times)} us)."
+        return f"Joined to the model: {count}, {percent}% of their time ({part} of {whole} us)."
 
     def to_json(self) -> dict[str, Any]:
         return {"layers": len(self.nodes), "time_us": self.time_us, "share": self.share}

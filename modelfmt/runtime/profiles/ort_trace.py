@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import chain
 from statistics import fmean, median
@@ -58,7 +58,7 @@ def _to_profile(trace: Trace) -> Profile:
     times = [run.duration for run in trace.runs[warmup:]]
     figures = {"mean": fmean(times), "min": min(times), "max": max(times), "median": median(times)}
     return Profile(
-        total_us=median(times),
+        total_us=figures["median"],
         context={"debug": True, "backend": "+".join(trace.devices or [CPU]).lower()},
         statistics={"loops": len(times), "warmup": warmup}
         | {f"{key}_us": to_number(time) for key, time in figures.items()},
@@ -152,10 +152,15 @@ class Trace:
             per_run = len(durations) // run_count
             for index, duration in enumerate(durations[len(durations) - per_run * timed_count :]):
                 times[label][index // per_run] += duration
-        on_gpu = [node for node in self.nodes if node.target == _WEBGPU]
-        executions = Counter(_shader_label(node, times) for node in on_gpu)
-        keys = {_shader_label(node, times): node.key for node in on_gpu}
-        return {keys[x]: median(times[x]) for x in times if executions[x] == run_count}
+        executions: dict[str, list[_Node]] = defaultdict(list)
+        for node in self.nodes:
+            if node.target == _WEBGPU:
+                executions[_shader_label(node, times)].append(node)
+        return {
+            executions[label][-1].key: median(run_times)
+            for label, run_times in times.items()
+            if len(executions[label]) == run_count
+        }
 
 
 def _shader_label(node: _Node, known: Container[str]) -> str:

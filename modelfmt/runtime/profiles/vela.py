@@ -17,7 +17,7 @@ import glob
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 from modelfmt.errors import DamagedFileError
@@ -30,6 +30,7 @@ from modelfmt.runtime.profiles.logtext import plain_number, split_lines, to_numb
 from modelfmt.wording import join_names, pluralize, shorten
 
 _TOOL = "vela"
+_COMMON_CONTEXT = {"source": ESTIMATE, "debug": False, "tool": _TOOL}
 _CPU_OPERATORS = "CPU operators"
 _HEADING = re.compile(r'(?:nng operator|core_clock)"? *+(?P<delimiter>[,;\t])', re.I)
 _FILE_NAME = re.compile(r"(?P<network>.+)_(?:(?P<layers>per-layer)|summary_.+)\.csv")
@@ -72,7 +73,7 @@ class _Row:
     line_number: int
     delimiter: str
     headings_line_number: int
-    cells: dict[str, str] = field(default_factory=dict)
+    cells: dict[str, str]
 
     def text(self, *headings: str) -> str | None:
         """Return the cell under the first of these headings that the table has."""
@@ -106,10 +107,10 @@ def _rows(text: str) -> Iterator[_Row]:
             # Vela does not quote a name that has commas, but the name is the last cell.
             last = len(headings) - 1
             cells[last:] = [delimiter.join(cells[last:])]
-            row = _Row(line_number, delimiter, headings_line_number)
+            by_heading: dict[str, str] = {}
             for heading, cell in zip(headings, cells, strict=True):
-                row.cells.setdefault(heading, cell.strip())  # "Network%" is there twice.
-            yield row
+                by_heading.setdefault(heading, cell.strip())  # "Network%" is there twice.
+            yield _Row(line_number, delimiter, headings_line_number, by_heading)
 
 
 def _cells(line: str, delimiter: str, line_number: int) -> list[str]:
@@ -148,16 +149,18 @@ def _summary(row: _Row) -> Profile:
     if hertz < 1 or not math.isclose(cycles / hertz, row.number("inference_time"), rel_tol=0.01):
         problem = "cycles_total, core_clock and inference_time do not agree"
         raise DamagedFileError(f"line {row.line_number}: {problem}, so the file may be cut off")
+    mhz = hertz / 1e6
     context = {
+        **_COMMON_CONTEXT,
         "platform": row.text("accelerator_configuration"),
         "system_config": row.text("system_config"),
         "memory_mode": row.text("memory_mode"),
-        "npu_clock_mhz": to_number(hertz / 1e6),
+        "npu_clock_mhz": to_number(mhz),
         "excludes": _CPU_OPERATORS,  # The summary does not say whether there are any.
     }
     return Profile(
-        total_us=_microseconds(cycles, hertz / 1e6) if cycles else None,
-        context={"source": ESTIMATE, "debug": False, "tool": _TOOL} | context,
+        total_us=_microseconds(cycles, mhz) if cycles else None,
+        context=context,
         statistics={"cycles": cycles, "macs": row.number("nn_macs")},
     )
 
@@ -178,7 +181,7 @@ def _per_layer(rows: Sequence[_Row]) -> Profile:
     is_all_on_npu = "target" in rows[0].cells and all(layer.target == NPU for layer in layers)
     excludes = None if is_all_on_npu else _CPU_OPERATORS
     totals = {key: sum(x.details.get(key, 0) for x in layers) for key in ("cycles", "macs")}
-    context = {"source": ESTIMATE, "debug": False, "tool": _TOOL, "excludes": excludes}
+    context = {**_COMMON_CONTEXT, "excludes": excludes}
     return Profile(context=context, statistics=totals, layers=layers)
 
 
@@ -217,7 +220,7 @@ def _combine(profiles: Sequence[Profile]) -> list[Profile]:
     ours = [profile for profile in profiles if profile.context.get("tool") == _TOOL]
     tables: dict[tuple[int, ...], dict[Sequence[Layer], Profile]] = {}
     for table in ours:
-        if "npu_clock_mhz" not in table.context:
+        if not _has_clock(table):
             tables.setdefault(_totals(table), {})[table.layers] = table
     merged, used = {}, set()
     for summary in ours:
@@ -225,8 +228,13 @@ def _combine(profiles: Sequence[Profile]) -> list[Profile]:
             (table,) = fitting.values()
             merged[summary] = _with_layers(summary, table)
             used.add(table.layers)
-    kept = (p for p in profiles if p.layers not in used or "npu_clock_mhz" in p.context)
+    kept = (p for p in profiles if p.layers not in used or _has_clock(p))
     return [merged.get(profile, profile) for profile in kept]
+
+
+def _has_clock(profile: Profile) -> bool:
+    """Return False for a per-layer table that has not been merged with its summary."""
+    return "npu_clock_mhz" in profile.context
 
 
 def _totals(profile: Profile) -> tuple[int, ...]:
