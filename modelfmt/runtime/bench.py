@@ -234,7 +234,7 @@ class _BenchRun:
             except errors.UnknownFormatError:
                 if was_named:
                     raise
-                return False  # Only its name was that of a model.
+                return False  # It is named like a model, but is not one.
             with store:
                 if store.format == REPORT and not was_named:
                     return False
@@ -350,7 +350,7 @@ def _format_shapes(shapes: Mapping[str, Shape], names: Iterable[str]) -> str:
 
 
 def _is_visible(entry: Entry) -> bool:
-    """Return whether an entry is anything but a hidden file, such as an editor's backup."""
+    """Return False for a hidden file, such as an editor's backup."""
     path = str(entry.location)
     return os.path.isdir(path) or not os.path.basename(path).startswith(".")
 

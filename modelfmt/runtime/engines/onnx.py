@@ -29,7 +29,7 @@ _LOG_ERRORS, _LOG_FATAL_ONLY = 3, 4
 _WEBGPU = "webgpu"
 # These only move data between devices, or run a nested graph whose nodes have their own placement.
 _OPS_WITHOUT_WORK = {"MemcpyFromHost", "MemcpyToHost", "If", "Loop", "Scan"}
-# A byte of a name that is not UTF-8 becomes the JSON for its escape, as in `\xff`.
+# A name in a trace may not be UTF-8. Each bad byte becomes JSON that reads as text such as `\xff`.
 _BYTE_ESCAPES = {0xDC00 + byte: rf"\\x{byte:02x}" for byte in range(0x80, 0x100)}
 _CODE_BY_DTYPE = {dtype: code for code, dtype in ONNX_DTYPES.items()}
 # onnxruntime names a type as in `tensor(float8e4m3fn)`.

@@ -19,7 +19,7 @@ _DEVICE_TYPE_CPU = 4
 
 
 def software_adapter() -> str | None:
-    """Return the name of Vulkan's device if it has none but software ones, and otherwise None."""
+    """Return the name of Vulkan's first device if all its devices are emulated, or else None."""
     devices = _devices() if sys.platform == "linux" else []
     if devices and all(device.type == _DEVICE_TYPE_CPU for device in devices):
         return str(devices[0].name.decode(errors="backslashreplace"))
@@ -27,7 +27,7 @@ def software_adapter() -> str | None:
 
 
 def _devices() -> list[_DeviceProperties]:
-    """Return the properties of each device, or of none if Vulkan cannot list them."""
+    """Return the properties of each device. The list is empty if Vulkan cannot list them."""
     try:
         loader = ctypes.CDLL(_LOADER)
     except OSError:

@@ -60,8 +60,8 @@ class Parser:
     released_together: Callable[[Mapping[str, Any]], Sequence[str]] = lambda context: ()
     """Given a run's context, returns the components whose `<component>_version` should agree."""
     names_by_output: bool = False
-    """Whether a layer is named after its output. Compiling a graph may then give the same name to
-    another operator, so two runs' layers are matched only if their operators agree too."""
+    """Whether a layer is named after its output. After compiling, another operator may write that
+    output, so the layers of two runs are matched only if their operators agree too."""
     locate: Locator = locate_by_name
     """Finds the layer of a model's graph that a layer of a run stands for."""
     combine: Callable[[Sequence[Profile]], Sequence[Profile]] = lambda profiles: profiles

@@ -63,7 +63,7 @@ class _Setup:
         self._lines: list[str] = []
 
     def read(self, line: str) -> None:
-        if "STARTING!" in line:  # What came before never got as far as timing.
+        if "STARTING!" in line:  # The earlier lines are from a run that was never timed.
             self._lines.clear()
         self._lines.append(line)
 
@@ -73,8 +73,9 @@ class _Setup:
         return next(iter(self._find(_UNUSED)), None)
 
     def context(self) -> dict[str, Any]:
-        # The tool lists the parameters that were set, and then loads the model. LiteRT's tool has
-        # other words for that, and other parameters.
+        # The tool lists the parameters that were set, and then loads the model. If we saw both
+        # steps, a parameter that is not listed has its default. This does not hold for LiteRT's
+        # tool, which has other words and other parameters.
         is_complete = self._has("Log parameter values") and self._has("Loaded model")
         profiling = self._find(_PROFILING) or (["0"] if is_complete else [])
         threads = self._find(_THREADS)
@@ -223,7 +224,8 @@ def _figures(line: str) -> dict[str, float]:
     figures = {match["key"]: to_number(match["value"]) for match in _FIGURE.finditer(line)}
     if "first=" not in line and "curr" in figures:
         return dict.fromkeys(("min", "max", "avg"), figures["curr"]) | figures
-    return figures if " std=" in line else {}  # Without it, the line was cut, perhaps in a number.
+    # A line without `std` was cut off, perhaps in the middle of a number.
+    return figures if " std=" in line else {}
 
 
 # The table of operators
@@ -278,7 +280,9 @@ class _Table:
     def is_whole(self) -> bool:
         """Whether the rows' shares of the time add up to all of it."""
         percent = sum(float(row["percent"]) for row in self._rows)
-        return not self.bad_rows and not percent < 99.9 - 0.0005 * len(self._rows)
+        # Each share is rounded to three decimals. A share of `nan` does not count as a shortfall.
+        falls_short = percent < 99.9 - 0.0005 * len(self._rows)
+        return not self.bad_rows and not falls_short
 
     def layers(self) -> list[Layer]:
         """Return the rows as layers, or none if this turns out to be the initialization's table."""
@@ -303,7 +307,11 @@ class _Table:
         )
 
     def _time_us(self, row: re.Match[str], calls: int) -> float | None:
-        """Return a row's time in one run. The table has that of one call, and rounds the calls."""
+        """Return a row's time in one run.
+
+        The table gives the time of one call, and a rounded number of calls. Unless that number is
+        one, the row's share of the table's total is more exact than their product.
+        """
         table_us = (self._timings or {}).get("avg")
         if calls != 1 and table_us and "nan" not in row["percent"].lower():
             return round(float(row["percent"]) / 100 * table_us, 3)

@@ -39,7 +39,7 @@ def compare(
     graph_a: Sequence[GraphLayer] | None = None,
     graph_b: Sequence[GraphLayer] | None = None,
 ) -> Comparison:
-    """Compare two profiles. Each must have a time above zero, and is joined to its graph if any."""
+    """Compare two profiles, whose times must be above zero. Each may have a graph to join to."""
     label_a = _SOURCE_LABELS.get(str(profile_a.context.get("source")))
     label_b = _SOURCE_LABELS.get(str(profile_b.context.get("source")))
     if not label_a or not label_b or label_a == label_b:

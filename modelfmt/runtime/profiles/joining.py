@@ -2,8 +2,8 @@
 
 A runtime fuses, splits and renames layers, so many have no counterpart. A layer is joined only if
 its name leads to exactly one layer of the graph, its operator fits, and no other layer of the run
-leads there too. Nothing is joined by its row or by likeness. A tool with names of its own has a
-`Locator` that follows them.
+leads there too. The order of the rows plays no part, and a similar name is not enough. If a tool
+names layers in its own way, its parser has a `Locator` that leads from those names to the graph.
 """
 
 from __future__ import annotations

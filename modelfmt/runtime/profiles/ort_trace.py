@@ -96,7 +96,7 @@ class Trace:
         nodes: Every execution of a node, also in the body of a loop or a branch.
         devices: The targets of those nodes, other than the CPU.
         runs: The runs that succeeded, each with the nodes of the model's own graph.
-        failed_count: The number of the other runs that ended.
+        failed_count: The number of runs that ended but did not succeed.
         unfinished: The nodes that belong to no run that ended.
         is_cut: Whether the text ends before the trace does.
     """
@@ -135,13 +135,16 @@ class Trace:
 
     @property
     def has_shader_times(self) -> bool:
-        """Whether there are shaders, and every run had the same. A shader does not name its run."""
+        """Whether the trace has shaders, and they can be shared out among its runs.
+
+        A shader does not name its run, so all runs must be whole, with the same nodes and shapes.
+        """
         if not self._shaders or self.is_cut or self.unfinished or self.failed_count:
             return False
         return len({frozenset((n.key, n.shape) for n in run.nodes) for run in self.runs}) == 1
 
     def _shader_times(self, warmup: int) -> dict[_NodeKey, float]:
-        """Return the GPU's median time in a run for each node that has a label to itself."""
+        """Return each node's median GPU time in a run, unless another node has the same label."""
         run_count, timed_count = len(self.runs), len(self.runs[warmup:])
         calls: dict[tuple[str, str], list[float]] = defaultdict(list)
         for shader in self._shaders:
@@ -166,8 +169,8 @@ class Trace:
 def _shader_label(node: _Node, known: Container[str]) -> str:
     """Return the label of a node's shaders, which is `name&op`.
 
-    A trace calls a node without a name `op_index`, except in that label. Exporters also give nodes
-    such names, so only the `known` labels can tell the two apart.
+    A node without a name is called `op_index` in its own events, but its label is just `&op`.
+    Exporters also give nodes real names of that form, and only the `known` labels show which it is.
     """
     label = f"{node.name}&{node.op}"
     is_unnamed = node.name == f"{node.op}_{node.node_index}" and label not in known
@@ -202,7 +205,7 @@ class _Node(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """A `_RUN` or a `_GRAPH`."""
+    """An event that encloses nodes: a whole run (`_RUN`), or a pass through a graph (`_GRAPH`)."""
 
     name: str
     thread: str
@@ -341,7 +344,7 @@ def _take_since(nodes: list[_Node], start: float) -> list[_Node]:
 def _successful_runs(runs: Sequence[_Run]) -> list[_Run]:
     """Return the runs that got furthest, since a trace does not say which ones failed.
 
-    A failed run lacks the nodes after the one that failed, and mostly that node's output too.
+    A failed run lacks the nodes after the one that failed, and usually that node's output too.
     """
     progress = [
         (len({node.key for node in run.nodes}), not any(n.lacks_output for n in run.nodes[-1:]))
@@ -434,7 +437,7 @@ def _fits(layer: Layer, node: GraphLayer, *, pads_channels: bool = False) -> boo
 
 
 def _before_fused_nodes(node: GraphLayer | None, graph: GraphIndex) -> GraphLayer | None:
-    """Go back from a fused node's last operator to its first, as long as the way is clear."""
+    """Go back from a fused node's last operator to its first. Return None if the path forks."""
     for _ in range(_MAX_FUSED_NODES):
         if node is None or node.op not in _FUSED_INTO_CONV:
             return node

@@ -60,7 +60,7 @@ def _run_name(path: str | Path) -> str:
 
 
 def _combine(logs: Mapping[str, Log]) -> Log:
-    """Make one log of those of several files, and issue its warnings."""
+    """Merge the logs of one or more files into a single log, and issue its warnings."""
     with_memory = [path for path, log in logs.items() if log.mem_usage is not None]
     if len(with_memory) > 1:
         raise UsageError(f"{join_names(with_memory)} each give memory figures; import them apart")
@@ -92,7 +92,7 @@ def _complete_from_neighbours(path: str, profile: Profile) -> tuple[Profile, str
     pattern = parser.neighbours(Path(path).name)
     completed = []
     for file in filter(Path.is_file, Path(path).parent.glob(pattern)) if pattern else ():
-        with suppress(errors.ModelError, OSError):  # Nobody asked for it, so it need not be valid.
+        with suppress(errors.ModelError, OSError):  # It was not asked for, so it may be invalid.
             found = parse_log(read_text(file), _run_name(file)).profiles
             whole, *others = parser.combine([profile, *found])
             if found and not others:

@@ -7,7 +7,7 @@ each layer's cycles but no clock. Each table becomes a profile, and `_combine` m
 compilation, which gives the layers their times.
 
 The columns are those of ethosu/vela/stats_writer.py in Vela 5.2, and of npu_performance.py for the
-older compiler that `--debug-force-legacy-core` selects. That one lists no CPU operators.
+older compiler that `--debug-force-legacy-core` selects. The older one lists no CPU operators.
 """
 
 from __future__ import annotations
@@ -121,9 +121,10 @@ def _cells(line: str, delimiter: str, line_number: int) -> list[str]:
 
 
 def _split_compilations(rows: Sequence[_Row]) -> list[list[_Row]]:
-    """Split at headings that follow all of a network's cycles.
+    """Return the rows of each compilation.
 
-    The older compiler repeats the headings for each part of a network that runs on the NPU.
+    The older compiler repeats the headings for each part of a network that runs on the NPU. So
+    headings start a new compilation only once the rows before them add up to 100% of the cycles.
     """
     tables: list[list[_Row]] = []
     percent = math.inf
@@ -213,9 +214,9 @@ def _continues(row: Layer, previous: Layer) -> bool:
 
 
 def _combine(profiles: Sequence[Profile]) -> list[Profile]:
-    """Give each summary the layers that add up to its cycles and its MACs, if just one table does.
+    """Merge each summary with the per-layer table that has its cycles and MACs, if only one does.
 
-    The files say nothing else about the compilation that they come from.
+    Nothing else in the two files shows that they come from the same compilation.
     """
     ours = [profile for profile in profiles if profile.context.get("tool") == _TOOL]
     tables: dict[tuple[int, ...], dict[Sequence[Layer], Profile]] = {}
