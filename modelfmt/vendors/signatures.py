@@ -7,7 +7,6 @@ from itertools import islice
 
 from modelfmt.errors import ModelError
 from modelfmt.wire import text
-from modelfmt.wire.archive import ZipArchive
 from modelfmt.wire.bundle import Bundle
 from modelfmt.wire.source import Extent
 
@@ -35,6 +34,8 @@ def is_tensorrt_after_json(bundle: Bundle) -> bool:
 
 def is_dlc(bundle: Bundle) -> bool:
     """Qualcomm's container is a ZIP. Newer SDKs add a version to the names of some members."""
+    from modelfmt.wire.archive import ZipArchive  # an ONNX file or a JSON report does not need it
+
     try:
         names = ZipArchive(bundle.entry).names()
     except ModelError:
