@@ -9,6 +9,9 @@ from typing import Any
 from modelfmt.errors import SpecError
 from modelfmt.model.values import EMPTY, FrozenMap, coerce_field, integer, known_values, real, text
 
+ESTIMATE = "estimate"
+"""The `source` of a profile that a compiler worked out without running the model."""
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class OutputAccuracy:
@@ -153,9 +156,6 @@ class Profile:
         coerce_field(self, "context", known_values)
         coerce_field(self, "statistics", known_values)
         object.__setattr__(self, "layers", tuple(self.layers))
-
-
-ESTIMATE = "estimate"  # the `source` of a profile that a compiler worked out without a run
 
 
 def is_estimate(profile: Profile) -> bool:

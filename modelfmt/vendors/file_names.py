@@ -59,7 +59,7 @@ def may_be_model(name: str) -> bool:
 
 
 def may_be_part_of_model(name: str) -> bool:
-    """Return whether a file is named as a model's are, even if it holds only text or zeros.
+    """Return whether a name marks a file as part of a model, even if it holds only text or zeros.
 
     Suffixes that other kinds of file share do not count, since a container is usually a `.bin` too.
     """

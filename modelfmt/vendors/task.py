@@ -74,7 +74,7 @@ class _Contents:
             raise UnsupportedFileError(f"its archives nest deeper than the limit of {MAX_DEPTH}")
         self._entry_count += len(archive.entries)
         embedded.check_member_count(self._entry_count)
-        # The inner call refuses a name that leaves its own archive.
+        # Each name is checked alone first, so that it cannot leave its own archive's folder.
         names = [data_file_name(folder + data_file_name(name)) for name in archive.names()]
         for name, entry in zip(names, archive.files(), strict=True):
             if not is_stored(entry):

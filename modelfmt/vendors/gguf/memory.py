@@ -5,8 +5,9 @@ The figures are for the defaults of its programs: one sequence, a cache of 16-bi
 `llama-hparams.cpp` in github.com/ggml-org/llama.cpp, and were compared with the log of build 9222.
 
 Much is decided by the engine's code for an architecture, and not by the file. So a figure is exact
-only for an architecture that is listed here. Another one gets an upper bound for its cache and the
-usual workspace, or no figure at all if its keys hint at something other than plain attention.
+only for an architecture that is listed here. Any other gets an upper bound for its cache, and a
+workspace that assumes no flash attention. It gets no figure at all if its keys hint at something
+other than plain attention.
 """
 
 from __future__ import annotations
@@ -37,8 +38,8 @@ class _Sliding(NamedTuple):
     period: int | None
     """One layer in this many keeps the whole context, and the others slide.
 
-    A file may state another period. With 0, every layer slides. With None, the file must give a
-    flag for each layer; the engine reads such flags in no other architecture.
+    A file may state a period of its own, unless this is 0, which means that every layer slides.
+    None means that the file gives a flag for each layer. Only then does the engine read the flags.
     """
     default_window: int = 0
     fixed_window: int | None = None

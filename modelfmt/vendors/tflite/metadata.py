@@ -140,8 +140,8 @@ def _preprocess(tensor: Tensor, entry: _Entry, repairs: Repairs) -> Preprocess |
 
     Google's Task library gives a UINT8 input the pixels as they are, whatever its mean and its
     quantization say, and the two often disagree. It normalizes a float input, and refuses one that
-    states no normalization. It takes no INT8 input, which the schema says is normalized and then
-    quantized.
+    states no normalization. The library takes no INT8 input, so for that we follow the schema: the
+    pixels are normalized and then quantized.
     """
     image, normalization = entry.properties, entry.normalization
     takes_pixels = tensor.dtype == "UINT8"
