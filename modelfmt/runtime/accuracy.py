@@ -66,7 +66,7 @@ class Tally:
 
     The output is a classifier's if it has one row of scores for each item of its batch, and either
     `names_classes` is true or the reference's scores are probabilities. Set `names_classes` if
-    there are labels for it, or if it is the model's only output and `is_embedding` is false.
+    there are labels for it, or if `is_presumed_classifier` is true of it.
     """
 
     def __init__(self, name: str, *, names_classes: bool) -> None:
@@ -238,6 +238,14 @@ def are_probabilities(rows: Array) -> bool:
     """Return whether no score is negative, and those of each row add up to one."""
     sums = rows.sum(axis=1, dtype=np.float64)
     return bool(rows.min() >= 0 and np.abs(sums - 1).max() <= _PROBABILITY_TOLERANCE)
+
+
+def is_presumed_classifier(name: str, values: Array | None, *, output_count: int) -> bool:
+    """Return whether a row of scores is taken for a classifier's even without labels.
+
+    It is if the model has no other output, and nothing shows the row to be an embedding.
+    """
+    return output_count == 1 and not is_embedding(name, values)
 
 
 @np.errstate(all="ignore")

@@ -32,8 +32,8 @@ from modelfmt.runtime.accuracy import (
     Tally,
     are_probabilities,
     describe_problem,
-    is_embedding,
     is_named_as_scores,
+    is_presumed_classifier,
     score_rows,
 )
 from modelfmt.runtime.arrays import ArrayFile, Sample, has_file_per_input, is_array_file
@@ -490,7 +490,8 @@ class _Outputs:
             self._warn_of_other_form(name, expected, found)
         classes = self._classes(name, name_in_b, expected, found)
         has_labels = bool(classes and classes[0].labels)
-        names_classes = has_labels or (len(outputs) == 1 and not is_embedding(name, expected))
+        is_presumed = is_presumed_classifier(name, expected, output_count=len(outputs))
+        names_classes = has_labels or is_presumed
         is_certain = has_labels or _holds_probabilities(expected)
         if classes and (names_classes or is_certain):
             self._graders.append(Grader(name, self._folders, *classes))

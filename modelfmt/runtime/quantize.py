@@ -39,7 +39,7 @@ from modelfmt.runtime.accuracy import (
     describe_problem,
     format_share,
     format_snr,
-    is_embedding,
+    is_presumed_classifier,
     score_rows,
 )
 from modelfmt.runtime.engines import Settings, calibration
@@ -468,8 +468,8 @@ def _compare(
             expected, found = _run(reference, samples, file), _run(process, samples, file)
             for name, array in expected.items():
                 if name not in tallies:
-                    is_lone_row = len(expected) == 1 and not is_embedding(name, array)
-                    names_classes = is_lone_row or _class_count(array) in label_counts
+                    is_presumed = is_presumed_classifier(name, array, output_count=len(expected))
+                    names_classes = is_presumed or _class_count(array) in label_counts
                     tallies[name] = Tally(name, names_classes=names_classes)
                 tallies[name].add(file.name, array, found.get(name))
             meter.advance(1)

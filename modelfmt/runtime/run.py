@@ -33,7 +33,7 @@ from modelfmt.loading.labels import (
 from modelfmt.loading.store import Store
 from modelfmt.model.model import Model
 from modelfmt.report.spec import Spec
-from modelfmt.runtime.accuracy import is_embedding, score_rows
+from modelfmt.runtime.accuracy import is_presumed_classifier, score_rows
 from modelfmt.runtime.engines import Settings
 from modelfmt.runtime.engines.process import EngineProcess, start_engine
 from modelfmt.runtime.inputs import Feed, read_inputs, read_overrides
@@ -86,7 +86,7 @@ def run_model(
                 feeds = read_inputs(runnable.model, arguments)
                 arrays = process.run([feed.array for feed in feeds], overrides)
                 outputs = _real_outputs(runnable.model, arrays)
-                outputs = [_rank(each, label_sets, is_only=len(outputs) == 1) for each in outputs]
+                outputs = [_rank(each, label_sets, output_count=len(outputs)) for each in outputs]
             if labels and not any(each.top for each in outputs):
                 warn(f"{labels} is not used: no output is a row of {label_sets[0].classes} scores")
             feeds += overrides
@@ -228,19 +228,16 @@ def _json_values(values: Array) -> Any:
     return values.tolist()
 
 
-def _rank(output: Output, label_sets: Sequence[Labels], *, is_only: bool) -> Output:
-    """Return an output with its best classes, if it is a classifier's.
-
-    A row of scores is taken for a classifier's if it has labels, or is alone and no embedding.
-    """
+def _rank(output: Output, label_sets: Sequence[Labels], *, output_count: int) -> Output:
+    """Return an output with its best classes, if it has labels or is presumed a classifier's."""
     rows = score_rows(output.values)
     if rows is None:
         return output
     scores = rows[0]
     own = [each for each in label_sets if each.output in (None, output.name)]
     labels = fitting_labels(own, output.name, len(scores))
-    is_lone_row = is_only and not is_embedding(output.name, output.values)
-    if labels is None and not is_lone_row and not any(each.output for each in own):
+    is_presumed = is_presumed_classifier(output.name, output.values, output_count=output_count)
+    if labels is None and not is_presumed and not any(each.output for each in own):
         return output
     if labels is None and own:
         unfit = next((each for each in own if each.output), own[0])
