@@ -139,6 +139,12 @@ def convert_array(tensor: Tensor, array: Array, file: str) -> Array:
     return np.asarray(buffers.quantize(tensor, array), order="C")
 
 
+def shapes_fit(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Return whether two shapes are equal, where a dynamic dimension equals any length."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a == b or -1 in (a, b) for a, b in pairs)
+
+
 def _match_names(keys: Sequence[str], inputs: Sequence[Tensor]) -> list[str]:
     """Return the key of each input's array. The only array of a file may have any name."""
     names = join_names([repr(tensor.name) for tensor in inputs])
@@ -164,7 +170,8 @@ def _split(inputs: Sequence[Tensor], shapes: Sequence[Shape]) -> tuple[int, list
     pairs = list(zip(inputs, shapes, strict=True))
     counts, sample_shapes = zip(*(_split_one(*pair) for pair in pairs), strict=True)
     if len(set(counts)) > 1:
-        if all(_fits(*pair) for pair in pairs):  # Then the first axes are no batch.
+        # If every array fits its input as it is, the first axes are not a batch.
+        if all(t.shape is None or shapes_fit(t.shape, shape) for t, shape in pairs):
             return 1, list(shapes)
         found = [f"{count} of {t.name!r}" for t, count in zip(inputs, counts, strict=True)]
         raise SpecError("", f"expected as many samples of each input, found {join_names(found)}")
@@ -176,12 +183,12 @@ def _split(inputs: Sequence[Tensor], shapes: Sequence[Shape]) -> tuple[int, list
 def _split_one(tensor: Tensor, shape: Shape) -> tuple[int, Shape]:
     """Return how many samples of one input an array holds, and the shape of each."""
     stated = tensor.shape
-    if stated is not None and len(shape) == len(stated) + 1 and _fits(tensor, shape[1:]):
+    if stated is not None and len(shape) == len(stated) + 1 and shapes_fit(stated, shape[1:]):
         return shape[0], shape[1:]
     # The one dynamic axis of a vector is more likely a length than a batch.
     if stated and len(shape) == len(stated) and (len(stated) > 1 or stated[0] == 1):
         batch = max(stated[0], 1)
-        if shape[0] % batch == 0 and _fits(tensor, (batch, *shape[1:])):
+        if shape[0] % batch == 0 and shapes_fit(stated, (batch, *shape[1:])):
             return shape[0] // batch, (batch, *shape[1:])
     shape = _completed_shape(tensor, shape)
     check_shape(tensor, shape)
@@ -192,14 +199,7 @@ def _completed_shape(tensor: Tensor, shape: Shape) -> Shape:
     """Add a batch of one if it was left out, and drop the axes that a scalar does not have."""
     if tensor.shape == () and math.prod(shape) == 1:
         return ()
-    return (1, *shape) if tensor.shape and _fits(tensor, (1, *shape)) else shape
-
-
-def _fits(tensor: Tensor, shape: Shape) -> bool:
-    if tensor.shape is None:
-        return True
-    pairs = zip(tensor.shape, shape, strict=False)
-    return len(shape) == len(tensor.shape) and all(stated in (-1, n) for stated, n in pairs)
+    return (1, *shape) if tensor.shape and shapes_fit(tensor.shape, (1, *shape)) else shape
 
 
 class _StoredArray(NamedTuple):

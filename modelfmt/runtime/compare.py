@@ -36,10 +36,10 @@ from modelfmt.runtime.accuracy import (
     is_presumed_classifier,
     score_rows,
 )
-from modelfmt.runtime.arrays import ArrayFile, Sample, has_file_per_input, is_array_file
+from modelfmt.runtime.arrays import ArrayFile, Sample, has_file_per_input, is_array_file, shapes_fit
 from modelfmt.runtime.engines.process import EngineError
 from modelfmt.runtime.grading import Accuracy, Classes, Grader, folder_of
-from modelfmt.runtime.inputs import find_input_files, takes_no_photo
+from modelfmt.runtime.inputs import describe_tensor, find_input_files, takes_no_photo
 from modelfmt.runtime.layer_errors import LayerError, check_rankable, choose_inputs, rank_layers
 from modelfmt.runtime.program import Runnable
 from modelfmt.runtime.run import LoadedModel, fitting_labels, load_model
@@ -343,8 +343,7 @@ def _match_outputs(a: Runnable, b: Runnable, run: _Run) -> list[int | None]:
 
 
 def _list_tensors(tensors: Sequence[Tensor]) -> str:
-    described = [repr(t.name) + ("" if t.shape is None else f" {list(t.shape)}") for t in tensors]
-    return join_names(described) if described else "nothing"
+    return join_names([describe_tensor(tensor) for tensor in tensors]) if tensors else "nothing"
 
 
 def _match(
@@ -396,14 +395,9 @@ def _warn_of_other_names(role: str, pairs: Sequence[tuple[Tensor, Tensor]]) -> N
 
 def _are_alike(first: Shape | None, second: Shape | None) -> bool:
     """Return whether two shapes can be the same, but for the layout and dimensions of one."""
-    if first is None or second is None or _fits(first, second):
+    if first is None or second is None or shapes_fit(first, second):
         return True
     return _transposition(first, second) is not None or _squeezed(first) == _squeezed(second)
-
-
-def _fits(first: Shape, second: Shape) -> bool:
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(-1 in pair or pair[0] == pair[1] for pair in pairs)
 
 
 def _squeezed(shape: Shape) -> list[int]:
@@ -413,13 +407,13 @@ def _squeezed(shape: Shape) -> list[int]:
 def _transposition(shape: Shape, wanted: Shape) -> Shape | None:
     """Return the axes that turn NCHW into NHWC or back, if just one way gives the wanted shape."""
     ways = (_TO_NCHW, _TO_NHWC) if len(shape) == 4 else ()
-    fitting = [axes for axes in ways if _fits(tuple(shape[axis] for axis in axes), wanted)]
+    fitting = [axes for axes in ways if shapes_fit([shape[axis] for axis in axes], wanted)]
     return fitting[0] if len(fitting) == 1 else None
 
 
 def _rearranged(array: Array, wanted: Shape | None) -> Array:
     """Return an array in the wanted shape, if another layout or dimensions of one give that."""
-    if wanted is None or _fits(array.shape, wanted):
+    if wanted is None or shapes_fit(array.shape, wanted):
         return array
     if axes := _transposition(array.shape, wanted):
         return array.transpose(axes)

@@ -96,8 +96,13 @@ def _parse_argument(inputs: Tensors, argument: str) -> tuple[str | None, str]:
 
 
 def _describe_inputs(model: Model) -> str:
-    inputs = [repr(t.name) + ("" if t.shape is None else f" {list(t.shape)}") for t in model.inputs]
-    return f"model {model.name!r} takes {', '.join(inputs) or 'no input'}"
+    inputs = ", ".join(map(describe_tensor, model.inputs))
+    return f"model {model.name!r} takes {inputs or 'no input'}"
+
+
+def describe_tensor(tensor: Tensor) -> str:
+    """Return a tensor's name for a message, with its shape if that is known."""
+    return repr(tensor.name) + ("" if tensor.shape is None else f" {list(tensor.shape)}")
 
 
 def _read_file(model: Model, tensor: Tensor, file: str) -> dict[str, Array]:
