@@ -32,8 +32,8 @@ class OutputFigures:
     Attributes:
         name: The output's name in the reference.
         top1_agreement: For a classifier, the share of inputs that get the same best class.
-        top5_agreement: For one of more than five classes, the share of inputs on which the
-            reference's best class is among the other's five best.
+        top5_agreement: For a classifier with more than five classes, the share of inputs on which
+            the reference's best class is among the other model's five best.
         cosine: The cosine similarity, as if the outputs of all inputs made one long vector.
         centered_cosine: The same, after subtracting each element's mean over the inputs. It is 0
             if only one of the outputs varies with the input, and None if neither does.
@@ -250,7 +250,7 @@ def is_presumed_classifier(name: str, values: Array | None, *, output_count: int
 
 @np.errstate(all="ignore")
 def is_embedding(name: str, values: Array | None) -> bool:
-    """Return whether a row's name or its unit length shows that it holds no scores of classes."""
+    """Return whether an output's name, or its rows' unit length, shows it to be an embedding."""
     rows = None if values is None else score_rows(values)
     if rows is None or is_named_as_scores(name):
         return False
@@ -357,7 +357,7 @@ def figures_table(outputs: Sequence[OutputFigures]) -> tuple[list[str], list[lis
 
 
 def format_share(share: float | None) -> str:
-    """Return a percentage. Only a whole share is shown as 100%."""
+    """Return a share as a percentage, which is never rounded up to 100%."""
     if share is None:
         return ""
     return f"{share if share == 1 else min(share, 0.999):.1%}"

@@ -2,8 +2,8 @@
 
 A sample is what one run takes: an array for each input. An `.npz` names its arrays after the
 inputs, and a `.npy` suits a model of one input. A folder with a `.npy` named after each input reads
-like an `.npz`. A file holds one sample, or stacks many along a first axis. That is either an axis
-which the input does not have, or else the input's batch.
+like an `.npz`. A file holds one sample, or stacks many along its first axis. That axis is either an
+extra one in front of the input's own, or the input's batch dimension.
 
 We avoid `numpy.load`. It either allocates whatever size a header claims, or maps the file, and
 touching a mapping of a truncated file kills the process. Here one sample is in memory at a time.
@@ -95,7 +95,10 @@ class ArrayFile:
 
 
 def is_array_file(path: str | os.PathLike[str]) -> bool:
-    """Judge by the extension first, so that a damaged file is refused rather than left out."""
+    """Return whether a file has the extension of arrays, or begins as a `.npy` does.
+
+    The extension is enough, so that a damaged file is later refused rather than left out.
+    """
     if not os.path.isfile(path):
         return False
     if os.fspath(path).lower().endswith(ARRAY_SUFFIXES):
@@ -203,7 +206,7 @@ def _completed_shape(tensor: Tensor, shape: Shape) -> Shape:
 
 
 class _StoredArray(NamedTuple):
-    """An array's header, and a stream that stands at its values."""
+    """An array's header, and a stream that is positioned at its values."""
 
     stream: IO[bytes]
     shape: Shape
@@ -229,7 +232,7 @@ class _StoredArray(NamedTuple):
 
 @contextmanager
 def _open_arrays(path: str, inputs: Sequence[Tensor]) -> Iterator[Mapping[str, _StoredArray]]:
-    """Open the arrays of a file or a folder, by name. That of a lone `.npy` has the empty name."""
+    """Open the arrays of a file or a folder, by name. A lone `.npy` has an empty name."""
     with in_file(path), ExitStack() as cleanup:
         if os.path.isdir(path):
             yield _open_folder(path, inputs, cleanup)

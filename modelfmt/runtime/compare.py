@@ -1,8 +1,8 @@
 """`modelfmt compare`: run two models on the same inputs, and measure how far their outputs differ.
 
-Model A is the reference. `_Inputs` gives each model an input in its own form. The outputs of the
-first input show which belong together, since some formats state no shapes for them. From then on,
-`_Outputs` passes each pair to a `Tally`, and a classifier's to a `Grader` too.
+Model A is the reference. `_Inputs` converts each input to the form that each model takes.
+`_Outputs` pairs A's outputs with B's after the first run, since some formats state no shapes for
+them. It then passes each pair to a `Tally`, and a classifier's pair to a `Grader` too.
 
 Values are never changed to make them agree: no softmax is applied, and no class is dropped.
 """
@@ -70,7 +70,7 @@ def compare(
 ) -> Comparison:
     """Run two models on photos, arrays and folders of them, and compare the second with the first.
 
-    `labels` is the path or the locale of the classes' names. It goes before the models' own.
+    `labels` is the path or the locale of the classes' names. It overrides the models' own labels.
     With `layers`, the second model's layers are ranked too, on a few of the inputs.
     """
     files = find_input_files(inputs)
@@ -114,7 +114,7 @@ def compare(
 
 
 def _join_split_arrays(files: Sequence[str], inputs: Sequence[Tensor]) -> list[str]:
-    """Put a folder in the place of its files if it has a `.npy` for each input."""
+    """Replace the files of a folder with the folder itself, if it has a `.npy` for each input."""
     folders = {file: Path(file).parent for file in files}
     split = {folder for folder in set(folders.values()) if has_file_per_input(folder, inputs)}
     joined = [str(folders[file]) if folders[file] in split else file for file in files]
@@ -354,8 +354,9 @@ def _match(
 ) -> list[int | None]:
     """Return the index in `theirs` of each of our tensors, or None if it has no counterpart.
 
-    Tensors are matched by name. If both models have as many left, each of those goes with the next
-    that has a like shape. The last two go together in any case, so that their shapes are reported.
+    Tensors are matched by name. If both models have equally many, each of the rest is matched with
+    the first free one of a similar shape. If one is then left on each side, the two are matched
+    anyway, so that the difference in their shapes is reported.
     """
     matches: list[int | None] = [None] * len(ours)
     free = dict(enumerate(theirs))
@@ -365,7 +366,7 @@ def _match(
             matches[position] = index
             del free[index]
 
-    # A signature's names go first, as a converter keeps them while it numbers its tensors anew.
+    # A signature's names are tried first, since a converter keeps them but renumbers its tensors.
     for position, tensor in enumerate(ours):
         take(position, (i for i, t in free.items() if _public_name(t) == _public_name(tensor)))
     for position, tensor in enumerate(ours):
@@ -394,7 +395,7 @@ def _warn_of_other_names(role: str, pairs: Sequence[tuple[Tensor, Tensor]]) -> N
 
 
 def _are_alike(first: Shape | None, second: Shape | None) -> bool:
-    """Return whether two shapes can be the same, but for the layout and dimensions of one."""
+    """Return whether two shapes can be equal, ignoring the layout and dimensions of length 1."""
     if first is None or second is None or shapes_fit(first, second):
         return True
     return _transposition(first, second) is not None or _squeezed(first) == _squeezed(second)
@@ -412,7 +413,7 @@ def _transposition(shape: Shape, wanted: Shape) -> Shape | None:
 
 
 def _rearranged(array: Array, wanted: Shape | None) -> Array:
-    """Return an array in the wanted shape, if another layout or dimensions of one give that."""
+    """Return an array in the wanted shape, if only its layout or axes of length 1 differ."""
     if wanted is None or shapes_fit(array.shape, wanted):
         return array
     if axes := _transposition(array.shape, wanted):
@@ -440,7 +441,7 @@ class _Pair(NamedTuple):
 
 
 class _Outputs:
-    """The running figures of each of A's outputs. The first run shows how B's belong to them.
+    """The running figures of each of A's outputs. The first run pairs them with B's.
 
     Attributes:
         pairs: Each of A's outputs, with its counterpart.
@@ -498,7 +499,7 @@ class _Outputs:
     def _classes(
         self, name: str, name_in_b: str, expected: Array | None, found: Array | None
     ) -> tuple[Classes, Classes] | None:
-        """Return each model's classes, if both give scores. Labels serve a model that has none."""
+        """Return each model's classes, if both give scores. One may borrow the other's labels."""
         rows_a, rows_b = (None if x is None else score_rows(x) for x in (expected, found))
         if rows_a is None or rows_b is None:
             return None

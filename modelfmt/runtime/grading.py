@@ -1,7 +1,8 @@
 """A classifier's accuracy, on inputs that lie in folders named by their class.
 
 Each model maps the folders to its own classes, so the two may number them differently. An input
-counts only if its folder names exactly one class of each model, so both are graded on the same.
+counts only if its folder names exactly one class of each model, so both are graded on the same
+inputs.
 """
 
 from __future__ import annotations
@@ -66,8 +67,8 @@ class Grader:
         is_labelled: Whether either model has labels for it.
         matched: For each folder that names a class, its index in each model.
         unmatched: The names of the other folders.
-        may_count_otherwise: Whether the folders are taken for indices, and are too few to show that
-            they count as the models do.
+        may_count_otherwise: Whether the folders' names are taken for class indices although some
+            classes have no folder. The models may then number their classes differently.
     """
 
     def __init__(self, output: str, folders: Collection[str], a: Classes, b: Classes) -> None:
@@ -100,7 +101,7 @@ class Grader:
 
 
 def _hits(output: Array | None, index: int, classes: int) -> list[float]:
-    """Return the shares of a batch that have a class first, and in the first five. NaN misses."""
+    """Return the top-1 and top-5 accuracy of a batch of the class `index`. NaN is a miss."""
     rows = None if output is None else score_rows(output)
     if rows is None or rows.shape[1] != classes or np.isnan(rows).any():
         return [0, 0]

@@ -101,7 +101,7 @@ def _judged_outputs(graph: GraphProto) -> list[str]:
 
 
 def _are_related(original: GraphProto, quantized: GraphProto) -> bool:
-    """Whether two graphs have enough tensor names in common, and agree on their weights' shapes."""
+    """Return whether two graphs share enough tensor names, and agree on their weights' shapes."""
     shapes = {each.name + TENSOR_NAME_QUANT_SUFFIX: each.dims for each in original.initializer}
     if any(shapes.get(each.name, each.dims) != each.dims for each in quantized.initializer):
         return False
@@ -246,7 +246,7 @@ def _float_model(
 
 
 class _Layers:
-    """Shares the roundings out among the layers of the float graph, under the user's names."""
+    """Assigns each rounding to a layer of the float graph, and names the layers as the user did."""
 
     def __init__(self, model: ModelProto, origins: Mapping[str, Sequence[str]]) -> None:
         graph = model.graph
