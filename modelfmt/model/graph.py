@@ -87,6 +87,12 @@ class Product(NamedTuple):
         return element_count(lengths)
 
 
+def matrix_product(output: Value | None, left: Value | None, *, is_transposed: bool) -> Product:
+    """Return a product whose left operand may be transposed. Transposing a vector does nothing."""
+    is_matrix = left is not None and len(left.shape or ()) > 1
+    return Product(output, left, slice(-2, -1) if is_transposed and is_matrix else slice(-1, None))
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Node:
     """An operator. Among its inputs and outputs, None stands for an optional one that is absent."""

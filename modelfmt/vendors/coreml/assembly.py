@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from modelfmt.errors import UnsupportedFileError
 from modelfmt.limits import MAX_NESTING, WorkBudget
 from modelfmt.model.contents import Repairs, Weight
-from modelfmt.model.graph import Graph, Node, Product, Value
+from modelfmt.model.graph import Graph, Node, Value
 from modelfmt.model.preprocess import Preprocess
 from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.vendors.coreml.features import Feature, Signature
@@ -124,9 +124,3 @@ class Body:
             for inner in graph.nodes:
                 used |= dict.fromkeys((*inner.inputs, *inner.outputs, *inner.captures))
         node.captures = [*filter(None, used)]
-
-
-def matrix_product(output: Value | None, left: Value | None, *, is_transposed: bool) -> Product:
-    """Return a product whose left operand may be transposed. Transposing a vector does nothing."""
-    is_matrix = left is not None and len(left.shape or ()) > 1
-    return Product(output, left, slice(-2, -1) if is_transposed and is_matrix else slice(-1, None))

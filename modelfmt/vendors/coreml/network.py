@@ -9,12 +9,12 @@ from typing import NamedTuple
 from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INLINE_SCALES
 from modelfmt.model.contents import Weight
-from modelfmt.model.graph import Node, Product, Value
+from modelfmt.model.graph import Node, Product, Value, matrix_product
 from modelfmt.model.quant import Quant, finite_or_none
 from modelfmt.model.tensor import Tensor, element_count
 from modelfmt.model.values import ceil_div
 from modelfmt.vendors.coreml import schema
-from modelfmt.vendors.coreml.assembly import LOOKUP_TABLE, Assembly, Body, Stage, matrix_product
+from modelfmt.vendors.coreml.assembly import LOOKUP_TABLE, Assembly, Body, Stage
 from modelfmt.vendors.coreml.features import Shape, read_shape
 from modelfmt.vendors.coreml.layers import DEFAULT_KERNEL, Layer, derive_shapes, read_layers
 from modelfmt.wire import protobuf as pb

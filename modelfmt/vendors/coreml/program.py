@@ -20,18 +20,11 @@ from typing import Any
 from modelfmt.errors import DamagedFileError
 from modelfmt.limits import MAX_INLINE_SCALES
 from modelfmt.model import dtypes
-from modelfmt.model.graph import Graph, Node, Product, Value
+from modelfmt.model.graph import Graph, Node, Product, Value, matrix_product
 from modelfmt.model.quant import Quant, ScaleLayout, finite_or_none, scale_layout, zero_point_fields
 from modelfmt.model.tensor import element_count
 from modelfmt.vendors.coreml import schema
-from modelfmt.vendors.coreml.assembly import (
-    LOOKUP_TABLE,
-    Assembly,
-    Blob,
-    Body,
-    Stage,
-    matrix_product,
-)
+from modelfmt.vendors.coreml.assembly import LOOKUP_TABLE, Assembly, Blob, Body, Stage
 from modelfmt.vendors.coreml.features import Feature, Shape, read_shape
 
 _CONSTEXPR = "constexpr_"

@@ -11,7 +11,7 @@ from collections.abc import Container, Sequence
 
 from modelfmt.limits import MAX_INT64
 from modelfmt.model import dtypes
-from modelfmt.model.graph import Product, Value, count_elements
+from modelfmt.model.graph import Product, Value, count_elements, matrix_product
 from modelfmt.model.tensor import at_batch_of_one, element_count
 from modelfmt.vendors.openvino.graph import REARRANGING, Body, Layer, Port
 
@@ -120,9 +120,7 @@ def _products(layer: Layer) -> Sequence[Product] | None:
         return [Product(data, layer.input(1), slice(_TRANSPOSED_CONVOLUTIONS[op], None))]
     if op == "MatMul":
         is_transposed = layer.data.get("transpose_a", "").lower() in ("true", "1")
-        is_matrix = data is not None and len(data.shape or ()) > 1
-        depth = slice(-2, -1) if is_transposed and is_matrix else slice(-1, None)
-        return [Product(result, data, depth)]
+        return [matrix_product(result, data, is_transposed=is_transposed)]
     if op in _RECURRENT:
         return [Product(_rows(data), layer.input(_RECURRENT[op] + i)) for i in (0, 1)]
     if op == "ScaledDotProductAttention":  # Each query meets each key, and then each value.
