@@ -67,7 +67,7 @@ def _info(version: int, model: _Model, main: Graph) -> dict[str, Any]:
 
 
 class _OrtGraph(Graph):
-    """Creating one reads it, and all that is nested in it."""
+    """A graph of an `.ort` file. Creating one reads it, and all that is nested in it."""
 
     nested: list[_OrtGraph]
 

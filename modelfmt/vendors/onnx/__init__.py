@@ -254,7 +254,10 @@ def _data_files(
 
 
 def _openvino_weights(bundle: Bundle, program: str) -> str | None:
-    """Return the `.bin` of a program that is an OpenVINO IR, unless it has none and needs none."""
+    """Return the name of the `.bin` that belongs to a program, if the program is an OpenVINO IR.
+
+    Return None if that file is missing and the IR has no constants, since it then needs none.
+    """
     if not program.endswith(".xml"):
         return None
     from modelfmt.vendors import openvino  # few files need it

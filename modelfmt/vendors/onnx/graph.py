@@ -161,7 +161,7 @@ class Parser:
 class Graph(common.Graph):
     """A graph of ONNX's operators, however a file encodes it.
 
-    `ops` is a set that all the graphs of the file share, and that has the type of every node.
+    All the graphs of a file share the set `ops`, which collects the types of their nodes.
     """
 
     values: list[Value]

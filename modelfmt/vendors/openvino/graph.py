@@ -233,7 +233,7 @@ def _declare(layer: Layer, port: Port) -> None:
 def _has_known_rank(layer: Layer) -> bool:
     """Return whether a layer's outputs that list no dimensions are scalars.
 
-    The file writes a tensor of unknown rank in the same way, so this follows from the layer.
+    A tensor of unknown rank lists none either, so only the layer can tell the two apart.
     """
     if layer.op == "ReadValue" and "variable_shape" in layer.data:
         return parse_shape(layer.data["variable_shape"]).lengths is not None

@@ -126,7 +126,7 @@ def _stored_form(port: Port | None, constants: Sequence[Port]) -> Port | None:
     stored = port.before_conversion()
     if stored.dtype in _NEVER_QUANTIZED or dtypes.is_wide_float(stored.dtype):
         return None
-    # Any other tensor than a weight may be a length, or an image with a mean for each channel.
+    # If it is not a weight, it could also be a length, or an image with a mean for each channel.
     may_be_activation = is_per_tensor and dtypes.bits(stored.dtype) in (8, 16)
     return stored if stored.extent or may_be_activation else None
 
