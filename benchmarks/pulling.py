@@ -92,15 +92,12 @@ def time_rows(old, new, out):
 
 
 def answer_any_ranges(server, request):
-    """The peers ask for no range, or for several at once. Nothing large is copied for anyone."""
+    """Answer a request for no range, one, or several as zsync sends, without copying the file."""
     data = memoryview(server.files[request.name])
-    ranges = re.findall(r"(\d+)-(\d+)", request.headers.get("Range", ""))
-    parts = {
-        f"bytes {first}-{min(int(last), len(data) - 1)}/{len(data)}": data[
-            int(first) : int(last) + 1
-        ]
-        for first, last in ranges
-    }
+    parts = {}
+    for match in re.finditer(r"(\d+)-(\d+)", request.headers.get("Range", "")):
+        first, last = int(match[1]), min(int(match[2]), len(data) - 1)
+        parts[f"bytes {first}-{last}/{len(data)}"] = data[first : last + 1]
     if not parts:
         status, headers, pieces = 200, {}, [data]
     elif len(parts) == 1:

@@ -296,14 +296,20 @@ def _payload_pieces(container: Container) -> Iterator[_Piece]:
 
 
 def _padding(container: Container) -> Iterator[Extent]:
-    """Yield the ranges between the pieces. Raise if one overlaps another, or leaves the file."""
+    """Yield the range before each piece. Its size is negative if the piece starts too early."""
     end = container.header.length
     for piece in chain(_payload_pieces(container), [_metadata_piece(container.header)]):
-        if piece.offset < end:
-            raise DamagedFileError("the segments overlap or are out of order", part=METADATA)
-        if piece.offset > end:
-            yield Extent(end, piece.offset - end)
+        yield Extent(end, piece.offset - end)
         end = piece.end
+
+
+def _require_order(container: Container) -> None:
+    """Raise unless the pieces follow one another, so that writing one cannot spoil another.
+
+    `verify` checks this too, but it can run only once the whole copy is written.
+    """
+    if any(gap.size < 0 for gap in _padding(container)):
+        raise DamagedFileError("the segments overlap or are out of order", part=METADATA)
 
 
 def _request_ends(missing: Sequence[Extent]) -> list[int]:
@@ -316,7 +322,9 @@ def _request_ends(missing: Sequence[Extent]) -> list[int]:
     bridged = []
     for index in sorted(range(len(gaps)), key=gaps.__getitem__):
         budget -= gaps[index]
-        if gaps[index] > (_MAX_GAP_BYTES if budget >= 0 else _FREE_GAP_BYTES):
+        is_free = gaps[index] <= _FREE_GAP_BYTES
+        is_affordable = gaps[index] <= _MAX_GAP_BYTES and budget >= 0
+        if not (is_free or is_affordable):
             break
         bridged.append(index)
     ends = [extent.end for extent in missing]
@@ -355,9 +363,8 @@ class _Copier:
                     self._fetch_all(Extent(header.length, metadata.offset - header.length))
                 self._fetch([metadata])
             container = Container(file.source, head, keys=keys)
-            for _ in _padding(container):  # No piece is written until all are known to fit.
-                pass
-        if file.is_resumed or self._has_fetched_all:
+            _require_order(container)
+        if self._has_unchecked_bytes:
             file.clear(_padding(container))
         missing = (piece for piece in _payload_pieces(container) if not self._reuse(piece))
         while batch := list(islice(missing, _BATCH_PIECES)):
@@ -365,12 +372,17 @@ class _Copier:
         self._advance(header.file_length)  # The header and the padding were not counted.
         return container
 
+    @property
+    def _has_unchecked_bytes(self) -> bool:
+        """Whether an earlier pull, or a server that ignores Range, has left bytes in the file."""
+        return self._file.is_resumed or self._has_fetched_all
+
     def _reuse(self, piece: _Piece) -> bool:
         """Put a piece in place without fetching it, and return whether that was possible."""
-        file = self._file
-        if self._has_fetched_all and piece.is_in(file.source):
+        is_in_place = self._has_unchecked_bytes and piece.is_in(self._file.source)
+        if is_in_place and self._has_fetched_all:  # Its bytes were counted as they arrived.
             return True
-        if not (file.is_resumed and piece.is_in(file.source)) and not self._copy_from_seed(piece):
+        if not (is_in_place or self._copy_from_seed(piece)):
             return False
         self.reused_bytes += piece.size
         self._advance(piece.size)
