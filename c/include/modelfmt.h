@@ -4,7 +4,8 @@
  *
  *  - The loader allocates nothing and has no global state. The caller owns every struct. Strings,
  *    lists and mapped payload point into the container's bytes, and models, values and payloads
- *    point to the `modelfmt_container`. Neither may move or change while those are in use.
+ *    point to the `modelfmt_container`. Do not move or change the bytes or that struct while
+ *    anything that points to them is in use.
  *  - A function that can fail returns a status. Use its result only after MODELFMT_OK.
  *  - What the file does not state is absent, not zero. An absent string or list has a NULL
  *    pointer, and an optional number has a flag beside it.
@@ -106,14 +107,14 @@ double modelfmt_real_at(modelfmt_reals list, size_t index);
 
 /* ---- Containers ------------------------------------------------------------------------------ */
 
-/* How payload is checked before it is handed out. The header and the metadata always are. */
+/* How payload is checked before it is handed out. The header and metadata are always checked. */
 typedef enum {
     /* By BLAKE3. This is the default, and the only choice with keys or a pinned digest. */
     MODELFMT_CHECK_DIGESTS = 0,
     /* By XXH3, which is faster and finds damage, but not forgery. If the file has no checksums, or
      * the build has no xxHash, the digests are checked instead. */
     MODELFMT_CHECK_CHECKSUMS = 1,
-    /* Only its bounds are checked. */
+    /* Only the payload's bounds are checked. */
     MODELFMT_CHECK_NOTHING = 2
 } modelfmt_check;
 
@@ -169,7 +170,7 @@ modelfmt_status modelfmt_check_segments(modelfmt_container *container);
 
 /* The bytes of a file or a weight, which have not been read or checked yet. */
 typedef struct {
-    size_t size;           /* The bytes that it decodes to. */
+    size_t size;           /* Its size in bytes, once decoded. */
     bool in_place;         /* Whether `modelfmt_map` can point at it. */
     size_t workspace_size; /* What `modelfmt_read` needs. It is 0 unless it must decompress. */
 
@@ -183,8 +184,8 @@ typedef struct {
  * the status is MODELFMT_NOT_IN_PLACE. After any error, `*data` is NULL. */
 modelfmt_status modelfmt_map(const modelfmt_payload *payload, const void **data);
 
-/* Checks the payload, and copies or decodes it into `buffer`. After an error, nothing of it is left
- * there. The workspace needs no alignment, and may be NULL if the payload needs none. */
+/* Checks the payload, and copies or decodes it into `buffer`. After an error, the buffer holds none
+ * of the payload. `workspace` need not be aligned, and may be NULL if the payload needs none. */
 modelfmt_status modelfmt_read(const modelfmt_payload *payload, void *buffer, size_t buffer_size,
                               void *workspace, size_t workspace_size);
 

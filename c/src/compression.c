@@ -1,7 +1,11 @@
 /* Decodes compressed segments, as docs/format.md describes under "Compression".
  *
- * The caller's workspace holds zstd's context, then one plane unless the elements are single bytes,
- * and then one chunk unless the whole segment is wanted. All else is decoded where it belongs. */
+ * The caller's workspace holds up to three things, in this order:
+ *
+ *  - zstd's context.
+ *  - One plane, if the elements are wider than a byte.
+ *  - One chunk, if only a part of the segment is wanted. A whole segment is decoded straight into
+ *    the caller's buffer. */
 
 #define ZSTD_STATIC_LINKING_ONLY /* For a context that is not on the heap. */
 

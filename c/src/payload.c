@@ -71,8 +71,8 @@ static bool read_chunking(const segment_index *index, size_t row, mft_segment *s
     uint8_t width = index->element_width[row];
     segment->element_width = width;
     segment->chunk_size = chunk_size < segment->size ? chunk_size : (size_t)segment->size;
-    /* An empty segment is never decoded, and a file could have any stored bytes checked again and
-     * again by repeating it. */
+    /* An empty segment may store nothing. It adds nothing to a file's size, so a forged file could
+     * list it any number of times, and have its stored bytes checked each time. */
     if (segment->size == 0 && segment->stored_size != 0) return false;
     return (width == 1 || width == 2 || width == 4 || width == 8) && chunk_size > 0 &&
            chunk_size <= MAX_CHUNK_SIZE && chunk_size % width == 0 &&

@@ -31,7 +31,8 @@ modelfmt_status mft_check_segment_index(const modelfmt_container *container);
 modelfmt_status mft_file_payload(const modelfmt_container *container, mft_vector segments,
                                  uint64_t size, const uint8_t *digest, modelfmt_payload *payload);
 
-/* Describes a weight, which is a range of one segment. `row` points at that segment's index. */
+/* Describes a weight, which is a range of one segment. `row` points at the 32-bit number that says
+ * which row of the segment index that is. */
 modelfmt_status mft_weight_payload(const modelfmt_container *container, const uint8_t *row,
                                    uint64_t offset, uint64_t size, modelfmt_payload *payload);
 

@@ -2,12 +2,12 @@
 
 Apart from its header and its padding, a container is a series of *pieces*: its segments, its
 superseded metadata and its metadata. Each has a digest, so it does not matter where its bytes come
-from. The header gives the digest of the metadata, which gives those of all the others.
+from. The header holds the metadata's digest, and the metadata holds the digests of the rest.
 
 The copy grows in a partial file beside the output, with each piece at its final offset. A piece is
-looked for in that file, which an interrupted pull may have left, and then in the *seeds*, which are
-the present output and the other local files. Those that remain are fetched. The header comes last,
-so that no reader takes an unfinished copy for a container.
+looked for first in that file, since an interrupted pull may have left it there. Next come the
+*seeds*, which are the present output and the other local files. A piece that none of them has is
+fetched. The header is written last, so that no reader takes an unfinished copy for a container.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ _BATCH_PIECES = 1 << 15  # Requests are planned for so many pieces at a time, to
 # that is being fetched, and the number of its bytes that have arrived.
 _BOOKMARK = struct.Struct("<32sQQ")
 
-# These only end a seed's bytes early, which then do not match their digest.
+# A seed that cannot be read does not stop a pull. Its bytes end early, and so fail their digest.
 _SEED_ERRORS = (ModelError, OSError)
 _Read = Callable[[], Iterator[Buffer]]
 
@@ -182,7 +182,7 @@ def _pull_once(
             container = copier.copy_pieces(header, keys)
         with copy.discarded_if_refused():
             _verify(container, watch)
-        _require_replaceable(output, header)  # A download is long enough for that to have changed.
+        _require_replaceable(output, header)  # The output may have changed during the download.
         copy.write(0, head)
         changed, reused_bytes = True, copier.reused_bytes
     return Pulled(
@@ -204,7 +204,7 @@ def _check_paths(url: Location, output: PathLike, others: Sequence[PathLike]) ->
 
 
 def _require_replaceable(output: PathLike, header: Header) -> None:
-    """Protect a model from being replaced, unless it is this container with a damaged start."""
+    """Refuse to replace a model, unless it is a copy of this container with a damaged start."""
     try:
         require_replaceable(output)
     except UsageError:
@@ -399,11 +399,13 @@ class _Copier:
         return False
 
     def _fetch(self, pieces: Sequence[_Piece]) -> None:
+        """Fetch these ascending pieces. One that an earlier pull began goes on where it stopped."""
         starts = [self._file.arrived(piece) for piece in pieces]
         missing = [Extent(p.offset + n, p.size - n) for p, n in zip(pieces, starts, strict=True)]
         for piece, start, end in zip(pieces, starts, _request_ends(missing), strict=True):
             self._advance(start)
             # The bytes from before an interruption can be checked only together with the rest.
+            # If that check fails, the whole piece is fetched again, in a request of its own.
             if start and self._fetch_piece(piece, start, end):
                 self.reused_bytes += start
             elif not self._fetch_piece(piece, 0, piece.end if start else end):
@@ -419,12 +421,12 @@ class _Copier:
         return self._file.fill(piece, self._bookmarked(piece, start, blocks), start)
 
     def _bookmarked(self, piece: _Piece, start: int, blocks: Iterable[Buffer]) -> Iterator[Buffer]:
-        """Yield the same blocks, and note how far a piece has got once each is written."""
+        """Yield the same blocks, and move the bookmark on once the caller has written each."""
         arrived = start
         for block in blocks:
             yield block
             arrived += len(block)
-            if len(block) < piece.size:
+            if len(block) < piece.size:  # A piece that arrives in one block needs no bookmark.
                 self._file.set_bookmark(piece, arrived)
             self._advance(len(block))
 
@@ -496,7 +498,7 @@ class _PartialFile:
 
     @contextmanager
     def discarded_if_refused(self, *, unless: bool = False) -> Iterator[None]:
-        """Empty the file if the container proves to be bad, since it is not worth resuming."""
+        """Empty the file if the container proves bad, since its copy is not worth resuming."""
         try:
             yield
         except ModelError:
@@ -510,7 +512,7 @@ class _PartialFile:
 
 @contextmanager
 def _opened_seeds(output: PathLike, others: Sequence[PathLike]) -> Iterator[list[_Seed]]:
-    """Open the output, if it exists, and the other files. One that is of no use is a warning."""
+    """Open the output, if it exists, and the other files. Warn of any that cannot be used."""
     seeds = []
     with ExitStack() as cleanup:
         for path in (output, *others) if os.path.exists(output) else others:

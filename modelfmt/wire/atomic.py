@@ -68,10 +68,12 @@ def resumable_write(path: PathLike) -> Iterator[BinaryIO]:
     partial = partial_path(target)
     with _blaming_path(path):
         old = _file_to_replace(path)
+    # Others get no more access than the old file gives them, and we must be able to open it again.
+    mode = 0o666 if old is None else old.st_mode & 0o666 | 0o600
     try:
-        file = _open_partial(partial, 0o666 if old is None else old.st_mode & 0o666 | 0o600)
+        file = _open_partial(partial, mode)
     except OSError as error:
-        if not os.path.lexists(partial):  # The fault is the folder's.
+        if not os.path.lexists(partial):  # It could not be made, so name the user's own path.
             error.filename = os.fspath(path)
         raise
     try:
@@ -93,7 +95,7 @@ def resumable_write(path: PathLike) -> Iterator[BinaryIO]:
                 os.replace(partial, target)
             _sync_folder(os.path.dirname(target))
     finally:
-        with suppress(OSError):  # After a full disk, closing would fail to write once more.
+        with suppress(OSError):  # Closing flushes, which fails again on a full disk.
             file.close()
 
 
@@ -135,7 +137,10 @@ def _require_own_file(path: str) -> None:
 
 
 def _close_on_windows(file: BinaryIO) -> None:
-    """Windows does not rename or remove an open file. Elsewhere, the lock must outlast that."""
+    """Close a file that is about to be renamed or removed, as Windows requires.
+
+    Elsewhere it stays open, so that it stays locked until that is done.
+    """
     if sys.platform == "win32":
         file.close()
 

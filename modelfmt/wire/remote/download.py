@@ -37,7 +37,7 @@ class Download:
         self._answer = self._transport.stream(0, HEAD_BYTES)
         self._window = next(self._answer)
         self.size = self._transport.size
-        self.head = b""  # `blocks` looks here first.
+        self.head = b""  # `blocks` reads this, so it must exist before the next line.
         self.head = b"".join(self.blocks(Extent(0, min(HEAD_BYTES, self.size))))
 
     @property
@@ -50,7 +50,7 @@ class Download:
         return self._earlier_bytes + self._transport.streamed_bytes
 
     def blocks(self, extent: Extent, request_end: int = 0) -> Iterator[memoryview]:
-        """Yield these bytes. If that takes a new request, it also asks for all to `request_end`."""
+        """Yield these bytes. A new request runs on to `request_end`, to serve later calls too."""
         offset = extent.offset
         while offset < extent.end:
             if offset < len(self.head):
@@ -62,7 +62,7 @@ class Download:
             yield block
 
     def restart(self) -> None:
-        """Turn to the version of the file that the server has now."""
+        """Start again, with the version of the file that the server has now."""
         self.close()
         self._earlier_bytes = self.fetched_bytes
         self._open()

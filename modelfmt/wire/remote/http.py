@@ -90,7 +90,7 @@ class HttpTransport(Transport):
 
     def _with_retries(self, attempt: Callable[[SplitResult | None], _Result]) -> _Result:
         """Call `attempt` until it succeeds. It is given the redirect to start from, if any."""
-        _timeout_seconds()  # A wrong setting is the user's error, and no failed attempt.
+        _timeout_seconds()  # A wrong setting raises here, so that the loop does not catch it.
         # If the very first connection fails, the URL is more likely wrong than the server busy.
         retry = _RETRY if self._version else _RETRY.new(connect=1)
         redirect = self._redirect
@@ -118,6 +118,7 @@ class HttpTransport(Transport):
     def _stream_once(
         self, redirect: SplitResult | None, offset: int, size: int
     ) -> Generator[Window]:
+        """Yield one answer from `offset` on. Every check is made before the first window."""
         with self._answer(redirect, offset, size) as response:
             if not self._has_content(response):
                 yield Window(0, b"")
@@ -130,7 +131,7 @@ class HttpTransport(Transport):
                 self.has_ranges = False
                 position, file_size = 0, self._whole_size(response)
                 end = file_size
-            if not is_first:  # Another version is not worth reading up to `offset`.
+            if not is_first:  # Notice a changed file now, before the long read up to `offset`.
                 self._require_unchanged(_version(response, file_size))
             while position < offset and (skipped := self._read_chunk(response, offset - position)):
                 position += len(skipped)
@@ -140,14 +141,14 @@ class HttpTransport(Transport):
             if len(window.data) < wanted:
                 if not (is_first and file_size == _UNKNOWN_SIZE):
                     raise exceptions.ProtocolError("the body ended early")
-                file_size = window.end  # The file is that short.
+                file_size = window.end  # No size was stated, and the whole file has arrived.
             self._require_the_file(response, window, file_size)
             yield window
             while data := self._read_chunk(response, end - window.end):
                 yield (window := Window(window.end, data))
 
     def _whole_size(self, response: BaseHTTPResponse) -> int:
-        """Return the size of a file that is sent whole, if this or an earlier answer says."""
+        """Return the size of a file that is sent whole, or `_UNKNOWN_SIZE` if no answer gave it."""
         if response.length_remaining is not None:
             return response.length_remaining
         return self.size if self._version else _UNKNOWN_SIZE

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from modelfmt.errors import UnsupportedFileError, missing_extra
 from modelfmt.wire.urls import Url, without_credentials
 
-_STREAMED_BYTES = 8 << 20  # in one request, by a protocol that gives nothing until it has all
+_STREAMED_BYTES = 8 << 20  # the most that `stream` asks for if the answer arrives in one piece
 # Each of fsspec's filesystems has its own names for a file's tag and date.
 _TAG_KEYS = ("ETag", "etag", "generation", "blob_id", "sha")
 _DATE_KEYS = ("LastModified", "last_modified", "updated", "mtime", "modify", "created")
@@ -65,9 +65,10 @@ class Transport(ABC):
         """
 
     def stream(self, offset: int, size: int) -> Generator[Window]:
-        """Ask for a range, and yield the answer as it arrives. The first window is as `fetch`'s.
+        """Ask for a range, and yield the answer as it arrives.
 
-        The answer may end early. From a server that ignores Range, it goes on to the file's end.
+        The first window includes the byte at `offset`, as in `fetch`. The answer may end early.
+        From a server that ignores Range, it goes on to the file's end.
         """
         window = self.fetch(offset, min(size, _STREAMED_BYTES))
         self.streamed_bytes += len(window.data)
