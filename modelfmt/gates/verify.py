@@ -69,8 +69,7 @@ def open_verified(location: Location, progress: Progress | None) -> Iterator[Sto
     with open_store(location) as store:
         if not is_remote(store):
             with in_file(store.name):
-                if problems := store.verify(progress).problems:
-                    raise DamagedFileError(problems[0])
+                store.require_intact(progress)
         yield store
 
 

@@ -14,7 +14,14 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
-from modelfmt.errors import ModelError, UnsupportedFileError, in_file, in_part, unknown_name
+from modelfmt.errors import (
+    DamagedFileError,
+    ModelError,
+    UnsupportedFileError,
+    in_file,
+    in_part,
+    unknown_name,
+)
 from modelfmt.limits import MAX_INT64, WorkBudget
 from modelfmt.model.computation import Computation, Compute, GraphLayer
 from modelfmt.model.contents import MEMBER, Member, Overview, StoredFile, Weight
@@ -251,6 +258,11 @@ class Store(ABC):
     @abstractmethod
     def verify(self, progress: Progress | None = None) -> Verification:
         """Check all that the format allows to be checked. Damage is listed, not raised."""
+
+    def require_intact(self, progress: Progress | None = None) -> None:
+        """Verify the file, and raise the first damage that is found."""
+        if problems := self.verify(progress).problems:
+            raise DamagedFileError(problems[0])
 
     @abstractmethod
     def regions(self) -> list[Region]:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from modelfmt.container.keys import Keys, trusted_keys
 from modelfmt.errors import (
-    DamagedFileError,
     ModelError,
     UnsupportedFileError,
     UsageError,
@@ -107,8 +106,8 @@ def extract(
         paths = [_destination(Path(folder), output.name) for output in outputs]
         if being_read := first_same_file(paths, store.local_paths()):
             raise UsageError(f"{being_read} is being read; extract into another folder")
-        if key is not None and not is_url(file) and (problems := store.verify().problems):
-            raise DamagedFileError(problems[0])
+        if key is not None and not is_url(file):
+            store.require_intact()
         meter = Meter(sum(output.size for output in outputs), progress)
         for path, output in zip(paths, outputs, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)

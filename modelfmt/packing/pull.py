@@ -239,8 +239,7 @@ def _intact_copy(
 
 def _verify(container: Container, watch: _Watch) -> None:
     with watch(_VERIFY) as progress:
-        if problems := ContainerStore(container).verify(progress).problems:
-            raise DamagedFileError(problems[0])
+        ContainerStore(container).require_intact(progress)
 
 
 def _require_room(file: BinaryIO, size: int, output: PathLike) -> None:
