@@ -13,7 +13,8 @@ from typing import TypeVar
 from modelfmt.buffers.elements import Array
 from modelfmt.errors import UnsupportedFileError
 from modelfmt.loading.store import Meter
-from modelfmt.runtime.engines import RANKING_MODULES, LayerError
+from modelfmt.runtime.engines import LayerError
+from modelfmt.runtime.engines.catalog import ENGINES, list_formats
 from modelfmt.runtime.engines.process import start_engine
 from modelfmt.runtime.program import Runnable
 from modelfmt.vendors import registry
@@ -28,8 +29,8 @@ _Input = TypeVar("_Input")
 def check_rankable(a: Runnable, b: Runnable) -> None:
     """Raise unless `b` is a quantized form of `a` whose layers can be ranked. Nothing is run."""
     for runnable in (a, b):
-        if runnable.engine.format not in RANKING_MODULES:
-            formats = " or ".join(registry.by_name(name).title for name in RANKING_MODULES)
+        if runnable.engine.ranking_module is None:
+            formats = list_formats((engine for engine in ENGINES if engine.ranking_module), "or")
             found = registry.by_name(runnable.engine.format).title
             problem = f"--layers takes two {formats} models, and this one is {found}"
             raise UnsupportedFileError(problem, file=runnable.file)

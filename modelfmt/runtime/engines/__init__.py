@@ -19,8 +19,6 @@ from modelfmt.model.graph import Value
 from modelfmt.model.tensor import element_count
 
 DEFAULT_BACKEND = "cpu"
-# For each format whose layers can be ranked by their error, the module that measures them.
-RANKING_MODULES = {"onnx": "onnx_layers"}
 # Indices and masks may be as long as a sequence. Other numbers only scale or bound a few axes.
 _MAX_STEERING_INDICES, _MAX_STEERING_NUMBERS = 4096, 16
 

@@ -35,6 +35,7 @@ class Engine(NamedTuple):
         quantizer: Its quantizer, or None if it has none that we can call.
         quantized_by: If it has none, a clause that tells the user how its models are quantized.
         shapes_module: The module in this package that infers shapes, or None if it has none.
+        ranking_module: The one that measures the error of each quantized layer, or None.
         can_disable_fusion: Whether it can run a graph without optimizing it.
         times_layers: Whether it can report the time of each layer.
         resizes_fixed_inputs: Whether it accepts a shape other than the one that a model states.
@@ -49,6 +50,7 @@ class Engine(NamedTuple):
     quantizer: Quantizer | None = None
     quantized_by: str = ""
     shapes_module: str | None = None
+    ranking_module: str | None = None
     can_disable_fusion: bool = False
     times_layers: bool = False
     resizes_fixed_inputs: bool = False
@@ -187,6 +189,7 @@ ENGINES = (
         package="onnxruntime",
         quantizer=_OnnxQuantizer(),
         shapes_module="onnx_shapes",
+        ranking_module="onnx_layers",
         can_disable_fusion=True,
         times_layers=True,
     ),
@@ -226,6 +229,6 @@ QUANTIZING_ENGINES = {engine.quantizer.suffix: engine for engine in ENGINES if e
 
 
 def list_formats(engines: Iterable[Engine], conjunction: str) -> str:
-    """Return the formats of two or more engines for a message, as in "ONNX, TFLite or MNN"."""
+    """Return the formats of some engines for a message, as in "ONNX, TFLite or MNN"."""
     *others, last = (registry.by_name(engine.format).title for engine in engines)
-    return f"{', '.join(others)} {conjunction} {last}"
+    return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -22,14 +22,7 @@ from modelfmt.buffers.elements import Array
 from modelfmt.errors import ModelError, UsageError, in_file
 from modelfmt.model.measurements import Layer
 from modelfmt.model.tensor import Tensor
-from modelfmt.runtime.engines import (
-    RANKING_MODULES,
-    Failure,
-    InferredNode,
-    LayerError,
-    Placement,
-    Settings,
-)
+from modelfmt.runtime.engines import Failure, InferredNode, LayerError, Placement, Settings
 from modelfmt.runtime.engines.calibration import Method, Samples
 from modelfmt.runtime.inputs import Feed, Shape
 from modelfmt.runtime.program import Runnable
@@ -130,13 +123,13 @@ class EngineProcess:
 
     def find_ranking_obstacle(self, original: Runnable) -> str | None:
         """Return the reason why its layers cannot be measured against `original`, if any."""
-        module = RANKING_MODULES[self.runnable.engine.format]
+        module = self.runnable.engine.ranking_module
         arguments = module, original.path, self.runnable.path, original.file
         return cast(str | None, self._request("read it", "find_ranking_obstacle", *arguments))
 
     def start_ranking(self, original: Runnable, samples: Sequence[Mapping[str, Array]]) -> int:
         """Match the model with its float `original`, and return its number of quantized layers."""
-        module = RANKING_MODULES[self.runnable.engine.format]
+        module = self.runnable.engine.ranking_module
         arguments = module, original.path, self.runnable.path, samples
         return cast(int, self._request("rank its layers", "start_ranking", *arguments))
 
