@@ -81,7 +81,7 @@ def _wanted_sections(group: ModelGroup, flags: Collection[str]) -> list[str]:
             wanted |= {"input", "output", "operators"}
     if ALL in flags:
         wanted |= {key for key, section in SECTIONS.items() if section.is_in(group.model)}
-    return [key for key in (*SECTIONS, "operators", "layers", "weights") if key in wanted]
+    return [key for key in viewmodel.MODEL_SECTIONS if key in wanted]
 
 
 def _add_models(fold: Section, groups: Sequence[ModelGroup]) -> None:

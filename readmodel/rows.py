@@ -47,7 +47,7 @@ class ModelTable:
             )
         self._rows.append(row)
 
-    def add_failure(self, file: str, error: str = "") -> None:
+    def add_failure(self, file: str, error: str) -> None:
         self._rows.append(Row(file, about="cannot be read"))
         self.errors.append(error)
 

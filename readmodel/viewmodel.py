@@ -37,8 +37,8 @@ UNKNOWN = "unknown"
 QUANT_HEADERS = ("dtype", "granularity", "scale", "zero point")
 NOT_ITEMIZED = "other"  # the part of a declared total that no other part accounts for
 SHARING_CAVEAT = "Sums count nothing as shared; `modelfmt fit` counts what models share once."
+MODEL_SECTIONS = (*SECTIONS, "operators", "layers", "weights")
 
-_MODEL_SECTIONS = frozenset({*SECTIONS, "operators", "layers", "weights"})
 _IDENTITY_KEYS = ("name", "entry")
 _MAX_CHARACTERS, _BRIEF_CHARACTERS = 2000, 400
 _BRIEF_METADATA_CHARACTERS = 200
@@ -155,7 +155,7 @@ def group_models(store: Store, names: Sequence[str]) -> list[ModelGroup]:
     for name in names:
         key = _grouping_key(store, name) if len(names) > 1 else None
         groups[key].append(store.model(name))
-    return [ModelGroup(store, members[0], members, _MODEL_SECTIONS) for members in groups.values()]
+    return [ModelGroup(store, members[0], members, MODEL_SECTIONS) for members in groups.values()]
 
 
 def _grouping_key(store: Store, name: str) -> object:
@@ -171,7 +171,7 @@ def _grouping_key(store: Store, name: str) -> object:
 def outline_group(store: Store, name: str) -> ModelGroup:
     """Return a group of one model, for a view that does not show its inner quantization."""
     model = store.outline(name)
-    return ModelGroup(store, model, [model], _MODEL_SECTIONS)
+    return ModelGroup(store, model, [model], MODEL_SECTIONS)
 
 
 def overview_groups(store: Store) -> list[ModelGroup]:

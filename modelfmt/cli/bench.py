@@ -59,7 +59,7 @@ def run(args: Namespace) -> int:
         if args.json:
             terminal.print_json(outcome.to_json())
         elif args.markdown:
-            _summarize(outcome, plan, summary)
+            _summarize(outcome, plan, failures, summary)
         elif outcome.results:
             _print_benchmark(outcome, plan)
     return terminal.BAD_FILE if failures else terminal.OK
@@ -109,8 +109,10 @@ def _print_benchmark(outcome: Benchmark, plan: Plan) -> None:
         terminal.print_line(_stored(outcome, plan))
 
 
-def _summarize(outcome: Benchmark, plan: Plan, summary: markdown.Summary) -> None:
-    if failures := _failures(outcome):
+def _summarize(
+    outcome: Benchmark, plan: Plan, failures: Sequence[str], summary: markdown.Summary
+) -> None:
+    if failures:
         summary.verdict(pluralize(len(failures), "failure"), passed=False)
         summary.bullets(failures)
     else:

@@ -279,7 +279,8 @@ def _memory_changes(stored: MemUsage, read: MemUsage) -> list[str]:
 
 def _is_old_report(store: Store, name: str) -> bool:
     """Return whether a model without a program has a workspace that release 1.0 may undercount."""
-    info, memory = store.outline(name).info, store.outline(name).mem_usage
+    model = store.outline(name)
+    info, memory = model.info, model.mem_usage
     format_ = registry.by_name(info.get("format"))
     if store.program(name) or not (format_.read_by_release_1_0 and format_.lists_all_weights):
         return False
