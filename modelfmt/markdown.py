@@ -72,7 +72,7 @@ def summarize(command: str, *, wanted: bool = True) -> Iterator[Summary]:
     """Yield a summary to fill in, and then print it if it is `wanted`.
 
     The warnings that are shown meanwhile are added to it. If the work raises, a summary of the
-    error is printed instead, and the error goes on its way.
+    error is printed instead, and the error is raised again.
     """
     summary = Summary(command)
     if not wanted:
@@ -170,7 +170,7 @@ class _Fold(Section):
 
 
 class Summary(Section):
-    """A verdict, then what was added to the summary itself, then warnings, and then the folds.
+    """A command's summary: its verdict, its own blocks, its warnings and its folds, in that order.
 
     Until it is given a verdict, it says that the command failed.
     """
@@ -243,7 +243,7 @@ def _line(text: str) -> str:
 
 
 def _code_span(text: str) -> str:
-    """Return text between runs of backticks of a length that it does not contain."""
+    """Return text as code, between runs of backticks that differ in length from any in it."""
     taken = set(map(len, re.findall("`+", text)))
     ticks = "`" * next(length for length in count(1) if length not in taken)
     return f"{ticks} {text} {ticks}" if taken else f"{ticks}{text}{ticks}"

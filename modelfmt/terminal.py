@@ -1,8 +1,8 @@
 """What both commands need of a terminal: arguments, exit codes, printing and progress.
 
 `run_command` ends a command with an exit code and a line of explanation, never with a traceback.
-Text from a model is untrusted, so whatever is printed here has its control codes escaped, and
-the commands that a CI runner would take from its log.
+Text from a model is untrusted, so whatever is printed here has its control codes escaped. So are
+the commands that a CI runner would obey if it found them in its log.
 """
 
 from __future__ import annotations

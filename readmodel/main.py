@@ -62,8 +62,9 @@ class Options(NamedTuple):
     """What the command line asks for.
 
     Attributes:
-        paths: The MODEL arguments, with a collection's models in its place. There is at least one.
-        errors: For some of those paths, what the search of a collection found to be wrong.
+        paths: The MODEL arguments, of which there is at least one. A collection, which is a folder
+            that is not itself a model, is replaced by the models in it.
+        errors: The errors that the search of a collection found, by their paths.
         has_collection: Whether any path comes from a collection.
         asked: The flags that choose what is shown, such as `input`, `files` or `all`.
         model: The name of the model to describe, or None for each file's default model.

@@ -68,7 +68,7 @@ class SummaryTable(ModelTable):
 
 
 def _warn(summary: Summary, groups: Sequence[ModelGroup]) -> None:
-    # A reader's warning was also raised with the file's name, and in that form it is listed once.
+    # A reader raises its warnings with the file's name too. The same text is listed only once.
     summary.warn(f"{groups[0].store.name}: {warning}" for warning in warnings(groups))
 
 

@@ -120,7 +120,7 @@ def print_pretty(store: Store, flags: Collection[str], model: str | None = None)
                 screen.note(f"{pluralize(hidden, 'model')} not described above; see {remedy}.")
             if devices := viewmodel.memory_by_device(viewmodel.members_of(all_groups)):
                 _print_devices(screen, devices, is_brief=not describes_each)
-        # Without a graph to show, the files inside a program are what it holds.
+        # A program without a graph has little else to show, so the files inside it are listed.
         is_archive = not flags and described[0].is_graphless and located_members(store)
         if "files" in flags or (ALL in flags and store.files(model)) or is_archive:
             _print_files(screen, store, model, is_brief="files" not in flags)

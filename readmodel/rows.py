@@ -34,7 +34,7 @@ class ModelTable:
         self.errors: list[str] = []
 
     def add(self, store: Store, model_name: str | None) -> None:
-        """Add a file, with the figures of the model of this name, or else of its default."""
+        """Add a row for a file. Its figures are those of the named model, or of the default."""
         with in_file(store.name):
             model = store.outline(store.choose(model_name))
             row = Row(

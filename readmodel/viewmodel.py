@@ -1,6 +1,6 @@
-"""What `--pretty` and `--html` say about a file, before either of them gives it a layout.
+"""What `--pretty`, `--markdown` and `--html` say about a file, before it is given a layout.
 
-Both views take their figures and phrases from here, so they cannot disagree. A value that the file
+The views take their figures and phrases from here, so they cannot disagree. A value that the file
 does not state always reads "unknown", and is never shown as a blank or a zero.
 
 The module covers, in this order: groups of identical models, single values, outlines of nested
@@ -125,7 +125,7 @@ class ModelGroup:
 
     @property
     def elements_noun(self) -> str:
-        """What the weights' elements are called. Buffers and packed words are no parameters."""
+        """The word "parameters", or "elements" if buffers or packing make the counts differ."""
         elements = self.store.weights(self.model.name).element_count()
         return "parameters" if elements == self.computation.compute.parameters else "elements"
 
@@ -137,7 +137,7 @@ class ModelGroup:
     def is_graphless(self) -> bool:
         """Whether the file is of a kind that holds no inputs, outputs or operators.
 
-        It holds weights alone, or leaves the graph to its engine, as for many a language model.
+        It holds weights alone, or leaves the graph to its engine, as many language models do.
         """
         model, store = self.model, self.store
         if not self.members or model.inputs or model.outputs:

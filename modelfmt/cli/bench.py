@@ -130,7 +130,7 @@ def _summarize(
 
 
 def _headline(outcome: Benchmark) -> str:
-    """Return the time of the only result, or else compare the best of the others with the first."""
+    """State the time of a single result. Of several, compare the first with its fastest rival."""
     first, *others = outcome.results
     if not others:
         return f"{first.name} takes a median of {_milliseconds(first.timing.median_us)} ms"

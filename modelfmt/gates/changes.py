@@ -300,8 +300,8 @@ def _compare_info(at: Address, old: Model, new: Model) -> Iterator[Change]:
 def _entries(model: Model, key: str, other: Model) -> Mapping[str, Any] | None:
     """Return what a key of the info says of each tensor, or None if that is unknown.
 
-    A reader leaves out a key that would be empty. So if a model of the same format has the key,
-    this one has no such tensors.
+    A reader leaves out a key that would be empty. So a missing key means that there are no such
+    tensors if `other` has the same format, and is unknown if it has another.
     """
     value = model.info.get(key)
     if value is None:
@@ -322,7 +322,7 @@ def _compare_state(
 def _compare_lower_bounds(
     at: Address, old: Mapping[str, Any], new: Mapping[str, Any], _: Model
 ) -> Iterator[Change]:
-    """A caller relies on an input taking as little as before."""
+    """A caller may pass the smallest shape that an input allowed. So a higher bound breaks."""
     for name in {**old, **new}:
         before, after = old.get(name), new.get(name)
         is_raised = False
@@ -334,7 +334,7 @@ def _compare_lower_bounds(
 def _compare_features(
     at: Address, old: Mapping[str, Any], new: Mapping[str, Any], old_model: Model
 ) -> Iterator[Change]:
-    """A caller relies on an input taking all that it did, and on an output giving nothing new."""
+    """A caller breaks if an input accepts less than it did, or if an output may give more."""
     inputs = {tensor.name for tensor in old_model.inputs}
     outputs = {tensor.name for tensor in old_model.outputs}
     for name in {**old, **new}:
@@ -351,7 +351,7 @@ def _compare_features(
 
 
 def _narrowed(wide: Mapping[str, Any], narrow: Mapping[str, Any]) -> set[str]:
-    """Return the keys by which one feature refuses a value that another may have."""
+    """Return the keys in which the feature `narrow` refuses a value that `wide` allows."""
     given, allowed = wide.get("shapes"), narrow.get("shapes")
     lacks_a_shape = isinstance(allowed, list | tuple) and not (
         isinstance(given, list | tuple) and {*map(json.dumps, given)} <= {*map(json.dumps, allowed)}

@@ -113,10 +113,11 @@ def _has_digest(store: Store, name: str) -> bool:
 def without_unseen_preprocess(
     old: Store, new: Store, before: Model, after: Model
 ) -> tuple[Model, Model]:
-    """Return both models, but drop one's preprocessing if it comes from metadata the other lacks.
+    """Return both models, without any preprocessing from metadata that only one side has read.
 
     Release 1.0 read no metadata, so its containers and reports have only a spec's preprocessing.
-    That may differ from what the metadata says, which is no change unless the programs differ.
+    The spec may disagree with the metadata though the program is the same. So the metadata's
+    preprocessing is kept only if the programs are known to differ.
     """
 
     def is_unseen(model: Model, by: Model) -> bool:

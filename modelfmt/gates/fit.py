@@ -391,7 +391,7 @@ def _fit_device(
             headroom, fits = limit - needed.total, needed.total <= limit
         elif needed.at_least > limit:
             fits = False
-        # With a cache that is only an upper bound, it is a no that is not certain.
+        # A KV cache that is only an upper bound may be smaller, so a no must hold without it.
         uncertain = sum(_bounded_bytes(entry, options) for entry in entries)
         if fits is False and needed.at_least - uncertain <= limit:
             headroom = fits = None

@@ -315,7 +315,7 @@ def _quantized(wanted: bool, model: Model, store: Store) -> Iterator[str]:
 
 
 def _rests_on_assumptions(sized: SizedCache) -> bool:
-    """Whether a cache is counted for a context that was not asked for, or only as a bound."""
+    """Whether a KV cache's size is only an upper bound, or is for a context nobody asked for."""
     return bool(sized.tokens) and (sized.context_from != CONTEXT_FLAG or sized.cache.is_upper_bound)
 
 
