@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from modelfmt.container.keys import Keys, trusted_keys
 from modelfmt.errors import (
     ModelError,
     SpecError,
@@ -27,6 +26,7 @@ from modelfmt.wire.locations import Location
 
 if TYPE_CHECKING:
     from modelfmt.buffers.elements import Array
+    from modelfmt.container.keys import Keys
 
 
 def open(location: Location, *, verify: bool = True, key: Keys | None = None) -> ModelFile:
@@ -50,6 +50,8 @@ def open(location: Location, *, verify: bool = True, key: Keys | None = None) ->
         OSError: The path or URL is missing or unreadable.
         ValueError: `key` is empty, or is given with `verify=False`.
     """
+    from modelfmt.container.keys import trusted_keys  # `readmodel` imports this module too.
+
     return ModelFile(open_store(location, verify=verify, keys=trusted_keys(key), may_map=True))
 
 
